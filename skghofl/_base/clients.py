@@ -1,0 +1,104 @@
+"""Client ids, which travel inside X as a ``client`` column or index level."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from skghofl._base.errors import InputError
+from skghofl._base.names import as_name
+from skghofl._base.types import AnyArray
+
+CLIENT = "client"
+
+
+def with_clients(X: Any, client_ids: Any) -> pd.DataFrame:
+    """Attach to each row the client that holds it, to simulate a federation on pooled data.
+
+    The ids become an index level named ``client``, so they pass through cross-validation
+    and Pipelines, and no estimator reads them as a feature.
+
+    Parameters
+    ----------
+    X : array-like or DataFrame
+        Rows of features, or a sequence of paths, images or texts.
+    client_ids : array-like of shape (n_samples,) or a single id
+        Matched to the rows by position. Ids compare as text, so 3 and "3" are one client.
+
+    Returns
+    -------
+    DataFrame
+        ``X`` with the ids, in place of any that it had.
+
+    Examples
+    --------
+    >>> with_clients([[0.5], [1.5]], ["oslo", 3]).index.get_level_values("client").tolist()
+    ['oslo', '3']
+    """
+    frame = _as_frame(X)
+    if np.ndim(client_ids) == 0:
+        client_ids = [client_ids] * len(frame)
+    ids = as_client_ids(client_ids)
+    if len(ids) != len(frame):
+        raise InputError(f"X has {len(frame)} rows but there are {len(ids)} client ids.")
+    if CLIENT in frame.columns:
+        frame = frame.drop(columns=CLIENT)
+    if CLIENT in frame.index.names:
+        frame = frame.reset_index(level=CLIENT, drop=True)
+    return frame.set_index(pd.Index(ids, name=CLIENT), append=True)
+
+
+def _as_frame(X: Any) -> pd.DataFrame:
+    if isinstance(X, pd.DataFrame):
+        return X
+    if isinstance(X, pd.Series):
+        return X.to_frame()
+    if hasattr(X, "columns"):  # another library's table
+        return pd.DataFrame({name: np.asarray(X[name]) for name in X.columns})
+    if getattr(X, "ndim", None) == 2 or (len(X) and _is_feature_row(X[0])):
+        return pd.DataFrame(np.asarray(X), copy=False)
+    inputs = np.fromiter((X[i] for i in range(len(X))), dtype=object, count=len(X))
+    return pd.DataFrame({"input": inputs})
+
+
+def _is_feature_row(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return all(np.isscalar(value) for value in item)
+    return getattr(item, "ndim", None) == 1
+
+
+def as_client_ids(values: Any) -> AnyArray:
+    """Return ids as text, by position: a Series's own index is ignored."""
+    ids = np.asarray(values, dtype=object)
+    if ids.ndim != 1:
+        raise InputError(f"Client ids must be one id a row, not an array of shape {ids.shape}.")
+    codes, distinct = pd.factorize(ids)
+    if (codes < 0).any():
+        raise InputError(f"Row {np.argmax(codes < 0)} has no client id. Give it one, or drop it.")
+    return np.array([client_name(value) for value in distinct], dtype=object)[codes]
+
+
+def client_name(value: object) -> str:
+    # A column of whole numbers turns into floats whenever pandas has seen a gap in it.
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)
+    name = as_name(value)
+    if not name.strip():
+        raise InputError("A client's name is empty. Give the client a name.")
+    return name
+
+
+def split_clients(X: Any) -> tuple[Any, AnyArray | None]:
+    """Return X with any ``client`` column moved to the index, and the ids if it has them."""
+    if CLIENT in list(getattr(X, "columns", ())):
+        X = with_clients(X, np.asarray(X[CLIENT]))
+    if isinstance(X, pd.DataFrame | pd.Series) and CLIENT in X.index.names:
+        return X, as_client_ids(X.index.get_level_values(CLIENT))
+    return X, None
+
+
+def keep_clients(rows: AnyArray, X: Any) -> Any:
+    """Give transformed rows the client ids of their input, if it has any."""
+    X, ids = split_clients(X)
+    # Numbered columns are no feature names, so later steps take rows with or without ids.
+    return rows if ids is None else pd.DataFrame(rows, index=X.index, copy=False)

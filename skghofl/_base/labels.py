@@ -1,0 +1,80 @@
+"""Class labels: their canonical form, their union across clients, and near misses."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal, InvalidOperation
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import column_or_1d
+
+from skghofl._base.errors import InputError
+from skghofl._base.names import as_name, folded
+from skghofl._base.types import AnyArray, IntArray
+
+
+def as_labels(y: Any) -> AnyArray:
+    """Check labels, and return them as booleans, 64-bit integers or composed text."""
+    if y is None:
+        raise InputError("This method requires y to be passed, but the target y is None.")
+    # NumPy would turn a NaN in a list of texts into the class "nan".
+    mixed = isinstance(y, list | tuple) and any(isinstance(label, str) for label in y)
+    labels = column_or_1d(np.asarray(y, dtype=object if mixed else None), warn=True)
+    missing = np.flatnonzero(pd.isna(labels))
+    if missing.size:
+        raise InputError(f"y has no label (NaN or None) in row {missing[0]}. Label or drop it.")
+    if labels.dtype == object and all(isinstance(v, Real | np.bool_) for v in labels):
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind == "b":
+        return labels
+    if labels.dtype.kind in "iuf":
+        return _as_integers(labels)
+    codes, distinct = pd.factorize(labels.astype(object))
+    names = [as_name(v.decode() if isinstance(v, bytes) else v) for v in distinct]
+    return np.array(names, dtype=str)[codes]
+
+
+def _as_integers(labels: AnyArray) -> IntArray:
+    with np.errstate(invalid="ignore"):
+        whole = labels.astype(np.int64)
+    wrong = np.flatnonzero(whole != labels)
+    if wrong.size:
+        raise InputError(
+            f"Unknown label type: continuous. y holds {labels[wrong[0]]} in row {wrong[0]}; "
+            "give the classes as text or whole numbers, with no infinity."
+        )
+    return whole
+
+
+def unite(groups: Sequence[AnyArray]) -> tuple[AnyArray, IntArray]:
+    """Return the sorted classes, and the class of every label of the groups laid end to end.
+
+    Labels meet by name: where one group is text, 3 in another becomes "3".
+    """
+    if any(group.dtype.kind == "U" for group in groups):
+        groups = [np.array([str(label) for label in group], dtype=str) for group in groups]
+    return np.unique(np.concatenate(groups), return_inverse=True)
+
+
+def renamed(labels: AnyArray, mapping: Mapping[Any, Any]) -> AnyArray:
+    """Replace the labels that the mapping names; keys compare as text."""
+    by_name = {as_name(old): new for old, new in mapping.items()}
+    return as_labels([by_name.get(str(label), label) for label in labels.tolist()])
+
+
+def lookalikes(names: Iterable[str]) -> list[list[str]]:
+    """Group the names that differ only in case, spacing or the way a number is written."""
+    groups: dict[str | Decimal, list[str]] = {}
+    for name in names:
+        groups.setdefault(_reading(name), []).append(name)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _reading(name: str) -> str | Decimal:
+    text = folded(name)
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        return text
+    return number if number.is_finite() and "_" not in text else text

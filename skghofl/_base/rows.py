@@ -1,0 +1,87 @@
+"""Validation of feature rows and their weights."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_array, validate_data
+
+from skghofl._base.clients import split_clients
+from skghofl._base.errors import InputError
+from skghofl._base.types import AnyArray, FloatArray, IntArray
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Finite feature rows of shape (n, d), with the names and client ids that came with them."""
+
+    values: FloatArray
+    feature_names: tuple[str, ...] | None
+    clients: AnyArray | None
+
+
+def read_rows(estimator: Any, X: Any, *, reset: bool, first_row: int = 0) -> Rows:
+    """Validate X, against the estimator's features unless ``reset``. The estimator is untouched."""
+    X, clients = split_clients(X)
+    stand_in = copy.copy(estimator)
+    values = validate_data(
+        stand_in,
+        X,
+        reset=reset,
+        dtype=[np.float64, np.float32, np.float16],
+        ensure_all_finite=False,
+    )
+    names = getattr(stand_in, "feature_names_in_", None)
+    names = None if names is None else tuple(names)
+    check_finite(values, names, first_row=first_row)
+    return Rows(values, names, clients)
+
+
+def check_finite(
+    values: FloatArray, names: Sequence[str] | None = None, *, first_row: int = 0, of: str = "X"
+) -> None:
+    finite = np.isfinite(values)
+    if not finite.all():
+        row, column = divmod(int(np.argmin(finite)), finite.shape[1])
+        found = "NaN" if np.isnan(values[row, column]) else "infinity"
+        raise InputError(
+            f"{of} holds {found} in row {first_row + row}, column "
+            f"{column if names is None else repr(names[column])} (counted from 0). "
+            "Fill in the value or drop the row."
+        )
+
+
+def take_rows(X: Any, positions: IntArray) -> Any:
+    """Select rows by position from a table, an array or a list."""
+    if isinstance(X, pd.DataFrame | pd.Series):
+        return X.iloc[positions]
+    return X[positions] if hasattr(X, "shape") else [X[i] for i in positions.tolist()]
+
+
+def remember_features(estimator: Any, n_features: int, names: Sequence[str] | None) -> None:
+    """Set the attributes against which scikit-learn checks later input."""
+    estimator.n_features_in_ = n_features
+    if names is None:
+        vars(estimator).pop("feature_names_in_", None)
+    else:
+        estimator.feature_names_in_ = np.array(names, dtype=object)
+
+
+def read_weights(sample_weight: Any, n_rows: int) -> FloatArray:
+    if sample_weight is None:
+        return np.ones(n_rows)
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(n_rows, sample_weight)
+    weights = check_array(sample_weight, ensure_2d=False, dtype=np.float64, ensure_all_finite=False)
+    if weights.shape != (n_rows,):
+        raise InputError(f"sample_weight has shape {weights.shape}, but X has {n_rows} rows.")
+    wrong = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
+    if wrong.size:
+        raise InputError(
+            f"sample_weight is {weights[wrong[0]]} in row {wrong[0]}. "
+            "Weights are frequencies: finite, and zero or more."
+        )
+    return weights

@@ -1,0 +1,204 @@
+"""What embedders share: a lazily loaded encoder, a record of it, batching and the cache."""
+
+from abc import ABCMeta, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from joblib import Parallel, delayed
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags, gen_batches
+
+from skghofl._base.clients import keep_clients, split_clients
+from skghofl._base.errors import InputError, listing
+from skghofl._base.names import locate
+from skghofl._base.params import check_choice, check_count
+from skghofl._base.progress import progress_bar
+from skghofl._base.provenance import describe_field, first_difference
+from skghofl._base.types import FloatArray, PathLike
+from skghofl._features.cache import EmbeddingCache
+
+PRECISIONS = ("float32", "float16", "bfloat16")
+
+
+class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator, metaclass=ABCMeta):
+    """A frozen encoder as a transformer.
+
+    It can be pinned to a provenance without loading anything, so a server builds a whole
+    model without torch. The pin is checked when the encoder first loads.
+    """
+
+    _kind: ClassVar[str]  # what one input is called
+    _column: ClassVar[str]  # where a table keeps them
+    _identity: ClassVar[tuple[str, ...]]  # the parameters that decide which encoder loads
+
+    model: Any
+    weights: PathLike | None
+    device: str
+    precision: str
+    batch_size: int
+    cache: PathLike | None
+    progress: bool | str
+
+    @abstractmethod
+    def _load(self) -> Any:
+        """Return an encoder: ``provenance``, ``fingerprint``, ``probe_row`` and ``forward``."""
+
+    @abstractmethod
+    def _inputs(self, X: Any, *, reset: bool) -> Sequence[Any]:
+        """Check X, and return its inputs without reading them."""
+
+    @abstractmethod
+    def _content_key(self, item: Any) -> str: ...
+
+    @abstractmethod
+    def _prepare(self, item: Any) -> Any:
+        """Turn an input into what the encoder's ``forward`` takes, or raise the reason why not."""
+
+    @abstractmethod
+    def _name(self, item: Any, row: int) -> str:
+        """What a message calls this input."""
+
+    @abstractmethod
+    def _declared(self) -> dict[str, str]:
+        """The provenance that the parameters alone imply."""
+
+    @classmethod
+    @abstractmethod
+    def _params_from(cls, provenance: Mapping[str, str]) -> dict[str, Any]:
+        """The parameters that a provenance implies."""
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Load the encoder and remember which it is. Nothing is learned from ``X``."""
+        self._inputs(X, reset=True)
+        self.__dict__.pop("_pinned", None)
+        self._pinned = self._provenance()
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """Embed the inputs as float32 rows, keeping any client ids. No fit is needed first."""
+        inputs = self._inputs(X, reset=False)
+        rows = np.empty((len(inputs), self._encoder().probe_row.shape[1]), dtype=np.float32)
+        with progress_bar(len(inputs), self._kind, self.progress) as advance:
+            for batch in gen_batches(len(inputs), self.batch_size):
+                items = [inputs[row] for row in range(batch.start, batch.stop)]
+                rows[batch], problems = self._embed(items)
+                if problems:
+                    position = min(problems)
+                    name = self._name(items[position], batch.start + position)
+                    raise InputError(f"Cannot embed {name}: {problems[position]}. Mend or drop it.")
+                advance(len(items))
+        return keep_clients(rows, X)
+
+    def _embed(self, items: Sequence[Any]) -> tuple[FloatArray, dict[int, str]]:
+        """Embed a batch. Inputs that fail keep a row of NaN, and are returned with the reasons."""
+        encoder = self._encoder()
+        rows = np.full((len(items), encoder.probe_row.shape[1]), np.nan, dtype=np.float32)
+        cache = None
+        if self.cache is not None:
+            cache = EmbeddingCache(self.cache, encoder.fingerprint + self.precision, rows.shape[1])
+        problems: dict[int, str] = {}
+        pending: dict[int, tuple[str, Any]] = {}
+
+        def fetch(position: int) -> None:
+            try:
+                key = self._content_key(items[position]) if cache else ""
+                if cache and (row := cache.get(key)) is not None:
+                    rows[position] = row
+                else:
+                    pending[position] = key, self._prepare(items[position])
+            except InputError as reason:
+                problems[position] = str(reason)
+
+        # Threads, because the workers of joblib and Dask may not start processes.
+        threads = Parallel(n_jobs=getattr(self, "n_jobs", 1), backend="threading")
+        threads(delayed(fetch)(position) for position in range(len(items)))
+        if todo := sorted(pending):
+            rows[todo] = encoder.forward(
+                [pending[position][1] for position in todo], self.precision
+            )
+        for position in todo:
+            if not np.isfinite(rows[position]).all():
+                problems[position] = "the encoder gives NaN or infinity for it, even in float32"
+            elif cache:
+                cache.put(pending[position][0], rows[position])
+        return rows, problems
+
+    def _column_of(self, X: Any) -> Any:
+        """Reduce a table to its column of inputs."""
+        X, _ = split_clients(X)
+        if hasattr(X, "columns"):
+            columns = list(X.columns)
+            (position,) = (
+                [0] if len(columns) == 1 else locate([self._column], list(map(str, columns)))
+            )
+            if position is None:
+                raise InputError(
+                    f"X needs a {self._column!r} column, but has {listing(columns)}. Rename one."
+                )
+            X = X[columns[position]].to_numpy()
+        if isinstance(X, pd.Series):
+            X = X.to_numpy()
+        if isinstance(X, np.ndarray) and X.shape[1:] == (1,) and X.dtype.kind in "OU":
+            X = X[:, 0]
+        indexable = hasattr(X, "__len__") and hasattr(X, "__getitem__")
+        if not indexable or isinstance(X, str | bytes | dict):
+            raise InputError(f"X must be a list of {self._kind}s, not a {type(X).__name__}.")
+        if not len(X):
+            raise InputError(f"X holds no {self._kind}s.")
+        return X
+
+    def _check_params(self) -> None:
+        check_choice("precision", self.precision, PRECISIONS)
+        check_count("batch_size", self.batch_size)
+
+    def _encoder(self) -> Any:
+        self._check_params()
+        settings = [getattr(self, name) for name in self._identity]
+        if getattr(self, "_loaded", (None,))[0] != settings:
+            self._loaded = settings, self._load()
+        encoder = self._loaded[1]
+        self._compare(getattr(self, "_pinned", None), encoder.provenance)
+        return encoder
+
+    def _provenance(self) -> dict[str, str]:
+        return {**self._encoder().provenance, "embedder": type(self).__name__}
+
+    def _pin(self, provenance: Mapping[str, str]) -> None:
+        """Serve a head made with this provenance. What can be checked without a download, is."""
+        self._check_params()
+        declared = self._declared()
+        if hasattr(self, "_loaded") or self.weights is not None or "encoder" not in declared:
+            self.__dict__.pop("_pinned", None)
+            declared = self._provenance()
+        self._compare(provenance, {**declared, "embedder": type(self).__name__})
+        self._pinned = dict(provenance)
+
+    def _compare(self, expected: Mapping[str, str] | None, found: Mapping[str, str]) -> None:
+        if expected is not None and (key := first_difference({**expected, **found}, expected)):
+            cure = (
+                "Give the file of the weights that the sites used, as weights (--weights)."
+                if key == "weights"
+                else "Use the same, or fit the model again."
+            )
+            raise InputError(
+                f"The model was made with {describe_field(expected, key)}, but this "
+                f"{type(self).__name__} has {describe_field(found, key)}. {cure}"
+            )
+
+    @property
+    def _n_features_out(self) -> int:
+        if not (hasattr(self, "_pinned") or hasattr(self, "_loaded")):
+            raise AttributeError("The encoder is not loaded.")
+        return self._encoder().probe_row.shape[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The encoder may sit on a GPU that the receiving process lacks; it loads again there.
+        return {key: value for key, value in super().__getstate__().items() if key != "_loaded"}
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags

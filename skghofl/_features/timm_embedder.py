@@ -1,0 +1,184 @@
+"""Images to rows, through a frozen timm model."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.clients import split_clients
+from skghofl._base.errors import InputError
+from skghofl._base.params import check_choice
+from skghofl._base.rows import read_rows, remember_features
+from skghofl._base.types import FloatArray, PathLike
+from skghofl._features import images
+from skghofl._features.embedder import Embedder
+
+DEFAULT_MODEL = "resnet18.a1_in1k"
+RESIZES = ("checkpoint", "squash", "pad")
+
+
+class TimmEmbedder(Embedder):
+    """Embed images with a frozen timm model, or with your own module.
+
+    ``X`` is a list of paths, PIL images or arrays (HW, HWC or CHW); an array of images; a
+    table with a ``path`` column; or an indexable data set of images or ``(image, label)``
+    pairs. Each is embedded as a viewer shows it: upright, in RGB, on white.
+
+    Parameters
+    ----------
+    model : str or torch.nn.Module, default="resnet18.a1_in1k"
+        A timm name, loaded without its classifier, or a module, whose output is the row.
+    weights : path, default=None
+        A local ``.safetensors`` or ``.pth`` file, in place of the download.
+    preprocess : callable, default=None
+        From a PIL image to a tensor, in place of the checkpoint's preprocessing. A module
+        that is not timm's needs one.
+    resize : {"checkpoint", "squash", "pad"}, default="checkpoint"
+        Most checkpoints crop the centre, which keeps under half of a wide frame. The other
+        two keep the whole picture, by distorting it or by adding borders.
+    device : {"auto", "cpu", "cuda", "cuda:N", "mps"}, default="auto"
+    precision : {"float32", "float16", "bfloat16"}, default="float32"
+        A batch that overflows half precision is redone in float32.
+    batch_size : int, default=32
+    n_jobs : int, default=-1
+        Threads that decode images; -1 is one a core.
+    cache : path, default=None
+        A folder for embeddings, keyed by each image's content and the encoder. It serves
+        every fit of a grid search, and lets an interrupted run resume.
+    image_shape : tuple of int, default=None
+        Read ``X`` as flat rows of pixels with this shape, in which one entry may be -1.
+    pixel_range : (black, white), default=None
+        The values of black and white in arrays and in grey files of more than 8 bits; values
+        beyond are clipped. By default floats run to 1, 16-bit values to 65535 and other
+        integers to 255, and a value outside is an error.
+    progress : bool or "auto", default="auto"
+        Show a progress bar; ``"auto"`` does so in a terminal.
+
+    Attributes
+    ----------
+    n_features_in_ : int
+        The width of flat rows, set only with ``image_shape``.
+
+    Examples
+    --------
+    >>> TimmEmbedder("resnet18.a1_in1k").transform(["cat.jpg", "dog.png"]).shape  # doctest: +SKIP
+    (2, 512)
+    """
+
+    _kind = "image"
+    _column = "path"
+    _identity = ("model", "weights", "preprocess", "resize", "device")
+
+    def __init__(
+        self,
+        model: Any = DEFAULT_MODEL,
+        *,
+        weights: PathLike | None = None,
+        preprocess: Callable[[Any], Any] | None = None,
+        resize: str = "checkpoint",
+        device: str = "auto",
+        precision: str = "float32",
+        batch_size: int = 32,
+        n_jobs: int | None = -1,
+        cache: PathLike | None = None,
+        image_shape: Sequence[int] | None = None,
+        pixel_range: Sequence[float] | None = None,
+        progress: bool | str = "auto",
+    ) -> None:
+        self.model = model
+        self.weights = weights
+        self.preprocess = preprocess
+        self.resize = resize
+        self.device = device
+        self.precision = precision
+        self.batch_size = batch_size
+        self.n_jobs = n_jobs
+        self.cache = cache
+        self.image_shape = image_shape
+        self.pixel_range = pixel_range
+        self.progress = progress
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_choice("resize", self.resize, RESIZES)
+        if self.preprocess is not None and self.resize != "checkpoint":
+            raise InputError("preprocess does its own resizing. Leave resize at its default.")
+        self._range()
+
+    def _range(self) -> images.PixelRange:
+        if self.pixel_range is None:
+            return None
+        values = np.asarray(self.pixel_range, dtype=float)
+        if values.shape != (2,) or not np.isfinite(values).all() or values[0] == values[1]:
+            raise InputError(f"pixel_range must be (black, white), not {self.pixel_range!r}.")
+        return float(values[0]), float(values[1])
+
+    def _load(self) -> Any:
+        from skghofl._features.image_encoder import ImageEncoder
+
+        return ImageEncoder(self.model, self.weights, self.preprocess, self.resize, self.device)
+
+    def _declared(self) -> dict[str, str]:
+        # Only timm can say which checkpoint a name without a tag stands for.
+        is_exact = isinstance(self.model, str) and "." in self.model and self.preprocess is None
+        exact = {"encoder": self.model} if is_exact and "local-dir:" not in self.model else {}
+        return {**exact, "resize": self.resize}
+
+    @classmethod
+    def _params_from(cls, provenance: Mapping[str, str]) -> dict[str, Any]:
+        return {"model": provenance["encoder"], "resize": provenance["resize"]}
+
+    def _inputs(self, X: Any, *, reset: bool) -> Sequence[Any]:
+        if self.image_shape is not None:
+            return self._unflatten(X, reset=reset)
+        shape = tuple(getattr(X, "shape", ()))
+        if len(shape) == 2 and _is_numeric_table(X):
+            raise InputError(
+                f"X is a table of numbers of shape {shape}, which looks like features. "
+                "If its rows are flattened pictures, give image_shape."
+            )
+        if len(shape) == 3 and shape[2] in (1, 3, 4):
+            raise InputError(f"X of shape {shape} looks like one picture. Put it in a list.")
+        return self._column_of(X)
+
+    def _unflatten(self, X: Any, *, reset: bool) -> Any:
+        rows = read_rows(self, X, reset=reset)
+        own = np.asarray(split_clients(X)[0])  # integers have another natural range than floats
+        pixels = own if own.dtype.kind in "biu" else rows.values
+        try:
+            shape = pixels[0].reshape(self.image_shape).shape
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"Rows of {pixels.shape[1]} values do not fit image_shape={self.image_shape!r}."
+            ) from error
+        if reset:
+            remember_features(self, pixels.shape[1], rows.feature_names)
+        return pixels.reshape(-1, *shape)
+
+    def _embed(self, items: Sequence[Any]) -> tuple[FloatArray, dict[int, str]]:
+        with images.strict_decoding():
+            return super()._embed([_image_of(item) for item in items])
+
+    def _content_key(self, item: Any) -> str:
+        return images.content_key(item, self._range())
+
+    def _prepare(self, item: Any) -> Any:
+        return self._loaded[1].prepare(images.decode(item, self._range()))
+
+    def _name(self, item: Any, row: int) -> str:
+        item = _image_of(item)
+        path = item if isinstance(item, str | os.PathLike) else getattr(item, "filename", "")
+        return os.fsdecode(path) or f"the image in row {row}"
+
+
+def _is_numeric_table(X: Any) -> bool:
+    X, _ = split_clients(X)
+    return np.asarray(X[:1]).dtype.kind in "biuf"
+
+
+def _image_of(item: Any) -> Any:
+    """Take the image from a data set's ``(image, label)`` or ``{"image": ...}``."""
+    if isinstance(item, Mapping):
+        return item.get("image", item)
+    return item[0] if isinstance(item, tuple) and item else item

@@ -1,0 +1,1 @@
+"""Files: the container, tables, arrays and image folders."""

@@ -1,0 +1,150 @@
+"""The one file format: safetensors, with a JSON state, a version and a checksum as metadata."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from skghofl._base.errors import InputError
+from skghofl._base.types import AnyArray, PathLike, State
+from skghofl._base.version import __version__
+from skghofl._io.atomic import replacing
+
+FORMAT_VERSION = 1
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_BLANK_CHECKSUM = "0" * 64
+_ARRAY = "$array"
+_KINDS = {
+    "statistics": "statistics, which ClassStatistics.load opens",
+    "federation": "a federation, which Federation.load opens",
+    "model": "a model, which load_model and `skghofl predict` open",
+}
+
+T = TypeVar("T")
+
+
+class NewerVersionError(Exception):
+    """A stored state comes from a later release."""
+
+
+def write_file(path: PathLike, kind: str, state: State) -> None:
+    arrays: dict[str, AnyArray] = {}
+    metadata = {
+        "format": "skghofl",
+        "format_version": str(FORMAT_VERSION),
+        "kind": kind,
+        "written_by": f"skghofl {__version__}",
+        "state": json.dumps(_set_arrays_aside(state, "", arrays), allow_nan=False),
+        "sha256": _BLANK_CHECKSUM,
+    }
+    before, after = _around_checksum(safetensors.numpy.save(arrays, metadata), _BLANK_CHECKSUM)
+    with replacing(path) as file:
+        file.writelines([before, _checksum(before, after).encode(), after])
+
+
+def read_file(path: PathLike, builders: Mapping[str, Callable[[State], T]]) -> T:
+    """Verify a file, and hand its state to the builder for its kind."""
+    try:
+        metadata = read_metadata(path)
+        with open(path, "rb") as file:
+            content = file.read()
+        if _checksum(*_around_checksum(content, metadata["sha256"])) != metadata["sha256"]:
+            raise ValueError("its checksum does not match")
+        kind = metadata["kind"]
+        if kind not in _KINDS:
+            raise NewerVersionError
+        if kind not in builders:
+            raise InputError(f"{path} holds {_KINDS[kind]}. Give a {' or '.join(builders)} file.")
+        arrays = safetensors.numpy.load(content)
+        del content
+        state = json.loads(
+            metadata["state"],
+            object_hook=lambda node: arrays[node[_ARRAY]] if _ARRAY in node else node,
+        )
+        return builders[kind](state)
+    except NewerVersionError:
+        raise InputError(
+            f"{path} was written in a newer format than skghofl {__version__} reads. "
+            "Upgrade skghofl to open it."
+        ) from None
+    except InputError:
+        raise
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        SafetensorError,
+    ) as error:
+        raise InputError(
+            f"{path} is damaged or incomplete ({error}). Copy it again, or make it anew."
+        ) from error
+
+
+def read_metadata(path: PathLike) -> dict[str, str]:
+    """Read the header alone, so that a large foreign file is refused quickly."""
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        fits = length <= min(_MAX_HEADER_BYTES, os.fstat(file.fileno()).st_size)
+        header = file.read(length) if fits else b""
+    try:
+        metadata = json.loads(header)["__metadata__"]
+        ours = metadata["format"] == "skghofl"
+    except (ValueError, LookupError, TypeError, RecursionError):
+        ours = False
+    if not ours:
+        raise InputError(
+            f"{path} is not a skghofl file, or is damaged or incomplete. "
+            "Give a file written by skghofl, or copy it again."
+        )
+    check_version(int(metadata["format_version"]), FORMAT_VERSION)
+    return metadata
+
+
+def check_version(found: int, supported: int) -> None:
+    if found > supported:
+        raise NewerVersionError
+
+
+def stored_array(state: State, name: str, *shape: int) -> AnyArray:
+    """Fetch a stored array as float64, and hold it to its shape."""
+    array = state[name]
+    if array.shape != shape or not np.isfinite(array).all():
+        raise ValueError(f"{name} should be finite and of shape {shape}")
+    return array.astype(np.float64, copy=False)
+
+
+def _set_arrays_aside(node: Any, name: str, arrays: dict[str, AnyArray]) -> Any:
+    if isinstance(node, np.ndarray):
+        arrays[name] = np.ascontiguousarray(node)  # safetensors scrambles any other layout
+        return {_ARRAY: name}
+    if isinstance(node, np.generic):
+        return node.item()
+    prefix = f"{name}." if name else ""
+    if isinstance(node, Mapping):
+        return {key: _set_arrays_aside(item, prefix + key, arrays) for key, item in node.items()}
+    if isinstance(node, list | tuple):
+        return [_set_arrays_aside(item, f"{prefix}{i}", arrays) for i, item in enumerate(node)]
+    return node
+
+
+def _around_checksum(content: bytes, checksum: str) -> tuple[memoryview, memoryview]:
+    key = b'"sha256":"'  # within the state, which is a JSON string, quotes are escaped
+    start = content.find(key + checksum.encode())
+    if start < 0:
+        raise ValueError("its checksum is missing")
+    view = memoryview(content)
+    return view[: start + len(key)], view[start + len(key) + len(checksum) :]
+
+
+def _checksum(before: memoryview, after: memoryview) -> str:
+    """Hash every byte of the file but the checksum's own digits."""
+    digest = hashlib.sha256(before)
+    digest.update(after)
+    return digest.hexdigest()

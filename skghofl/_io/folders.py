@@ -1,0 +1,76 @@
+"""A folder of images, with a subfolder for each class."""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from skghofl._base.errors import InputError
+from skghofl._base.labels import as_labels
+from skghofl._io.source import Batch, ReadOptions
+
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
+    # Pictures that cannot be decoded: an error is better than leaving them out unnoticed.
+    *(".heic", ".heif", ".jxl", ".dcm", ".dng", ".cr2", ".nef", ".svg"),
+}
+_CLUTTER = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"})
+
+
+class ImageFolder:
+    """Images at any depth, each labelled by the top subfolder that it lies in."""
+
+    kind = "image"
+    n_features: int | None = None
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self._root = path
+        self._labelled = options.labelled
+
+    def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
+        # Statistics do not depend on order, and sorting would hold a whole folder's names.
+        files = _walk(str(self._root), (), frozenset(), ordered=not self._labelled)
+        if self._root.is_file():
+            files = iter([(str(self._root), (self._root.name,))])
+        while chunk := list(islice(files, size)):
+            yield Batch(
+                names=["/".join(parts) for _, parts in chunk],
+                inputs=[path for path, _ in chunk],
+                labels=as_labels([self._label(path, parts) for path, parts in chunk]),
+            )
+
+    def _label(self, path: str, parts: tuple[str, ...]) -> str:
+        if len(parts) == 1:
+            if self._labelled:
+                raise InputError(
+                    f"{path} lies in no class folder, so it has no label. Give a folder with a "
+                    "subfolder for each class, or a CSV with path and label columns."
+                )
+            return ""
+        try:
+            return os.fsencode(parts[0]).decode()  # the same label in any locale
+        except UnicodeDecodeError:
+            raise InputError(
+                f"The class folder of {path!r} is not named in UTF-8. Rename it."
+            ) from None
+
+
+def _walk(
+    folder: str, parts: tuple[str, ...], ancestors: frozenset[str], *, ordered: bool
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    real = os.path.realpath(folder)
+    if real in ancestors:  # a link back to a folder that is being read
+        return
+    with os.scandir(folder) as scan:
+        for entry in sorted(scan, key=lambda entry: entry.name) if ordered else scan:
+            if entry.name.startswith(".") or entry.name in _CLUTTER:
+                continue
+            here = (*parts, entry.name)
+            suffix = os.path.splitext(entry.name)[1].lower()
+            if entry.is_dir():
+                yield from _walk(entry.path, here, ancestors | {real}, ordered=ordered)
+            elif suffix in IMAGE_SUFFIXES:
+                yield entry.path, here
+            elif not suffix and not os.path.exists(entry.path):
+                raise InputError(f"{entry.path} is a link to nothing. Mend or remove it.")

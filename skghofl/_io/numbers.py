@@ -1,0 +1,82 @@
+"""Numbers in a table, with either decimal mark but never both."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from skghofl._base.errors import InputError
+
+_MISSING = frozenset({"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "null", "none"})
+_COULD_BE_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
+_USUAL_MARK = {",": ".", ";": ","}
+_MARK_NAMES = {".": "point", ",": "comma"}
+
+
+class IncompleteRowError(InputError):
+    """A row lacks a value, and ``--drop-incomplete`` would drop it."""
+
+
+class NumberReader:
+    """Reads one pass over a file. The first decimal mark that it meets binds the rest."""
+
+    def __init__(self, path: Path, separator: str, decimal: str | None) -> None:
+        if decimal not in (None, *_MARK_NAMES):
+            raise InputError(f"--decimal must be '.' or ',', not {decimal!r}.")
+        self._path = path
+        self._usual_mark = _USUAL_MARK.get(separator, ".")
+        self._mark = decimal
+        self._mark_origin = "--decimal says"
+        self._settled = decimal is not None
+        self._doubt: str | None = None
+
+    def read(self, cells: Sequence[str], columns: Sequence[str], line: int) -> list[float]:
+        joined = "".join(cells)
+        other_mark = "," if self._mark == "." else "."
+        if self._settled and other_mark not in joined and "_" not in joined:
+            try:  # the common case, without a Python call for each cell
+                texts = cells if self._mark == "." else [cell.replace(",", ".") for cell in cells]
+                values = list(map(float, texts))
+                if math.isfinite(sum(values)):
+                    return values
+            except ValueError:
+                pass
+        return [self._read_cell(*pair, line) for pair in zip(cells, columns, strict=True)]
+
+    def _read_cell(self, cell: str, column: str, line: int) -> float:
+        text = cell.strip().replace("\N{MINUS SIGN}", "-")
+        try:
+            value = math.nan if "_" in text else float(text.replace(",", "."))
+        except ValueError:
+            value = math.nan
+        mark = next((mark for mark in _MARK_NAMES if mark in text), None)
+        if math.isfinite(value) and mark is None:
+            return value
+        where = f"{self._path}, line {line}, column {column!r}"
+        if math.isinf(value) or text.casefold() in _MISSING:
+            raise IncompleteRowError(f"{where}: " + (f"{text!r} is no value" if text else "empty"))
+        if mark is None or math.isnan(value):
+            raise InputError(
+                f"{where}: {text[:40]!r} is not a number. Write plain numbers, with no thousands "
+                f"marks or units; if the column is no feature, use --ignore {column!r}."
+            )
+        if self._mark is None:
+            self._mark, self._mark_origin = mark, f"line {line} has"
+        if mark != self._mark:
+            raise InputError(
+                f"{where}: {text!r} has a decimal {_MARK_NAMES[mark]}, but {self._mark_origin} a "
+                f"decimal {_MARK_NAMES[self._mark]}. Use one mark, and no thousands marks."
+            )
+        if mark == self._usual_mark or not _COULD_BE_THOUSANDS.fullmatch(text):
+            self._settled = True
+        elif self._doubt is None:
+            self._doubt = f"{where}: {text!r}"
+        return value
+
+    def finish(self) -> None:
+        """Refuse a file in which every mark could as well separate thousands."""
+        if self._doubt and not self._settled:
+            raise InputError(
+                f"{self._doubt} could have a decimal mark or a thousands mark. If it is decimal, "
+                f"say --decimal {self._mark!r}; if not, export without thousands marks."
+            )

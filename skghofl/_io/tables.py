@@ -1,0 +1,106 @@
+"""A CSV file of image paths or features, as a source of batches."""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from skghofl._base.errors import InputError
+from skghofl._base.labels import as_labels
+from skghofl._base.names import as_name
+from skghofl._io.columns import open_table
+from skghofl._io.numbers import IncompleteRowError, NumberReader
+from skghofl._io.source import Batch, ReadOptions
+
+
+class Table:
+    """Rows of a CSV file. Cells lose their outer spaces, and labels stay text."""
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self._path = path
+        self._options = options
+        self._records, self._columns = open_table(path, options)
+        self.kind = self._columns.kind
+        self.n_features = len(self._columns.inputs) if self.kind == "features" else None
+
+    def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
+        numbers = NumberReader(self._path, self._records.separator, self._options.decimal)
+        records, start = iter(self._records), 0
+        if self.n_features:  # cells as Python strings are bulky
+            size = min(size, max(2**18 // len(self._records.header), 1))
+        while chunk := list(islice(records, size)):
+            yield self._batch(chunk, start, numbers, survey)
+            start += len(chunk)
+        numbers.finish()
+
+    def _batch(
+        self, chunk: list[tuple[int, list[str]]], start: int, numbers: NumberReader, survey: bool
+    ) -> Batch:
+        columns = self._columns
+        inputs: Any = (
+            np.zeros((len(chunk), self.n_features)) if self.n_features else [""] * len(chunk)
+        )
+        weights = np.ones(len(chunk))
+        dropped = {}
+        for position, (line, cells) in enumerate(chunk):
+            try:
+                self._check_cells(cells, line)
+                if columns.weight is not None:
+                    weights[position] = self._weight(cells, line, numbers)
+                if self.kind == "image":
+                    inputs[position] = self._image_path(cells[columns.inputs[0]].strip())
+                elif not survey:
+                    values = [cells[column] for column in columns.inputs]
+                    inputs[position] = numbers.read(values, columns.input_names, line)
+            except IncompleteRowError as error:
+                if not self._options.drop_incomplete:
+                    cure = "Fill it in, or drop such rows with --drop-incomplete."
+                    raise InputError(f"{error}. {cure}") from None
+                dropped[position] = str(error)
+
+        def texts(column: int) -> list[str]:
+            return [cells[column].strip() for _, cells in chunk]
+
+        if self.kind == "image":
+            names = texts(columns.inputs[0])
+        else:
+            names = [str(row) for row in range(start, start + len(chunk))]
+            inputs = pd.DataFrame(inputs, columns=columns.input_names, copy=False)
+        return Batch(
+            names,
+            inputs,
+            None if columns.label is None else as_labels(texts(columns.label)),
+            weights,
+            None if columns.client is None else np.array([*map(as_name, texts(columns.client))]),
+            dropped,
+        )
+
+    def _check_cells(self, cells: list[str], line: int) -> None:
+        columns = self._columns
+        for column in columns.unnamed:
+            if cells[column].strip():
+                raise InputError(
+                    f"{self._path}, line {line}: {cells[column][:40]!r} stands in column "
+                    f"{column + 1}, which has no name. Name the column, or mend the line."
+                )
+        needed = [columns.label] if self._options.labelled else []
+        for required in needed + columns.inputs * (self.kind != "features"):
+            if required is not None and not cells[required].strip():
+                name = self._records.header[required]
+                raise IncompleteRowError(f"{self._path}, line {line}, column {name!r}: empty")
+
+    def _weight(self, cells: list[str], line: int, numbers: NumberReader) -> float:
+        column = self._columns.weight or 0
+        (weight,) = numbers.read([cells[column]], [self._records.header[column]], line)
+        if weight < 0:
+            raise InputError(
+                f"{self._path}, line {line}: a weight of {weight:g}. Use zero or more."
+            )
+        return weight
+
+    def _image_path(self, cell: str) -> str:
+        return os.path.join(self._path.parent, cell.replace("\\", "/"))

@@ -1,0 +1,1 @@
+"""Class statistics: the value, the federation and the accumulator."""

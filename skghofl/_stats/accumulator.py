@@ -1,0 +1,150 @@
+"""The transformer that gathers statistics from the rows passing through it."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import pandas as pd
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from skghofl._base.clients import split_clients
+from skghofl._base.errors import InputError
+from skghofl._base.params import check_number
+from skghofl._base.provenance import as_provenance
+from skghofl._base.rows import read_rows, remember_features
+from skghofl._base.types import AnyArray, FloatArray
+from skghofl._stats.accumulate import Sample, extend, summarise
+from skghofl._stats.contribution import Contribution
+from skghofl._stats.moments import MAX_BYTES
+from skghofl._stats.statistics import ClassStatistics, starts_sum
+from skghofl._stats.summary import Summary
+
+
+class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    """Gather class statistics from rows, a batch at a time.
+
+    `transform` passes rows through, so the accumulator can sit in a Pipeline. Fitted
+    accumulators add: ``acc1 + acc2`` is an accumulator that has seen the rows of both.
+
+    Parameters
+    ----------
+    moments : {"means", "diag", "pooled", "full"}, default="pooled"
+        How much to gather; each level adds to the one before. Naive Bayes needs ``"diag"``,
+        LDA ``"pooled"`` and QDA ``"full"``.
+    client : str, default=None
+        Who contributes the rows. Without a name, a random id stands for the client.
+    part : str, default=None
+        A tag for a later upload of new rows by the same client.
+    provenance : mapping of str to str, default=None
+        How the rows were made, such as ``{"encoder": "clip-vit-b32"}``. Statistics add only
+        where it is equal.
+    max_bytes : int, default=8 GiB
+        Refuse statistics that would take more memory than this.
+
+    Attributes
+    ----------
+    stats_ : ClassStatistics
+        The statistics of all rows seen.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Set only where the columns have names.
+
+    Examples
+    --------
+    >>> accumulator = StatsAccumulator().partial_fit([[0.0], [2.0]], ["cat", "cat"])
+    >>> accumulator.partial_fit([[5.0]], ["dog"]).stats_.counts.tolist()
+    [2.0, 1.0]
+    """
+
+    def __init__(
+        self,
+        moments: str = "pooled",
+        *,
+        client: str | None = None,
+        part: str | None = None,
+        provenance: Mapping[str, str] | None = None,
+        max_bytes: float = MAX_BYTES,
+    ) -> None:
+        self.moments = moments
+        self.client = client
+        self.part = part
+        self.provenance = provenance
+        self.max_bytes = max_bytes
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Gather the statistics of these rows alone. Weights are frequencies."""
+        if self.max_bytes != math.inf:
+            check_number("max_bytes", self.max_bytes)
+        summary = summarise(
+            Sample.of(read_rows(self, X, reset=True), y, sample_weight),
+            self.moments,
+            contribution=Contribution.new(self.client, self.part),
+            provenance=as_provenance(self.provenance),
+            max_bytes=self.max_bytes,
+        )
+        return self._hold(summary)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add rows, which may bring new classes. After an error nothing has changed."""
+        if not hasattr(self, "stats_"):
+            return self.fit(X, y, sample_weight)
+        if self.moments != self.stats_.moments:
+            raise InputError(
+                f"moments is now {self.moments!r}, but earlier rows were gathered with "
+                f"{self.stats_.moments!r}. Set it back, or start again with fit."
+            )
+        sample = Sample.of(read_rows(self, X, reset=False), y, sample_weight)
+        return self._hold(extend(self.stats_._summary, sample, self.max_bytes))
+
+    def transform(self, X: Any) -> Any:
+        """Return the rows unchanged; a ``client`` column becomes an index level."""
+        check_is_fitted(self)
+        X, _ = split_clients(X)
+        rows = read_rows(self, X, reset=False)
+        # set_output renames the columns of whatever frame it is handed.
+        return X.copy(deep=False) if isinstance(X, pd.DataFrame) else rows.values
+
+    # The sum of accumulators reads like the sum of their statistics.
+    @property
+    def classes(self) -> AnyArray:
+        """Short for ``stats_.classes``."""
+        return self.stats_.classes
+
+    @property
+    def counts(self) -> FloatArray:
+        """Short for ``stats_.counts``."""
+        return self.stats_.counts
+
+    @property
+    def means(self) -> FloatArray:
+        """Short for ``stats_.means``."""
+        return self.stats_.means
+
+    def covariance(self, kind: str = "pooled") -> FloatArray:
+        """Short for ``stats_.covariance(kind)``."""
+        return self.stats_.covariance(kind)
+
+    def _hold(self, summary: Summary) -> Self:
+        self.stats_ = ClassStatistics(summary)
+        remember_features(self, summary.n_features, summary.feature_names)
+        return self
+
+    def __add__(self, other: object) -> Self:
+        if not isinstance(other, StatsAccumulator):
+            return NotImplemented
+        check_is_fitted(self)
+        check_is_fitted(other)
+        total = self.stats_ + other.stats_
+        return copy.copy(self).set_params(moments=total.moments)._hold(total._summary)
+
+    def __radd__(self, other: object) -> Self:
+        return copy.copy(self) if starts_sum(other) else NotImplemented
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

@@ -1,0 +1,35 @@
+"""Who contributed to statistics."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from skghofl._base.clients import client_name
+from skghofl._base.errors import InputError
+from skghofl._base.names import as_name
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """One batch of a client's rows. Its random id follows it through renaming and merging."""
+
+    client: str | None
+    part: str | None
+    id: str
+    file: str | None = field(default=None, compare=False)  # for messages; never saved
+
+    @classmethod
+    def new(cls, client: object = None, part: object = None) -> "Contribution":
+        if part is not None and client is None:
+            raise InputError("part tags an upload of a named client. Give client (--client) too.")
+        return cls(
+            None if client is None else client_name(client),
+            None if part is None else as_name(part),
+            secrets.token_hex(8),
+        )
+
+    @property
+    def name(self) -> str:
+        return self.id if self.client is None else self.client
+
+    def __str__(self) -> str:
+        return self.name if self.part is None else f"{self.name} (part {self.part})"

@@ -1,0 +1,115 @@
+"""The checks that stand between an upload and a sum."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+
+from skghofl._base.errors import InputError, listing
+from skghofl._base.labels import lookalikes
+from skghofl._base.names import locate
+from skghofl._base.provenance import describe_field, first_difference
+from skghofl._stats.contribution import Contribution
+from skghofl._stats.summary import Summary
+
+
+class Ledger:
+    """Remembers what has joined a sum, and refuses what does not belong in it.
+
+    It keeps no scatter, so any number of files can pass through it.
+    """
+
+    def __init__(self) -> None:
+        self._first: tuple[str, Summary] | None = None
+        self._seen: dict[object, str] = {}
+        self._holders: dict[str, dict[int, str]] = {}
+        self._n_groups = 0
+
+    def admit(self, group: Sequence[Summary]) -> list[Summary]:
+        """Check summaries that agree among themselves; return them in the first one's columns."""
+        self._n_groups += 1
+        admitted = [self._conform(summary, summary.name) for summary in group]
+        entries = [(c, c.file or str(c)) for s in group for c in s.contributions]
+        for entry in entries:
+            self._refuse_repeat(*entry)
+        for contribution, where in entries:
+            self._seen[contribution.id] = where
+            self._seen[contribution.name, contribution.part] = where
+        for summary in group:
+            name = summary.name
+            for label in summary.classes:
+                self._holders.setdefault(str(label), {})[self._n_groups] = name
+        return admitted
+
+    def check_labels(self) -> None:
+        """Refuse two spellings of a label, unless a client holds both and so tells them apart."""
+        for spellings in lookalikes(self._holders):
+            for one, other in combinations(spellings, 2):
+                if self._holders[one].keys().isdisjoint(self._holders[other]):
+                    here, there = (next(iter(self._holders[s].values())) for s in (one, other))
+                    raise InputError(
+                        f"{here} has the label {one!r} and {there} has {other!r}. If they are "
+                        f"one class, map one to the other with .relabel({{{other!r}: {one!r}}}) "
+                        f"or --relabel {other + '=' + one!r}; if not, map one to a distinct name."
+                    )
+
+    def _refuse_repeat(self, contribution: Contribution, where: str) -> None:
+        if contribution.id in self._seen:
+            earlier = self._seen[contribution.id]
+            raise InputError(
+                f"{earlier} and {where} hold the same upload, from {contribution}, "
+                "so its rows would count twice. Leave one of them out."
+            )
+        if (contribution.name, contribution.part) in self._seen:
+            earlier = self._seen[contribution.name, contribution.part]
+            raise InputError(
+                f"{earlier} and {where} both hold an upload from {contribution}. Keep the newer "
+                "one; or, if it has only new rows, collect it with a part tag (--part)."
+            )
+
+    def _conform(self, summary: Summary, name: str) -> Summary:
+        if self._first is None:
+            self._first = name, replace(summary, moments=summary.moments.reduced("means"))
+        first_name, first = self._first
+        key = first_difference(first.provenance, summary.provenance)
+        if key is not None:
+            raise InputError(
+                f"{name} was made with {describe_field(summary.provenance, key)}, but "
+                f"{first_name} with {describe_field(first.provenance, key)}. "
+                f"Collect one of them again with the other's {key.replace('_', ' ')}."
+            )
+        ours, theirs = first.feature_names, summary.feature_names
+        if ours is not None and theirs is not None and ours != theirs:
+            order = _column_order(ours, first_name, theirs, name)
+            return replace(summary, moments=summary.moments.reordered(order), feature_names=ours)
+        if summary.n_features != first.n_features:
+            raise InputError(
+                f"{name} has a width of {summary.n_features} features, but {first_name} has "
+                f"{first.n_features}. Collect both with the same encoder or columns."
+            )
+        if ours != theirs:
+            named, unnamed = (name, first_name) if ours is None else (first_name, name)
+            raise InputError(
+                f"{named} has feature names and {unnamed} has none, so their columns cannot be "
+                "matched. Collect both from tables with named columns, or both from arrays."
+            )
+        return summary
+
+
+def _column_order(
+    ours: Sequence[str], our_name: str, theirs: Sequence[str], their_name: str
+) -> list[int]:
+    positions = locate(ours, theirs)
+    order = [position for position in positions if position is not None]
+    if len(order) == len(ours) == len(theirs):
+        return order
+    only_ours = [name for name, position in zip(ours, positions, strict=True) if position is None]
+    only_theirs = [theirs[position] for position in sorted(set(range(len(theirs))) - set(order))]
+    differences = [
+        f"only {owner} has {listing(names)}"
+        for owner, names in ((our_name, only_ours), (their_name, only_theirs))
+        if names
+    ]
+    raise InputError(
+        f"The feature names of {our_name} and {their_name} differ: {'; '.join(differences)}. "
+        "Rename those columns, or leave them out (--ignore), and collect again."
+    )

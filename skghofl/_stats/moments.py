@@ -1,0 +1,163 @@
+"""The arithmetic of centred class moments, with no labels or bookkeeping."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from skghofl._base.errors import InputError, byte_size, counted
+from skghofl._base.types import FloatArray, IntArray
+
+LEVELS = ("means", "diag", "pooled", "full")
+MAX_BYTES = 8 * 2**30
+
+
+def covers(level: str, needed: str) -> bool:
+    return LEVELS.index(level) >= LEVELS.index(needed)
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Counts, means and scatters (weighted sums of products about the class mean), in float64.
+
+    Raw sums of squares would lose every digit to an offset of 1e8; centred ones lose none.
+    """
+
+    counts: FloatArray  # (C,), sums of weights
+    n_rows: FloatArray  # (C,), for the warning on small classes; never uploaded
+    means: FloatArray  # (C, d)
+    diag: FloatArray | None = None  # (C, d)
+    pooled: FloatArray | None = None  # (d, d)
+    full: FloatArray | None = None  # (C, d, d)
+
+    @classmethod
+    def from_full(
+        cls, counts: FloatArray, n_rows: FloatArray, means: FloatArray, full: FloatArray
+    ) -> "Moments":
+        return cls(counts, n_rows, means, np.einsum("cii->ci", full).copy(), full.sum(0), full)
+
+    @property
+    def level(self) -> str:
+        return next(level for level in reversed(LEVELS) if getattr(self, level) is not None)
+
+    @property
+    def dof(self) -> float:
+        """Within-class degrees of freedom, floored at one."""
+        return max(float(self.counts.sum()) - len(self.counts), 1.0)
+
+    @property
+    def overall_mean(self) -> FloatArray:
+        return self.means[0] + self.counts @ (self.means - self.means[0]) / self.counts.sum()
+
+    @property
+    def between(self) -> FloatArray:
+        """Rows B of shape (C, d) whose product BᵀB is the between-class scatter."""
+        return np.sqrt(self.counts)[:, None] * (self.means - self.overall_mean)
+
+    def scatter(self, level: str) -> FloatArray:
+        """The scatter that ``level`` adds; the caller has checked that it is held."""
+        return getattr(self, level)
+
+    def reduced(self, level: str) -> "Moments":
+        kept = [getattr(self, name) for name in LEVELS[1 : LEVELS.index(level) + 1]]
+        return Moments(self.counts, self.n_rows, self.means, *kept)
+
+    def reordered(self, columns: Sequence[int]) -> "Moments":
+        order = np.array(columns)
+        diag = None if self.diag is None else self.diag[:, order]
+        pooled, full = (
+            None if scatter is None else scatter[..., order[:, None], order]
+            for scatter in (self.pooled, self.full)
+        )
+        return Moments(self.counts, self.n_rows, self.means[:, order], diag, pooled, full)
+
+
+def of_rows(rows: FloatArray, weights: FloatArray, codes: IntArray, level: str) -> Moments:
+    """Moments of rows with positive weights, whose classes are numbered 0 to C - 1."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        moments = _summarise(rows, weights, np.ones(len(rows)), codes, level, within=())
+    return _finite(moments)
+
+
+def merge(parts: Sequence[Moments], codes: IntArray) -> Moments:
+    """Add moments, where ``codes`` gives the new class of each part's classes, laid end to end.
+
+    This is Chan's formula: the parts' scatters, plus the scatter of the parts' means.
+    """
+    level = min((part.level for part in parts), key=LEVELS.index)
+    means, counts, n_rows = (
+        np.concatenate([getattr(part, name) for part in parts])
+        for name in ("means", "counts", "n_rows")
+    )
+    with np.errstate(over="ignore", invalid="ignore"):
+        moments = _summarise(means, counts, n_rows, codes, level, within=parts)
+    return _finite(moments)
+
+
+def _summarise(
+    points: FloatArray,
+    weights: FloatArray,
+    sizes: FloatArray,
+    codes: IntArray,
+    level: str,
+    within: Sequence[Moments],
+) -> Moments:
+    counts, n_rows = (np.bincount(codes, each).astype(np.float64) for each in (weights, sizes))
+    order = np.argsort(codes, kind="stable")
+    bounds = np.cumsum(np.bincount(codes))[:-1]
+    deviations = points[order].astype(np.float64, copy=False)
+    blocks = np.split(deviations, bounds)  # views, one a class
+    means = np.empty((len(counts), points.shape[1]))
+    for c, (block, weight) in enumerate(zip(blocks, np.split(weights[order], bounds), strict=True)):
+        # Measuring from a member keeps a constant column exactly constant.
+        anchor = block[0].copy()
+        block -= anchor
+        shift = weight @ block / counts[c]
+        means[c] = anchor + shift
+        block -= shift
+        block *= np.sqrt(weight)[:, None]
+    if level == "means":
+        return Moments(counts, n_rows, means)
+
+    per_class = "full" if level == "full" else "diag"
+    scatters = np.empty(means.shape + means.shape[1:] * (level == "full"))
+    for c, block in enumerate(blocks):
+        scatters[c] = block.T @ block if level == "full" else np.einsum("ij,ij->j", block, block)
+    inner = (scatter for part in within for scatter in part.scatter(per_class))
+    for code, scatter in zip(codes, inner, strict=False):  # rows have no scatter of their own
+        scatters[code] += scatter
+    if level == "full":
+        return Moments.from_full(counts, n_rows, means, scatters)
+    if level == "diag":
+        return Moments(counts, n_rows, means, scatters)
+    pooled = sum((part.scatter("pooled") for part in within), deviations.T @ deviations)
+    return Moments(counts, n_rows, means, scatters, pooled)
+
+
+def _finite(moments: Moments) -> Moments:
+    arrays = (moments.counts, moments.means, moments.diag, moments.pooled)
+    if not all(np.isfinite(array).all() for array in arrays if array is not None):
+        raise InputError("The statistics overflow float64. Scale the features or weights down.")
+    return moments
+
+
+def upload_bytes(level: str, n_classes: int, n_features: int, itemsize: int = 8) -> int:
+    """The size of the numbers in a statistics file, which keeps one triangle of each matrix."""
+    table, triangle = n_classes * n_features, n_features * (n_features + 1) // 2
+    scatter = {"means": 0, "diag": table, "pooled": table + triangle, "full": n_classes * triangle}
+    return 8 * n_classes + itemsize * (table + scatter[level])
+
+
+def check_size(level: str, n_classes: int, n_features: int, max_bytes: float) -> None:
+    """Refuse statistics that would take more memory than ``max_bytes``."""
+    matrices = {"means": 0, "diag": 0, "pooled": 1, "full": n_classes + 1}[level]
+    size = 8 * n_features * (n_classes * (1 + (level != "means")) + matrices * n_features)
+    if size > max_bytes:
+        lower = LEVELS[max(LEVELS.index(level) - 1, 0)]
+        raise InputError(
+            f"moments={level!r} for {counted(n_classes, 'class', 'classes')} of "
+            f"{counted(n_features, 'feature')} would take {byte_size(size)}, over the limit of "
+            f"{byte_size(max_bytes)}. "
+            + (f"Collect moments={lower!r} (--moments {lower}), use" if lower != level else "Use")
+            + " fewer features, or raise max_bytes (--max-gib)."
+        )

@@ -1,0 +1,134 @@
+"""A summary as a file stores it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.linalg import pack_triangle, unpack_triangle
+from skghofl._base.params import check_choice
+from skghofl._base.types import AnyArray, FloatArray, State
+from skghofl._io.container import check_version, stored_array
+from skghofl._stats.contribution import Contribution
+from skghofl._stats.moments import LEVELS, Moments
+from skghofl._stats.summary import Summary
+
+DTYPES = ("float64", "float32", "float16")
+_VERSION = 1
+
+
+def to_state(summary: Summary, dtype: Any = "float64") -> State:
+    dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+    check_choice("dtype", dtype, DTYPES)
+    moments, level = summary.moments, summary.moments.level
+    # A narrow type's range is not spent on the counts; float64 is stored bit for bit.
+    per_weight = dtype != "float64"
+    class_unit, unit = _units(moments.counts, per_weight)
+    arrays = {"means": moments.means}
+    if level in ("diag", "pooled"):
+        arrays["diagonal_scatters"] = moments.scatter("diag") / class_unit
+    if level == "pooled":
+        arrays["pooled_scatter"] = pack_triangle(moments.scatter(level)) / unit
+    if level == "full":
+        arrays["class_scatters"] = pack_triangle(moments.scatter(level)) / class_unit
+    return {
+        "version": _VERSION,
+        "moments": level,
+        "classes": summary.classes.tolist(),
+        "feature_names": summary.feature_names,
+        "provenance": dict(summary.provenance),
+        "contributions": [
+            {"client": c.client, "part": c.part, "id": c.id} for c in summary.contributions
+        ],
+        "counts": moments.counts,
+        "per_weight": per_weight,
+        **(_narrowed(arrays, moments, dtype) if per_weight else arrays),
+    }
+
+
+def _units(counts: FloatArray, per_weight: bool) -> tuple[FloatArray | float, float]:
+    return (counts[:, None], counts.sum()) if per_weight else (1.0, 1.0)
+
+
+def from_state(state: State, file: str) -> Summary:
+    check_version(state["version"], _VERSION)
+    level, classes = state["moments"], stored_classes(state)
+    n_classes, n_features = len(classes), state["means"].shape[-1]
+    triangle = n_features * (n_features + 1) // 2
+    counts = stored_array(state, "counts", n_classes)
+    means = stored_array(state, "means", n_classes, n_features)
+    if level not in LEVELS or counts.min() <= 0 or not n_features or not state["contributions"]:
+        raise ValueError("it describes no rows")
+    class_unit, unit = _units(counts, state["per_weight"])
+    moments = Moments(counts, counts, means)
+    if level == "full":
+        packed = stored_array(state, "class_scatters", n_classes, triangle) * class_unit
+        moments = Moments.from_full(counts, counts, means, unpack_triangle(packed, symmetric=True))
+    elif level != "means":
+        diag = stored_array(state, "diagonal_scatters", n_classes, n_features) * class_unit
+        pooled = None
+        if level == "pooled":
+            packed = stored_array(state, "pooled_scatter", triangle) * unit
+            pooled = unpack_triangle(packed, symmetric=True)
+        moments = Moments(counts, counts, means, diag, pooled)
+    if moments.diag is not None and moments.diag.min() < 0:
+        raise ValueError("a variance is negative")
+    return Summary(
+        classes,
+        moments,
+        stored_names(state, n_features),
+        {key: str(value) for key, value in state["provenance"].items()},
+        tuple(Contribution(c["client"], c["part"], c["id"], file) for c in state["contributions"]),
+    )
+
+
+def stored_classes(state: State) -> AnyArray:
+    classes = np.array(state["classes"])
+    if classes.dtype.kind not in "biU" or not np.array_equal(classes, np.unique(classes)):
+        raise ValueError("the classes should be distinct and sorted")
+    return classes
+
+
+def stored_names(state: State, n_features: int) -> tuple[str, ...] | None:
+    names = state["feature_names"]
+    if names is not None and len(names) != n_features:
+        raise ValueError("there should be one name a feature")
+    return None if names is None else tuple(map(str, names))
+
+
+def _narrowed(arrays: dict[str, FloatArray], moments: Moments, dtype: str) -> State:
+    with np.errstate(over="ignore"):
+        narrow = {key: array.astype(dtype) for key, array in arrays.items()}
+    cure = "Save with a wider dtype (--dtype)."
+    for key, array in narrow.items():
+        if not np.isfinite(array).all():
+            peak = np.abs(arrays[key]).max()
+            raise InputError(f"A value of {peak:.3g} in the {key} overflows {dtype}. {cure}")
+    if moments.diag is not None:
+        # An offset or a tiny unit can round a column's whole spread away without any overflow.
+        variance = moments.diag.sum(0) / moments.counts.sum()
+        mean_error = moments.counts @ (narrow["means"] - moments.means) ** 2 / moments.counts.sum()
+        lost = (variance > 0) & ((mean_error > variance / 10) | (variance.astype(dtype) == 0))
+        if lost.any():
+            raise InputError(
+                f"{dtype} would round away the spread of column {lost.argmax()}. {cure}"
+            )
+    return narrow
+
+
+def small_classes(summary: Summary) -> list[str]:
+    """The classes whose rows can be worked out from the statistics."""
+    return [str(label) for label in summary.classes[summary.moments.n_rows <= 2]]
+
+
+def warn_of_small_classes(summaries: Sequence[Summary]) -> None:
+    exposed = [(summary, labels) for summary in summaries if (labels := small_classes(summary))]
+    if exposed:
+        summary, labels = exposed[0]
+        others = f" (and so do {len(exposed) - 1} more uploads)" if len(exposed) > 1 else ""
+        warn(
+            f"{summary.name} has only one or two rows of {listing(labels)}{others}, so the file "
+            "reveals those rows' features. Leave them out, or accept this with "
+            "warn_small_classes=False (--allow-small-classes)."
+        )

@@ -1,0 +1,166 @@
+"""The value that a client uploads."""
+
+import os
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.params import check_choice
+from skghofl._base.types import AnyArray, FloatArray, PathLike
+from skghofl._io.container import read_file, write_file
+from skghofl._stats import covariances
+from skghofl._stats.ledger import Ledger
+from skghofl._stats.state import from_state, to_state, warn_of_small_classes
+from skghofl._stats.summary import Summary, add
+
+
+class ClassStatistics:
+    """Counts, means and scatters of labelled rows: all that a client uploads.
+
+    An immutable value, made by `collect_stats`, `StatsAccumulator` or `load`. Statistics add
+    (``a + b``, ``sum([...])``) into exactly those of the pooled rows, at the lower of their
+    ``moments``. Classes and named columns meet by name. Another encoder, a repeated upload
+    or two spellings of one label raise a ``ValueError``.
+
+    Examples
+    --------
+    >>> from skghofl import collect_stats
+    >>> oslo = collect_stats(None, [[0.0], [2.0], [9.0]], ["cat", "cat", "dog"], client="oslo")
+    >>> lima = collect_stats(None, [[7.0], [4.0]], ["dog", "fox"], client="lima")
+    >>> total = oslo + lima
+    >>> total.classes.tolist(), total.means.ravel().tolist()
+    (['cat', 'dog', 'fox'], [1.0, 8.0, 4.0])
+    """
+
+    __slots__ = ("_summary",)
+
+    def __init__(self, _summary: Summary) -> None:
+        self._summary = _summary
+
+    @property
+    def classes(self) -> AnyArray:
+        """The sorted labels, of shape (n_classes,)."""
+        return _read_only(self._summary.classes)
+
+    @property
+    def counts(self) -> FloatArray:
+        """Each class's number of rows, or sum of weights, of shape (n_classes,)."""
+        return _read_only(self._summary.moments.counts)
+
+    @property
+    def means(self) -> FloatArray:
+        """The class means, of shape (n_classes, n_features)."""
+        return _read_only(self._summary.moments.means)
+
+    @property
+    def moments(self) -> str:
+        """How much is held: ``"means"``, ``"diag"``, ``"pooled"`` or ``"full"``."""
+        return self._summary.moments.level
+
+    @property
+    def n_features(self) -> int:
+        """The width of the rows."""
+        return self._summary.n_features
+
+    @property
+    def feature_names(self) -> tuple[str, ...] | None:
+        """The column names, if the rows had any."""
+        return self._summary.feature_names
+
+    @property
+    def provenance(self) -> Mapping[str, str]:
+        """How the rows were made: the encoder, its weights' hash, the preprocessing."""
+        return MappingProxyType(self._summary.provenance)
+
+    @property
+    def clients(self) -> tuple[str, ...]:
+        """Who contributed; a random id stands for a client that gave no name."""
+        return tuple(dict.fromkeys(c.name for c in self._summary.contributions))
+
+    def covariance(self, kind: str = "pooled") -> FloatArray:
+        """Compute a covariance, unshrunk.
+
+        Parameters
+        ----------
+        kind : {"pooled", "full", "diag", "total"}, default="pooled"
+            With N rows, C classes, N_c rows in class c and d features:
+
+            - ``"pooled"``: within classes, over N - C, of shape (d, d).
+            - ``"full"``: of each class, over N_c - 1, of shape (C, d, d).
+            - ``"diag"``: each class's variances, over N_c, of shape (C, d).
+            - ``"total"``: of all rows whatever their class, over N - 1, of shape (d, d).
+
+            A class of one row borrows the pooled values, and no divisor falls below 1.
+        """
+        check_choice("kind", kind, ("pooled", "full", "diag", "total"))
+        level = "pooled" if kind == "total" else kind
+        moments = self._summary.require(level, f"covariance({kind!r})").moments
+        if kind == "full":
+            codes = range(len(moments.counts))
+            return np.stack([covariances.class_covariance(moments, c) for c in codes])
+        return {
+            "pooled": covariances.pooled_covariance,
+            "diag": covariances.class_variances,
+            "total": covariances.total_covariance,
+        }[kind](moments)
+
+    def relabel(self, mapping: Mapping[Any, Any]) -> "ClassStatistics":
+        """Rename classes by ``{old: new}``; classes that end up with one name are merged.
+
+        Keys that are not classes here are ignored, so one mapping can serve every client.
+        """
+        return ClassStatistics(self._summary.relabelled(mapping))
+
+    def save(
+        self, path: PathLike, *, dtype: Any = "float64", warn_small_classes: bool = True
+    ) -> None:
+        """Write a versioned, checksummed file, whole or not at all.
+
+        Parameters
+        ----------
+        path : str or path-like
+        dtype : {"float64", "float32", "float16"}, default="float64"
+            The type of the stored means and covariances. Counts are never narrowed, and
+            values that the type cannot hold are refused.
+        warn_small_classes : bool, default=True
+            Warn if a class has one or two rows, which the file would reveal.
+        """
+        state = to_state(self._summary, dtype)
+        if warn_small_classes:
+            warn_of_small_classes([self._summary])
+        write_file(path, "statistics", state)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "ClassStatistics":
+        """Open a file written by `save`; a damaged one raises a ``ValueError``."""
+        return cls(read_file(path, {"statistics": lambda s: from_state(s, os.fspath(path))}))
+
+    def __add__(self, other: object) -> "ClassStatistics":
+        if not isinstance(other, ClassStatistics):
+            return NotImplemented
+        ledger = Ledger()
+        summaries = ledger.admit([self._summary]) + ledger.admit([other._summary])
+        ledger.check_labels()
+        return ClassStatistics(add(summaries))
+
+    def __radd__(self, other: object) -> "ClassStatistics":
+        return self if starts_sum(other) else NotImplemented
+
+    def __repr__(self) -> str:
+        return (
+            f"<ClassStatistics of {self._summary.name}: {self.counts.sum():.10g} rows, "
+            f"{len(self.classes)} classes, {self.n_features} features, moments={self.moments!r}>"
+        )
+
+
+def starts_sum(value: object) -> bool:
+    """Whether this is the 0 from which the built-in ``sum`` starts."""
+    return isinstance(value, int) and value == 0
+
+
+def _read_only(array: AnyArray) -> AnyArray:
+    view = array.view()
+    view.flags.writeable = False
+    return view

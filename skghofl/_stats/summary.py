@@ -1,0 +1,62 @@
+"""Moments with their labels and origin, and the rules for adding them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.errors import InputError
+from skghofl._base.labels import renamed, unite
+from skghofl._base.types import AnyArray
+from skghofl._stats import moments as arithmetic
+from skghofl._stats.contribution import Contribution
+from skghofl._stats.moments import Moments, covers
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """The content of a `ClassStatistics`, open to the rest of the package."""
+
+    classes: AnyArray
+    moments: Moments
+    feature_names: tuple[str, ...] | None
+    provenance: Mapping[str, str]
+    contributions: tuple[Contribution, ...]
+
+    @property
+    def n_features(self) -> int:
+        return self.moments.means.shape[1]
+
+    @property
+    def name(self) -> str:
+        """What messages call these statistics: their file, or else who contributed."""
+        names = list(dict.fromkeys(c.file or str(c) for c in self.contributions))
+        return names[0] if len(names) == 1 else f"the sum of {names[0]} and {len(names) - 1} more"
+
+    def require(self, level: str, purpose: str) -> "Summary":
+        """Keep the moments up to ``level``, or say which to collect."""
+        if not covers(self.moments.level, level):
+            raise InputError(
+                f"{purpose} needs moments={level!r}, but {self.name} holds "
+                f"moments={self.moments.level!r}. Collect the statistics again with "
+                f"moments={level!r} (skghofl stats --moments {level})."
+            )
+        return replace(self, moments=self.moments.reduced(level))
+
+    def relabelled(self, mapping: Mapping[Any, Any]) -> "Summary":
+        classes, codes = np.unique(renamed(self.classes, mapping), return_inverse=True)
+        return replace(self, classes=classes, moments=arithmetic.merge([self.moments], codes))
+
+
+def add(summaries: Sequence[Summary]) -> Summary:
+    """Add summaries that are known to fit together; `Ledger` does the checking."""
+    if len(summaries) == 1:
+        return summaries[0]
+    classes, codes = unite([summary.classes for summary in summaries])
+    return replace(
+        summaries[0],
+        classes=classes,
+        moments=arithmetic.merge([summary.moments for summary in summaries], codes),
+        contributions=tuple(c for summary in summaries for c in summary.contributions),
+    )

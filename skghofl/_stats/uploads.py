@@ -1,0 +1,71 @@
+"""Reading many uploads at the server."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from skghofl._base.errors import InputError, listing
+from skghofl._base.names import as_name
+from skghofl._base.types import PathLike
+from skghofl._stats.federation import Federation, own_upload, read_statistics, summaries_of
+from skghofl._stats.ledger import Ledger
+from skghofl._stats.moments import LEVELS
+from skghofl._stats.statistics import ClassStatistics
+from skghofl._stats.summary import Summary, add
+
+
+def sum_files(
+    paths: Sequence[PathLike],
+    relabel: Mapping[str, str],
+    needs: tuple[str, str] | None = None,
+) -> ClassStatistics:
+    """Add files as they are read, so that memory does not grow with their number.
+
+    ``needs`` gives the moments to keep, and the purpose to name if a file lacks them.
+    """
+    total: list[Summary] = []
+    for _, summary in _checked(paths, relabel, needs):
+        total = [add([*total, summary])]
+    return ClassStatistics(total[0])
+
+
+def federate_files(
+    paths: Sequence[PathLike],
+    relabel: Mapping[str, str],
+    needs: tuple[str, str] | None = None,
+) -> Federation:
+    """Gather files, keeping their clients apart."""
+    uploads = list(_checked(paths, relabel, needs))
+    return Federation._of(own_upload(s) if client is None else (client, s) for client, s in uploads)
+
+
+def lowest_moments(paths: Sequence[PathLike]) -> str:
+    """The moments that every upload holds."""
+    levels = {s.moments.level for path in paths for s in summaries_of(read_statistics(path))}
+    return min(levels, key=LEVELS.index)
+
+
+def check_relabelling(relabel: Mapping[str, str], labels: set[str]) -> None:
+    """Refuse a renaming of a label that nobody has: it is most likely misspelt."""
+    if unknown := [old for old in relabel if as_name(old) not in labels]:
+        raise InputError(
+            f"--relabel names {listing(unknown)}, but the labels are {listing(sorted(labels))}. "
+            "Spell it as one of those."
+        )
+
+
+def _checked(
+    paths: Sequence[PathLike], relabel: Mapping[str, str], needs: tuple[str, str] | None
+) -> Iterator[tuple[str | None, Summary]]:
+    ledger = Ledger()
+    labels: set[str] = set()
+    for path in paths:
+        contents = read_statistics(path)
+        uploads: Sequence[tuple[str | None, Summary]] = (
+            contents._uploads() if isinstance(contents, Federation) else [(None, contents._summary)]
+        )
+        summaries = [summary.require(*needs) if needs else summary for _, summary in uploads]
+        labels.update(str(label) for summary in summaries for label in summary.classes)
+        if relabel:
+            summaries = [summary.relabelled(relabel) for summary in summaries]
+        yield from zip([client for client, _ in uploads], ledger.admit(summaries), strict=True)
+    check_relabelling(relabel, labels)
+    ledger.check_labels()

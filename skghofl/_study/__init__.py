@@ -1,0 +1,1 @@
+"""Whole steps of a study: collecting, fitting, predicting and model files."""

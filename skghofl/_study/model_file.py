@@ -1,0 +1,138 @@
+"""Saving and opening fitted models, with no pickle."""
+
+import os
+from typing import Any
+
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from skghofl._base.errors import InputError
+from skghofl._base.types import PathLike, State
+from skghofl._features.embedder import Embedder
+from skghofl._heads.gaussian import GaussianHeadClassifier
+from skghofl._io.container import NewerVersionError, check_version, read_file, write_file
+from skghofl._study.fit import bind, recorded_embedder, split_model
+from skghofl._study.steps import EMBEDDERS, named_steps
+
+_VERSION = 1
+# A file can name these classes and no others, so opening it imports and runs nothing of its own.
+_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (GaussianHeadClassifier,)}
+# What an embedder knows of its inputs. The device, cache and batch size belong to a machine.
+_INPUT_PARAMS = ("image_shape", "pixel_range")
+
+
+def save_model(model: Any, path: PathLike) -> None:
+    """Write a fitted head, or a Pipeline of skghofl's steps, whole or not at all.
+
+    The file holds what prediction needs and no uploads. It names the encoder and the hash of
+    its weights, but does not hold them.
+
+    Parameters
+    ----------
+    model : head or Pipeline
+    path : str or path-like
+    """
+    for _, step in named_steps(model):
+        if type(step) not in (*_CLASSES.values(), *EMBEDDERS.values()):
+            raise InputError(
+                f"A model file holds only skghofl's own steps, and so no {type(step).__name__}. "
+                "Save the model without it, or pickle it if those who open it trust you."
+            )
+    steps, head = split_model(model)
+    check_is_fitted(head)
+    embedder = steps.embedder
+    if embedder is not None and "embedder" in head._provenance and not hasattr(embedder, "_pinned"):
+        bind(steps, head._provenance, head.n_features_in_)  # a Pipeline put together by hand
+    stored = [
+        {
+            "name": name,
+            "class": type(step).__name__,
+            "state": _embedder_state(step) if isinstance(step, Embedder) else step._to_state(),
+        }
+        for name, step in named_steps(model)
+    ]
+    state = {"version": _VERSION, "pipeline": isinstance(model, Pipeline), "steps": stored}
+    write_file(path, "model", state)
+
+
+def load_model(
+    path: PathLike,
+    *,
+    weights: PathLike | None = None,
+    encoder: Any = None,
+    preprocess: Any = None,
+    device: str = "auto",
+    cache: PathLike | None = None,
+) -> Any:
+    """Open a file written by `save_model` or ``skghofl fit``. No code in it is run.
+
+    The encoder loads when it is first needed, and any weights but the sites' are refused.
+
+    Parameters
+    ----------
+    path : str or path-like
+    weights : path, default=None
+        A local copy of the encoder's weights, for a machine with no network.
+    encoder, preprocess : default=None
+        The module and the function, if the sites used their own.
+    device, cache
+        As for `TimmEmbedder`.
+
+    Returns
+    -------
+    head or Pipeline
+    """
+    own = {"weights": weights, "model": encoder, "preprocess": preprocess}
+    own = {name: value for name, value in own.items() if value is not None}
+    model = read_file(path, {"model": _model_from_state})
+    embedder = split_model(model)[0].embedder
+    if embedder is not None:
+        embedder.set_params(device=device, cache=cache, **own)
+        if own:
+            embedder._encoder()
+    elif own:
+        raise InputError(
+            f"{path} takes rows of features, so it has no use for an encoder or weights."
+        )
+    return model
+
+
+def _embedder_state(embedder: Embedder) -> State:
+    pinned = getattr(embedder, "_pinned", None)
+    if pinned is None:
+        pinned = embedder._provenance()
+    else:
+        embedder._compare(pinned, embedder._declared())
+    params = embedder.get_params()
+    return {
+        "version": _VERSION,
+        "provenance": pinned,
+        "weights_file": None if embedder.weights is None else os.fspath(embedder.weights),
+        "params": {
+            name: list(params[name]) for name in _INPUT_PARAMS if params.get(name) is not None
+        },
+    }
+
+
+def _embedder_from_state(state: State) -> Embedder:
+    check_version(state["version"], _VERSION)
+    params = {
+        name: tuple(state["params"][name]) for name in _INPUT_PARAMS if name in state["params"]
+    }
+    # On another machine the file is not there, and the download is tried; the hash decides.
+    local = state["weights_file"]
+    weights = local if local is not None and os.path.exists(str(local)) else None
+    return recorded_embedder(state["provenance"], weights=weights, **params)
+
+
+def _model_from_state(state: State) -> Any:
+    check_version(state["version"], _VERSION)
+    steps: list[tuple[str, Any]] = []
+    for stored in state["steps"]:
+        if stored["class"] in EMBEDDERS:
+            steps.append((stored["name"], _embedder_from_state(stored["state"])))
+        elif stored["class"] in _CLASSES:
+            steps.append((stored["name"], _CLASSES[stored["class"]]._from_state(stored["state"])))
+        else:
+            raise NewerVersionError
+    return Pipeline(steps) if state["pipeline"] else steps[0][1]

@@ -1,0 +1,98 @@
+"""Streaming a source through an embedder, and keeping count of what is left out."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.errors import InputError, counted
+from skghofl._base.progress import progress_bar
+from skghofl._base.rows import take_rows
+from skghofl._base.types import IntArray
+from skghofl._features.embedder import Embedder
+from skghofl._io.source import Batch, Source
+
+_MOST_LISTED = 50
+
+
+@dataclass
+class LeftOut:
+    """How many inputs were left out, and why the first few were."""
+
+    count: int = 0
+    reasons: list[str] = field(default_factory=list)
+
+    def add(self, reason: str) -> None:
+        self.count += 1
+        if len(self.reasons) < _MOST_LISTED:
+            self.reasons.append(reason)
+
+    def __str__(self) -> str:
+        rest = self.count - len(self.reasons)
+        lines = [*self.reasons, *[f"and {rest:,} more"] * (rest > 0)]
+        return "\n  ".join([f"Skipped {counted(self.count, 'input')}:", *lines])
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a quick first pass finds, before anything is embedded."""
+
+    n_rows: int
+    labels: Counter[str]
+    clients: set[str]
+
+    @classmethod
+    def of(cls, source: Source, name: object) -> "Survey":
+        n_rows, labels, clients = 0, Counter[str](), set[str]()
+        for batch in source.batches(1024, survey=True):
+            n_rows += len(batch.names)
+            if batch.labels is not None:
+                kept = np.delete(batch.labels, list(batch.dropped))
+                labels.update(map(str, kept.tolist()))
+            if batch.clients is not None:
+                clients.update(batch.clients.tolist())
+        if not n_rows:
+            raise InputError(
+                f"{name} holds no {unit_of(source)}s. Check that it is the right input."
+            )
+        return cls(n_rows, labels, clients)
+
+
+def unit_of(source: Source) -> str:
+    return "row" if source.kind == "features" else source.kind
+
+
+def embedded(
+    source: Source,
+    embedder: Embedder | None,
+    n_rows: int,
+    left_out: LeftOut,
+    *,
+    skip_unreadable: bool,
+) -> Iterator[tuple[Batch, IntArray, Any]]:
+    """Yield each batch, the positions of its usable rows, and those rows as features."""
+    size = max(2**21 // (source.n_features or 512), 1) if embedder is None else embedder.batch_size
+    start = 0
+    with progress_bar(n_rows, unit_of(source), getattr(embedder, "progress", "auto")) as advance:
+        for batch in source.batches(size):
+            for reason in batch.dropped.values():
+                left_out.add(reason)
+            kept = np.delete(np.arange(len(batch.names)), list(batch.dropped))
+            rows = take_rows(batch.inputs, kept) if batch.dropped else batch.inputs
+            if embedder is not None and len(kept):
+                items = rows
+                rows, problems = embedder._embed(items)
+                for position, problem in sorted(problems.items()):
+                    reason = f"{embedder._name(items[position], start + kept[position])}: {problem}"
+                    if not skip_unreadable:
+                        raise InputError(
+                            f"Cannot embed {reason}. Mend or remove it, or skip such inputs with "
+                            "--skip-unreadable (skip_unreadable=True)."
+                        )
+                    left_out.add(reason)
+                rows, kept = np.delete(rows, list(problems), 0), np.delete(kept, list(problems))
+            yield batch, kept, rows
+            start += len(batch.names)
+            advance(len(batch.names))

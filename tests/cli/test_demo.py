@@ -1,0 +1,21 @@
+import re
+from pathlib import Path
+
+import pytest
+
+
+def test_the_federation_beats_every_site_with_a_pretrained_encoder(cli, monkeypatch):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except OSError:
+        pytest.skip("the pretrained encoder cannot be downloaded")
+    monkeypatch.setattr("skghofl._study.demo.N_TRAIN", 200)
+    monkeypatch.setattr("skghofl._study.demo.N_TEST", 60)
+    *alone, together = map(float, re.findall(r"([\d.]+)%", cli("demo", "--keep", "study")))
+    assert len(alone) == 4
+    assert together > max(80, *alone)
+    # The kept files give the same result through the commands.
+    cli("fit", *Path("study").glob("*.stats"), "-o", "m")
+    assert f"Accuracy: {together}%" in cli("predict", "m", "study/test", "-o", "out.csv")

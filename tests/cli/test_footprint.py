@@ -1,0 +1,64 @@
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+from skghofl import TimmEmbedder, collect_stats
+from tests.helpers import TINY, picture
+
+SERVER = f"""
+import sys
+import skghofl
+from sklearn.pipeline import make_pipeline
+from skghofl._cli.app import app
+
+for command in ("merge s -o all", "inspect all", "fit all --head lda -o m", "inspect m"):
+    assert not app(command.split(), standalone_mode=False)
+pipe = make_pipeline(skghofl.TimmEmbedder({TINY!r}), skghofl.GaussianHeadClassifier())
+skghofl.save_model(skghofl.fit_from_stats(pipe, skghofl.Federation.load("all")), "m")
+skghofl.load_model("m")
+assert not {{"torch", "timm"}} & set(sys.modules)
+"""
+
+
+def test_a_server_imports_neither_torch_nor_timm(embedder, site, tmp_path):
+    collect_stats(embedder, site[0]).save(tmp_path / "s")
+    subprocess.run([sys.executable, "-c", SERVER], cwd=tmp_path, check=True)
+
+
+def peak_bytes(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_memory_does_not_grow_with_the_number_of_images(tmp_path):
+    def preprocess(image):
+        return np.asarray(image, np.float32).ravel()
+
+    embedder = TimmEmbedder(torch.nn.AdaptiveAvgPool1d(192), preprocess=preprocess, n_jobs=1)
+    picture(size=(8, 8)).save(tmp_path / "one.png")
+    for n_images in (600, 6000):
+        (tmp_path / f"{n_images}/cat").mkdir(parents=True)
+        for number in range(n_images):
+            (tmp_path / f"{n_images}/cat/{number}.png").hardlink_to(tmp_path / "one.png")
+    embedder.fit([picture()])
+    small, large = (
+        peak_bytes(lambda n=n: collect_stats(embedder, tmp_path / n)) for n in ("600", "6000")
+    )
+    assert large < 1.2 * small
+
+
+@pytest.mark.parametrize("command", [["fit", "--head", "lda"], ["merge", "--sum"]])
+def test_a_server_adds_files_as_it_reads_them(cli, command):
+    X, y = np.random.default_rng(0).normal(size=(6, 200)), np.arange(6) % 2
+    for number in range(40):
+        collect_stats(None, X + number, y).save(str(number))
+    small, large = (peak_bytes(lambda n=n: cli(*command, *range(n), "-o", "out")) for n in (4, 40))
+    assert large < 1.2 * small

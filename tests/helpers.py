@@ -1,0 +1,83 @@
+import csv
+import warnings
+
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+from sklearn.utils import estimator_checks
+
+from skghofl import StatsAccumulator
+
+TINY = "test_resnet.r160_in1k"
+COLOURS = {"blue": (30, 40, 200), "green": (30, 190, 40), "red": (200, 30, 30)}
+LEVELS = ["means", "diag", "pooled", "full"]
+
+
+def stats_of(X, y, moments="pooled", weights=None, **params):
+    return StatsAccumulator(moments, **params).fit(X, y, weights).stats_
+
+
+def assert_same_stats(ours, theirs, tolerance=1e-9):
+    assert ours.moments == theirs.moments
+    assert_array_equal(ours.classes, theirs.classes)
+    pairs = [(ours.counts, theirs.counts), (ours.means, theirs.means)]
+    for kind in LEVELS[1 : LEVELS.index(ours.moments) + 1]:
+        pairs.append((ours.covariance(kind), theirs.covariance(kind)))
+    for one, other in pairs:
+        assert_allclose(one, other, rtol=tolerance, atol=tolerance)
+
+
+def write_weights(path, name=TINY, seed=0):
+    """Seeded random weights for a real timm architecture, so that no download is needed."""
+    import timm
+    import torch
+    from safetensors.torch import save_file
+
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        save_file(timm.create_model(name).state_dict(), path)
+    return path
+
+
+def picture(seed=0, size=(48, 32), colour=(120, 120, 120)):
+    noise = np.random.default_rng(seed).integers(-30, 30, (size[1], size[0], 3))
+    return Image.fromarray((noise + colour).astype(np.uint8))
+
+
+def write_images(folder, per_class=4, seed=0):
+    paths, labels = [], []
+    for label, colour in COLOURS.items():
+        (folder / label).mkdir(parents=True)
+        for number in range(per_class):
+            paths.append(folder / label / f"{number}.png")
+            picture((seed, len(paths)), colour=colour).save(paths[-1])
+            labels.append(label)
+    return paths, labels
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def check_all(estimator):
+    """Run check_estimator, and the checks of names and output types that it leaves out."""
+    name = type(estimator).__name__
+    extra = [estimator_checks.check_dataframe_column_names_consistency]
+    if hasattr(estimator, "transform"):
+        extra += [
+            estimator_checks.check_set_output_transform,
+            estimator_checks.check_set_output_transform_pandas,
+            estimator_checks.check_global_output_transform_pandas,
+            estimator_checks.check_transformer_get_feature_names_out,
+            estimator_checks.check_transformer_get_feature_names_out_pandas,
+            estimator_checks.check_get_feature_names_out_error,
+        ]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        results = estimator_checks.check_estimator(estimator, on_fail=None)
+        for check in extra:
+            check(name, estimator)
+    failed = [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"]
+    assert not failed, failed
+    assert sum(result["status"] == "passed" for result in results) >= 40

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from skghofl import SkghoflWarning, collect_stats
+from skghofl._io.inputs import open_source
+from skghofl._io.source import ReadOptions
+from tests.helpers import assert_same_stats, stats_of
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("layout", [np.asarray, np.asfortranarray, lambda X: X.astype(">f8")])
+def test_blocks_add_up_to_the_arrays(data, tmp_path, save, layout):
+    X, y = data
+    save(tmp_path / "a.npz", X=layout(X), y=y)
+    batches = list(open_source(tmp_path / "a.npz", ReadOptions()).batches(7))
+    assert np.array_equal(np.concatenate([batch.inputs for batch in batches]), X)
+    assert np.array_equal(np.concatenate([batch.labels for batch in batches]), y)
+
+
+def test_weights_are_read_and_other_arrays_pointed_out(data, tmp_path):
+    X, y = data
+    np.savez(tmp_path / "a.npz", X=X, y=y, sample_weight=y + 1, train=y > 0)
+    with pytest.warns(SkghoflWarning, match="'train' are not read"):
+        assert_same_stats(collect_stats(None, tmp_path / "a.npz"), stats_of(X, y, weights=y + 1))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"X": np.eye(2)}, "no array 'y'"),
+        ({"X": np.eye(2), "y": [1, 2, 3]}, "one value for each of the 2 rows"),
+        ({"X": np.zeros((2, 8, 8)), "y": [1, 2]}, "rows by features"),
+        ({"X": np.eye(2), "y": np.array(["a", "b"], dtype=object)}, r"y\.astype\(str\)"),
+        ({"X": [[1, 2], [3, np.nan]], "y": [1, 2]}, "NaN in row 1, column 1"),
+        ({"X": np.eye(2), "y": [0.5, 1]}, "continuous"),
+        ({"X": np.zeros((0, 2)), "y": []}, "holds no rows"),
+    ],
+)
+def test_unusable_arrays_are_refused(tmp_path, arrays, message):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(ValueError, match=message):
+        collect_stats(None, tmp_path / "a.npz")
+
+
+def test_a_changed_byte_is_noticed(tmp_path):
+    path = tmp_path / "a.npz"
+    np.savez(path, X=np.ones((5000, 4)), y=np.arange(5000) % 2)
+    content = bytearray(path.read_bytes())
+    content[100_000] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        collect_stats(None, path)

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from sklearn.decomposition import PCA
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, Normalizer, StandardScaler
+
+from skghofl import GaussianHeadClassifier, SkghoflWarning, TimmEmbedder, collect_stats
+from tests.helpers import TINY, assert_same_stats, stats_of, write_weights
+
+
+def test_streaming_equals_embedding_first(embedder, site):
+    folder, paths, labels = site
+    weights = np.arange(12)
+    expected = stats_of(embedder.transform(paths), labels, "full", weights)
+    embedder.set_params(batch_size=5)
+    streamed = collect_stats(embedder, paths, labels, moments="full", sample_weight=weights)
+    assert_same_stats(streamed, expected, 1e-6)
+    assert_same_stats(collect_stats(embedder, folder), collect_stats(embedder, paths, labels), 1e-6)
+
+
+def test_many_batches_of_features_equal_one_and_errors_count_from_the_top():
+    X, y = np.random.default_rng(0).normal(size=(9000, 600)), np.arange(9000) // 1000
+    assert_same_stats(collect_stats(None, X, y), stats_of(X, y))
+    X[8000, 5] = np.nan
+    with pytest.raises(ValueError, match="row 8000, column 5"):
+        collect_stats(None, X, y)
+
+
+@pytest.mark.parametrize("field", ["weights", "resize"])
+def test_another_encoder_is_refused_by_field(embedder, weights, site, tmp_path, field):
+    other = {"weights": write_weights(tmp_path / "w.safetensors", seed=1), "resize": "pad"}[field]
+    theirs = TimmEmbedder(TINY, **{"weights": weights, field: other})
+    with pytest.raises(ValueError, match=f"lima was made with {field}"):
+        collect_stats(embedder, site[0]) + collect_stats(theirs, site[0], client="lima")
+
+
+def test_a_pipeline_is_applied_and_recorded(embedder, site):
+    _, paths, labels = site
+    stats = collect_stats(make_pipeline(embedder, Normalizer()), paths, labels)
+    assert_same_stats(stats, stats_of(Normalizer().transform(embedder.transform(paths)), labels))
+    with pytest.raises(ValueError, match="Normalizer"):
+        stats + collect_stats(make_pipeline(embedder, Normalizer("l1")), paths, labels)
+
+
+def test_foreign_steps_are_told_apart_by_what_they_learned(data):
+    X, y = data
+    ours = collect_stats(PCA(2).fit(X), X, y)
+    assert (ours + collect_stats(PCA(2).fit(X), X, y)).counts.sum() == 120
+    with pytest.raises(ValueError, match="PCA"):
+        ours + collect_stats(PCA(2).fit(X[:30]), X, y)
+    doubled, squared = FunctionTransformer(lambda X: X * 2), FunctionTransformer(lambda X: X**2)
+    with pytest.raises(ValueError, match="FunctionTransformer"):
+        collect_stats(doubled, X, y) + collect_stats(squared, X, y)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [(StandardScaler(), "each site"), (GaussianHeadClassifier(), "not a transformer")],
+)
+def test_nothing_is_fitted_at_a_site(data, step, message):
+    with pytest.raises(ValueError, match=message):
+        collect_stats(step, *data)
+
+
+def test_the_size_is_refused_before_any_image_is_read(embedder):
+    with pytest.raises(ValueError, match="over the limit"):
+        collect_stats(embedder, ["absent.png"] * 3, [0, 1, 2], moments="full", max_bytes=10_000)
+
+
+def test_skipped_images_take_their_labels_with_them(embedder, site):
+    _, paths, labels = site
+    expected = collect_stats(embedder, paths[:2] + paths[3:], labels[:2] + labels[3:])
+    paths[2].write_bytes(b"not a picture")
+    with pytest.raises(ValueError, match=r"2\.png.*skip_unreadable"):
+        collect_stats(embedder, paths, labels)
+    with pytest.warns(SkghoflWarning, match=r"Skipped 1 input:\n.*blue/2\.png"):
+        assert_same_stats(
+            collect_stats(embedder, paths, labels, skip_unreadable=True), expected, 1e-6
+        )
+
+
+def test_a_declared_provenance_may_not_contradict_the_embedder(embedder, site):
+    with pytest.raises(ValueError, match="declares encoder vit"):
+        collect_stats(embedder, site[0], provenance={"encoder": "vit"})
