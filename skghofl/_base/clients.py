@@ -1,5 +1,6 @@
 """Client ids, which travel inside X as a ``client`` column or index level."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -97,8 +98,11 @@ def split_clients(X: Any) -> tuple[Any, AnyArray | None]:
     return X, None
 
 
-def keep_clients(rows: AnyArray, X: Any) -> Any:
-    """Give transformed rows the client ids of their input, if it has any."""
+def keep_clients(rows: AnyArray, X: Any, names: Sequence[str] | None = None) -> Any:
+    """Give transformed rows the client ids of their input, and any names that they keep."""
     X, ids = split_clients(X)
+    is_table = isinstance(X, pd.DataFrame | pd.Series)
+    if ids is None and not (is_table and names):
+        return rows
     # Numbered columns are no feature names, so later steps take rows with or without ids.
-    return rows if ids is None else pd.DataFrame(rows, index=X.index, copy=False)
+    return pd.DataFrame(rows, index=X.index, columns=names and list(names), copy=False)

@@ -64,7 +64,7 @@ def renamed(labels: AnyArray, mapping: Mapping[Any, Any]) -> AnyArray:
 
 
 def lookalikes(names: Iterable[str]) -> list[list[str]]:
-    """Group the names that differ only in case, spacing or the way a number is written."""
+    """Group the names that differ only in case, spacing, a final period or how a number is written."""
     groups: dict[str | Decimal, list[str]] = {}
     for name in names:
         groups.setdefault(_reading(name), []).append(name)
@@ -72,9 +72,9 @@ def lookalikes(names: Iterable[str]) -> list[list[str]]:
 
 
 def _reading(name: str) -> str | Decimal:
-    text = folded(name)
+    text = folded(name.replace("_", " "))
     try:
         number = Decimal(text)
     except InvalidOperation:
-        return text
-    return number if number.is_finite() and "_" not in text else text
+        return text.rstrip(".")
+    return number if number.is_finite() else text

@@ -16,6 +16,7 @@ def _panel(title: str) -> Any:
 
 
 encoder_option = _panel("Encoder")
+disclosure_option = _panel("Disclosure")
 table_option = _panel("Tables")
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]

@@ -35,7 +35,10 @@ def stats(
     dtype: opt.Dtype = "float64",
     max_gib: Annotated[float, typer.Option(min=0, help="Refuse larger statistics.")] = 8,
     allow_small_classes: Annotated[
-        bool, typer.Option("--allow-small-classes", help="No warning for one or two rows a class.")
+        bool,
+        opt.disclosure_option(
+            "--allow-small-classes", help="No warning for one or two rows a class."
+        ),
     ] = False,
     encoder: Annotated[
         str | None,

@@ -5,12 +5,11 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
-import pandas as pd
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from skghofl._base.clients import split_clients
+from skghofl._base.clients import keep_clients
 from skghofl._base.errors import InputError
 from skghofl._base.params import check_number
 from skghofl._base.provenance import as_provenance
@@ -102,10 +101,8 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def transform(self, X: Any) -> Any:
         """Return the rows unchanged; a ``client`` column becomes an index level."""
         check_is_fitted(self)
-        X, _ = split_clients(X)
         rows = read_rows(self, X, reset=False)
-        # set_output renames the columns of whatever frame it is handed.
-        return X.copy(deep=False) if isinstance(X, pd.DataFrame) else rows.values
+        return keep_clients(rows.values, X, rows.feature_names)
 
     # The sum of accumulators reads like the sum of their statistics.
     @property

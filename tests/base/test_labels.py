@@ -31,7 +31,8 @@ def test_a_number_meets_its_own_text():
 
 
 @pytest.mark.parametrize(
-    ("one", "other"), [("Cat", "cat "), (1, "01"), ("1", "1.0"), ("a b", "a  b"), ("cat", "ｃat")]
+    ("one", "other"),
+    [("Cat", "cat "), (1, "01"), ("1", "1.0"), ("a b", "a_b"), ("cat", "cat."), ("cat", "ｃat")],
 )
 def test_lookalikes_across_sites_are_refused_with_the_cure(one, other):
     oslo, lima = site([one], "oslo"), site([other], "lima")
