@@ -2,15 +2,40 @@ import csv
 import warnings
 
 import numpy as np
+import pytest
+import timm
+import torch
+from huggingface_hub import hf_hub_download
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from safetensors.torch import save_file
 from sklearn.utils import estimator_checks
 
-from skghofl import StatsAccumulator
+from skghofl import StatsAccumulator, with_clients
 
 TINY = "test_resnet.r160_in1k"
 COLOURS = {"blue": (30, 40, 200), "green": (30, 190, 40), "red": (200, 30, 30)}
 LEVELS = ["means", "diag", "pooled", "full"]
+
+
+def _gpu(device, present):
+    skip = pytest.mark.skipif(not present, reason=f"there is no {device} device")
+    return pytest.param(device, marks=[pytest.mark.gpu, skip])
+
+
+DEVICES = [
+    "cpu",
+    _gpu("cuda", torch.cuda.is_available()),
+    _gpu("mps", torch.backends.mps.is_available()),
+]
+
+
+def downloaded(repository):
+    try:
+        hf_hub_download(repository, "model.safetensors")
+    except OSError:
+        pytest.skip(f"{repository} cannot be downloaded")
+    return repository
 
 
 def stats_of(X, y, moments="pooled", weights=None, **params):
@@ -29,10 +54,6 @@ def assert_same_stats(ours, theirs, tolerance=1e-9):
 
 def write_weights(path, name=TINY, seed=0):
     """Seeded random weights for a real timm architecture, so that no download is needed."""
-    import timm
-    import torch
-    from safetensors.torch import save_file
-
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         save_file(timm.create_model(name).state_dict(), path)
@@ -81,3 +102,15 @@ def check_all(estimator):
     failed = [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"]
     assert not failed, failed
     assert sum(result["status"] == "passed" for result in results) >= 40
+
+
+def shifted_sites():
+    """Three classes at three clients of different sizes, each with its own affine distortion."""
+    rng = np.random.default_rng(0)
+    y = np.arange(360) % 3
+    X = rng.normal(size=(360, 4)) + 2 * np.eye(4)[y]
+    clients = np.repeat(["lima", "oslo", "pune"], [90, 120, 150])
+    for name in np.unique(clients):
+        distortion = np.eye(4) + 0.15 * rng.normal(size=(4, 4))
+        X[clients == name] = X[clients == name] @ distortion + 2 * rng.normal(size=4)
+    return with_clients(X, clients), y

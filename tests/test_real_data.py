@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from skghofl import Federation, GaussianHeadClassifier, with_clients
-from skghofl._study.simulation import dirichlet_clients
+from skghofl import Federation, GaussianHeadClassifier, dirichlet_clients, with_clients
 from tests.helpers import read_csv
 
 

@@ -98,6 +98,13 @@ def split_clients(X: Any) -> tuple[Any, AnyArray | None]:
     return X, None
 
 
+def client_groups(ids: AnyArray | None) -> dict[str | None, Any]:
+    """Each client's row positions; rows without ids are the one client None."""
+    if ids is None or not len(ids):
+        return {None: slice(None)}
+    return pd.Series(ids).groupby(ids).indices
+
+
 def keep_clients(rows: AnyArray, X: Any, names: Sequence[str] | None = None) -> Any:
     """Give transformed rows the client ids of their input, and any names that they keep."""
     X, ids = split_clients(X)

@@ -64,7 +64,7 @@ def renamed(labels: AnyArray, mapping: Mapping[Any, Any]) -> AnyArray:
 
 
 def lookalikes(names: Iterable[str]) -> list[list[str]]:
-    """Group the names that differ only in case, spacing, a final period or how a number is written."""
+    """Group the names that differ only in case, spacing, a final period or a number's form."""
     groups: dict[str | Decimal, list[str]] = {}
     for name in names:
         groups.setdefault(_reading(name), []).append(name)

@@ -1,9 +1,12 @@
 """Provenance: named lines of text that say how rows were made."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from skghofl._base.errors import InputError
+
+_STEP = re.compile(r"(feature_map|alignment|transform)_\d+")
 
 
 def as_provenance(declared: Any) -> dict[str, str]:
@@ -17,8 +20,28 @@ def as_provenance(declared: Any) -> dict[str, str]:
     return {str(key): str(value) for key, value in declared.items()}
 
 
+def recorded_steps(provenance: Mapping[str, str]) -> list[str]:
+    """The records of the transformers that rows went through after any embedder, in order."""
+    return [text for key, text in provenance.items() if _STEP.fullmatch(key)]
+
+
+def without_steps(provenance: Mapping[str, str]) -> dict[str, str]:
+    return {key: text for key, text in provenance.items() if not _STEP.fullmatch(key)}
+
+
+def with_step(provenance: Mapping[str, str], field: str, record: str | None) -> dict[str, str]:
+    """Append a transformer's record; None stands for a step that changes nothing."""
+    number = len(recorded_steps(provenance)) + 1
+    return {**provenance, **({} if record is None else {f"{field}_{number}": record})}
+
+
+def field_name(key: str) -> str:
+    step = _STEP.fullmatch(key)
+    return (step[1] if step else key).replace("_", " ")
+
+
 def describe_field(provenance: Mapping[str, str], key: str) -> str:
-    words = key.replace("_", " ")
+    words = field_name(key)
     return f"{words} {provenance[key]}" if key in provenance else f"no {words} on record"
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from skghofl._base.version import __version__
+from skghofl._cli.align import align
 from skghofl._cli.console import reporting, say
 from skghofl._cli.demo import demo
 from skghofl._cli.fit import fit
@@ -12,6 +13,7 @@ from skghofl._cli.inspect import inspect
 from skghofl._cli.merge import merge
 from skghofl._cli.predict import predict
 from skghofl._cli.stats import stats
+from skghofl._cli.transform import transform
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -36,5 +38,5 @@ def _main(
     """One-shot federated learning: sites upload class statistics once, a server fits a model."""
 
 
-for command in (demo, stats, inspect, merge, fit, predict):
+for command in (demo, stats, inspect, merge, fit, predict, align, transform):
     app.command()(reporting(command))

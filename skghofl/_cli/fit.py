@@ -1,55 +1,128 @@
 """``skghofl fit``"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from skghofl._base.errors import counted
+from skghofl._align.aligner import OTAligner
+from skghofl._base.errors import InputError, counted
 from skghofl._cli import options as opt
 from skghofl._cli.console import say
+from skghofl._features.feature_map import FeatureMap
+from skghofl._heads.base import BaseHead
+from skghofl._heads.fedcof import FedCOFClassifier
+from skghofl._heads.fishermix import FisherMixClassifier
 from skghofl._heads.gaussian import GaussianHeadClassifier
-from skghofl._stats.moments import covers
-from skghofl._stats.uploads import lowest_moments, sum_files
-from skghofl._study.fit import model_for
-from skghofl._study.model_file import save_model
+from skghofl._heads.protohyper import ProtoHyperClassifier
+from skghofl._stats.federation import summaries_of
+from skghofl._stats.statistics import ClassStatistics
+from skghofl._stats.uploads import federate_files, lowest_moments, sum_files
+from skghofl._study.fit import fit_from_stats, moments_needed
+from skghofl._study.model_file import aligner_steps, load_model, save_model
+from skghofl._study.steps import Steps, assemble
+
+_HEADS: dict[str, Any] = {
+    "fishermix": FisherMixClassifier,
+    "protohyper": ProtoHyperClassifier,
+    "fedcof": FedCOFClassifier,
+}
+_AUTOMATIC = {"means": "fedcof", "diag": "nb", "pooled": "lda", "full": "lda"}
+
+head_option = opt.panel("Head (by default, as in Python)")
 
 
 def fit(
     files: opt.Uploads,
     output: opt.Output,
     head: Annotated[
-        Literal["auto", "lda", "qda", "nb"],
-        typer.Option(help="auto is lda, or nb where an upload has only --moments diag."),
+        Literal["auto", "lda", "qda", "nb", "fishermix", "protohyper", "fedcof"],
+        typer.Option(
+            metavar="NAME",
+            help="lda, qda, nb, fishermix, protohyper or fedcof. auto is lda, or nb or fedcof "
+            "where the uploads hold too little for it.",
+        ),
     ] = "auto",
-    alpha: Annotated[str, typer.Option(help="Shrinkage, from 0 to 1.")] = "auto",
-    target: Annotated[
-        Literal["auto", "sphere", "diag"], typer.Option(help="What to shrink toward.")
-    ] = "auto",
-    pooling: Annotated[
-        str, typer.Option(help="For qda and nb: the pooled covariance's share, from 0 to 1.")
-    ] = "auto",
-    priors: Annotated[Literal["counts", "uniform"], typer.Option(help="Class priors.")] = "counts",
     relabel: opt.Relabel = None,
+    sketch: opt.Sketch = None,
+    alpha: Annotated[str | None, head_option(help="Shrinkage: 0 to 1, or auto.")] = None,
+    target: Annotated[str | None, head_option(help="Shrink toward: sphere, diag or auto.")] = None,
+    pooling: Annotated[str | None, head_option(help="qda, nb: 0 to 1, or auto.")] = None,
+    priors: Annotated[
+        Literal["counts", "uniform"] | None, head_option(help="lda, qda, nb.")
+    ] = None,
+    n_components: Annotated[str | None, head_option(help="Fisher directions to keep.")] = None,
+    rank: Annotated[str | None, head_option(help="Of qda, or protohyper's residual.")] = None,
+    covariance: Annotated[str | None, head_option(help="Of draws: pooled, diag or full.")] = None,
+    gamma: Annotated[str | None, head_option(help="fedcof's shrinkage, or auto.")] = None,
+    device: Annotated[str | None, head_option(help="Where to train.")] = None,
+    param: Annotated[
+        list[str] | None,
+        head_option(metavar="NAME=VALUE", help="Any other parameter, such as tau=0.9. Repeatable."),
+    ] = None,
+    align: Annotated[bool, opt.align_option("--align", help="Align the clients first.")] = False,
+    tau: opt.Tau = None,
+    handle_unknown: opt.HandleUnknown = None,
+    aligner: Annotated[
+        Path | None, opt.align_option(help="The file from `align` that the sites already applied.")
+    ] = None,
+    client: opt.OnlyClient = None,
 ) -> None:
-    """At the server: build a model from the uploads."""
-    opt.check_output(output, files)
-    classifier = GaussianHeadClassifier(
-        _best_kind(files) if head == "auto" else head,
-        alpha=opt.number_or_auto("--alpha", alpha),
-        target=target,
-        pooling=opt.number_or_auto("--pooling", pooling),
-        priors=None if priors == "counts" else priors,
+    """At the server: build a model from uploads, which are files from `stats` or `merge`."""
+    opt.check_output(output, [*files, aligner])
+    if head == "auto":
+        head = _AUTOMATIC[lowest_moments(files)]  # type: ignore[assignment]
+    named = {
+        "alpha": alpha,
+        "target": target,
+        "pooling": pooling,
+        "priors": "none" if priors == "counts" else priors,
+        "n_components": n_components,
+        "rank": rank,
+        "covariance": covariance,
+        "gamma": gamma,
+        "device": device,
+    }
+    classifier = _make_head(
+        head, opt.given(named) | opt.parse_pairs("--param", param, "NAME=VALUE")
     )
-    needs = classifier.moments, f"--head {classifier.kind}"
-    total = sum_files(files, opt.parse_relabel(relabel), needs)
-    save_model(model_for(classifier.fit_stats(total), total.provenance), output)
+    settings = opt.given({"tau": tau, "handle_unknown": handle_unknown})
+    if settings and not align:
+        raise InputError("--tau and --handle-unknown set the aligner. Add --align.")
+    further = [sketch and FeatureMap(n_components=sketch), OTAligner(**settings) if align else None]
+
+    needs = moments_needed(classifier, aligned=align, mapped=any(further))
+    read = federate_files if align or classifier.needs_clients else sum_files
+    stats = read(files, opt.parse_relabel(relabel), needs)
+    uploads = summaries_of(stats)
+    sites = (
+        Steps.recorded(uploads[0].provenance)
+        if aligner is None
+        else aligner_steps(load_model(aligner), aligner)
+    )
+    if aligner is not None and sites.aligners[-1]._record() not in uploads[0].provenance.values():
+        raise InputError(f"{files[0]} was not collected through {aligner}. Use `stats --aligner`.")
+    model = assemble(sites.embedder, *sites.transformers, *further, classifier)
+    save_model(fit_from_stats(model, stats), output, client=client)
+
+    n_rows = sum(upload.moments.counts.sum() for upload in uploads)
+    clients = {name for upload in uploads for name in ClassStatistics(upload).clients}
     say(
-        f"Wrote {output}: {classifier.kind} (alpha {classifier.alpha_:.3g}, target "
-        f"{classifier.target_}) for {counted(len(total.classes), 'class', 'classes')}, from "
-        f"{counted(total.counts.sum(), 'row')} of {counted(len(total.clients), 'client')}."
+        f"Wrote {output}: {head} ({_choices(classifier)}){', aligned,' * align} for "
+        f"{counted(len(classifier.classes_), 'class', 'classes')}, from {counted(n_rows, 'row')} "
+        f"of {counted(len(clients), 'client')}."
     )
 
 
-def _best_kind(files: list[Path]) -> str:
-    return "lda" if covers(lowest_moments(files), "pooled") else "nb"
+def _make_head(name: str, settings: dict[str, str]) -> BaseHead:
+    head = _HEADS[name]() if name in _HEADS else GaussianHeadClassifier(name)
+    known = [key for key in head.get_params() if key != "kind"]
+    params = {key.replace("-", "_"): opt.parse_value(text) for key, text in settings.items()}
+    if unknown := [key for key in params if key not in known]:
+        raise InputError(f"--head {name} has no {unknown[0]}. It takes {', '.join(known)}.")
+    return head.set_params(**params)
+
+
+def _choices(head: BaseHead) -> str:
+    values = {name: getattr(head, f"{name}_", None) for name in ("alpha", "gamma", "n_components")}
+    return ", ".join(f"{name} {value:.3g}" for name, value in values.items() if value is not None)

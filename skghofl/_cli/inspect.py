@@ -1,20 +1,23 @@
 """``skghofl inspect``"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 import typer
 from safetensors import safe_open
 
+from skghofl._align.aligner import OTAligner
 from skghofl._base.errors import counted, file_size, listing
 from skghofl._cli.console import say, show_table
+from skghofl._features.embedder import Embedder
 from skghofl._io.container import read_metadata
 from skghofl._stats.federation import Federation, read_statistics
 from skghofl._stats.moments import covers
 from skghofl._stats.state import small_classes
 from skghofl._stats.summary import Summary
-from skghofl._study.fit import split_model
 from skghofl._study.model_file import load_model
+from skghofl._study.steps import named_steps
 
 _MEANINGS = {
     "counts": "the number of rows in each class",
@@ -62,7 +65,8 @@ def _show_statistics(summary: Summary) -> None:
     say()
     show_table(["", ""], [*facts, *summary.provenance.items()], n_text=2)
     say()
-    rows = [*zip(summary.classes, moments.counts, strict=True), ("(all)", moments.counts.sum())]
+    rows = [*zip(summary.classes, moments.counts, strict=True)] * summary.labelled
+    rows.append(("(all)" if summary.labelled else "(no labels)", moments.counts.sum()))
     show_table(["Class", "Rows"], [(label, f"{count:,.10g}") for label, count in rows])
     say()
     if exposed := small_classes(summary):
@@ -93,19 +97,29 @@ def _show_arrays(file: Path, prefix: str) -> None:
 
 
 def _show_model(file: Path) -> None:
-    steps, head = split_model(load_model(file))
+    model = load_model(file)
     _show_heading(file, "a model")
-    chosen = [name for name in head._stored_attributes if name != "priors_"]
-    facts = [("head", " ".join(repr(head).split()))]
-    facts += [(name.rstrip("_"), str(getattr(head, name))) for name in chosen]
-    facts += [
-        ("classes", ", ".join(map(str, head.classes_))),
-        ("features", str(head.n_features_in_)),
-    ]
-    if hasattr(head, "feature_names_in_"):
-        facts.append(("feature names", ", ".join(head.feature_names_in_)))
-    provenance = head._provenance if steps.embedder is None else steps.embedder._pinned
-    say()
-    show_table(["", ""], [*facts, *provenance.items()], n_text=2)
+    for _, step in named_steps(model):
+        say("\n" + " ".join(repr(step).split()), "bold")
+        show_table(["", ""], _facts(step), n_text=2)
+        if isinstance(step, OTAligner):
+            say("Caution: a client's map reveals its overall mean and covariance.", "yellow")
     say()
     _show_arrays(file, "steps.")
+
+
+def _facts(step: Any) -> list[tuple[str, str]]:
+    if isinstance(step, Embedder):
+        return list(step._pinned.items())
+    names = ["n_features_in_", "feature_names_in_", "clients_", "classes_"]
+    facts = []
+    for name in (*names, *getattr(step, "_stored_attributes", ())):
+        if (value := getattr(step, name, None)) is not None:
+            items = np.atleast_1d(value).tolist()
+            text = ", ".join(
+                f"{item:.4g}" if isinstance(item, float) else str(item) for item in items
+            )
+            facts.append((name.strip("_").replace("_", " "), text))
+    if "embedder" not in (provenance := getattr(step, "_provenance", {})):
+        facts += provenance.items()
+    return facts

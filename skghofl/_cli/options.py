@@ -1,7 +1,9 @@
 """Options that several commands share."""
 
+import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,14 +13,16 @@ from skghofl._base.errors import InputError
 from skghofl._io.atomic import check_destination
 
 
-def _panel(title: str) -> Any:
+def panel(title: str) -> Any:
     return lambda *names, **settings: typer.Option(*names, rich_help_panel=title, **settings)
 
 
-encoder_option = _panel("Encoder")
-disclosure_option = _panel("Disclosure")
-table_option = _panel("Tables")
+encoder_option = panel("Encoder")
+disclosure_option = panel("Disclosure")
+align_option = panel("Alignment")
+table_option = panel("Tables")
 
+Input = Annotated[Path, typer.Argument(help="A folder of images, a CSV or an .npz.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 Uploads = Annotated[list[Path], typer.Argument(help="Files from `stats` or `merge`.")]
 Relabel = Annotated[
@@ -28,6 +32,19 @@ Relabel = Annotated[
 Dtype = Annotated[
     Literal["float64", "float32", "float16"],
     typer.Option(help="A narrower type makes a smaller file."),
+]
+
+Sketch = Annotated[
+    int | None, typer.Option(min=1, help="Cut the features to this many, by a public random map.")
+]
+
+Tau = Annotated[float | None, align_option(help="The strength, from 0 to 1.", show_default="0.4")]
+HandleUnknown = Annotated[
+    Literal["error", "identity"] | None, align_option(help="For a client that has no map.")
+]
+OnlyClient = Annotated[str | None, align_option(help="Keep this client's map alone in the file.")]
+OwnClient = Annotated[
+    str | None, typer.Option(help="Whose inputs these are; only an aligned model needs it.")
 ]
 
 Weights = Annotated[
@@ -45,6 +62,7 @@ SkipUnreadable = Annotated[
 
 LabelColumn = Annotated[str | None, table_option(help="The column of labels, if not `label`.")]
 PathColumn = Annotated[str | None, table_option(help="The column of image paths, if not `path`.")]
+TextColumn = Annotated[str | None, table_option(help="The column of texts, if not `text`.")]
 Ignore = Annotated[
     list[str] | None, table_option(metavar="COLUMN", help="A column to leave out. Repeatable.")
 ]
@@ -57,25 +75,36 @@ DropIncomplete = Annotated[
 ]
 
 
-def parse_relabel(pairs: Sequence[str] | None) -> dict[str, str]:
+def given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def parse_pairs(flag: str, pairs: Sequence[str] | None, form: str) -> dict[str, str]:
     mapping = {}
     for pair in pairs or ():
         cut = pair.find("=", 1)  # a label may itself begin with "="
         if not 0 < cut < len(pair) - 1:
-            raise InputError(f"--relabel takes OLD=NEW, not {pair!r}.")
+            raise InputError(f"{flag} takes {form}, not {pair!r}.")
         mapping[pair[:cut]] = pair[cut + 1 :]
     return mapping
 
 
-def number_or_auto(flag: str, text: str) -> float | str:
-    try:
-        return text if text == "auto" else float(text)
-    except ValueError:
-        raise InputError(f"{flag} takes a number or auto, not {text!r}.") from None
+def parse_relabel(pairs: Sequence[str] | None) -> dict[str, str]:
+    return parse_pairs("--relabel", pairs, "OLD=NEW")
 
 
-def check_output(output: Path, inputs: Iterable[Path]) -> None:
+def parse_value(text: str) -> Any:
+    """Read a number, ``none`` or JSON; the estimator judges anything else as text."""
+    for parse in (int, float, json.loads):
+        with suppress(ValueError):
+            return parse(text)
+    return None if text.lower() == "none" else text
+
+
+def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
     """Refuse, before any work, an output that cannot be written or would destroy an input."""
     check_destination(output)
-    if output.exists() and any(path.exists() and os.path.samefile(path, output) for path in inputs):
+    if output.exists() and any(
+        path and path.exists() and os.path.samefile(path, output) for path in inputs
+    ):
         raise InputError(f"{output} is also an input, and would be lost. Give -o another name.")

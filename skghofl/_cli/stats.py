@@ -1,5 +1,6 @@
 """``skghofl stats``"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -7,15 +8,21 @@ import numpy as np
 import typer
 
 from skghofl._base.errors import InputError, byte_size, counted, file_size
+from skghofl._base.provenance import without_steps
 from skghofl._cli import options as opt
 from skghofl._cli.console import say
-from skghofl._features.timm_embedder import DEFAULT_MODEL, TimmEmbedder
+from skghofl._cli.reading import Flags, new_embedder, open_model, read_options, refuse_shaping
+from skghofl._features.feature_map import FeatureMap
 from skghofl._io.inputs import open_source
-from skghofl._io.source import ReadOptions
+from skghofl._io.source import Source
 from skghofl._stats.contribution import Contribution
+from skghofl._stats.federation import Federation, own_upload
 from skghofl._stats.moments import upload_bytes
+from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.uploads import check_relabelling
-from skghofl._study.collect import Collection
+from skghofl._study.apply import input_options
+from skghofl._study.collection import Collection
+from skghofl._study.model_file import aligner_steps
 from skghofl._study.steps import Steps
 from skghofl._study.stream import unit_of
 
@@ -23,14 +30,29 @@ _HEADER_BYTES = 900  # typical of a file's metadata, beside the names that it li
 
 
 def stats(
-    input: Annotated[Path, typer.Argument(help="A folder of class folders, a CSV or an .npz.")],
+    context: typer.Context,
+    input: opt.Input,
     output: opt.Output,
     client: Annotated[str | None, typer.Option(help="This site's name; else a random id.")] = None,
     part: Annotated[str | None, typer.Option(help="A tag for a later upload of new rows.")] = None,
     moments: Annotated[
-        Literal["means", "diag", "pooled", "full"],
-        typer.Option(help="How much to upload: nb needs diag, lda pooled, qda full."),
-    ] = "pooled",
+        Literal["means", "diag", "pooled", "full"] | None,
+        typer.Option(
+            metavar="LEVEL",
+            help="How much to upload: means (fedcof), diag (nb), pooled (lda) or full (qda).",
+            show_default="pooled",
+        ),
+    ] = None,
+    subsets: Annotated[
+        int, typer.Option(min=1, help="For FedCOF: upload the means of this many random subsets.")
+    ] = 1,
+    sketch: opt.Sketch = None,
+    no_labels: Annotated[
+        bool, opt.align_option("--no-labels", help="A label-free upload, for `align`.")
+    ] = False,
+    aligner: Annotated[
+        Path | None, opt.align_option(help="Align the rows first, by this file from `align`.")
+    ] = None,
     relabel: opt.Relabel = None,
     dtype: opt.Dtype = "float64",
     max_gib: Annotated[float, typer.Option(min=0, help="Refuse larger statistics.")] = 8,
@@ -43,15 +65,19 @@ def stats(
     encoder: Annotated[
         str | None,
         opt.encoder_option(
-            help="A timm model; for ready-made features, the name of what made them.",
-            show_default=DEFAULT_MODEL,
+            help="A timm or Hugging Face model; for features, the name of what made them.",
+            show_default="ResNet-18, or DistilBERT",
         ),
     ] = None,
     weights: opt.Weights = None,
     resize: Annotated[
-        Literal["checkpoint", "squash", "pad"],
+        Literal["checkpoint", "squash", "pad"] | None,
         opt.encoder_option(help="Crop as the checkpoint does, or keep the whole picture."),
-    ] = "checkpoint",
+    ] = None,
+    text_pooling: Annotated[
+        Literal["cls", "mean"] | None, opt.encoder_option(help="If not the model's usual.")
+    ] = None,
+    max_length: Annotated[int | None, opt.encoder_option(help="The most tokens to read.")] = None,
     device: opt.Device = "auto",
     precision: Annotated[
         Literal["float32", "float16", "bfloat16"], opt.encoder_option(help="Of the encoder.")
@@ -61,59 +87,57 @@ def stats(
     skip_unreadable: opt.SkipUnreadable = False,
     label_column: opt.LabelColumn = None,
     path_column: opt.PathColumn = None,
+    text_column: opt.TextColumn = None,
     weight_column: Annotated[str | None, opt.table_option(help="A column of frequencies.")] = None,
     ignore: opt.Ignore = None,
     encoding: opt.Encoding = "utf-8",
     decimal: opt.Decimal = None,
     drop_incomplete: opt.DropIncomplete = False,
 ) -> None:
-    """At a site: turn labelled images or features into the statistics to upload."""
-    opt.check_output(output, [input, *filter(None, [weights])])
-    mapping = opt.parse_relabel(relabel)
-    contribution = Contribution.new(client, part)
-    source = open_source(
-        input,
-        ReadOptions(
-            label_column=label_column,
-            path_column=path_column,
-            weight_column=weight_column,
-            ignore=ignore or (),
-            encoding=encoding,
-            decimal=decimal,
-            drop_incomplete=drop_incomplete,
-        ),
-    )
-    embedder, declared = None, {}
-    if source.kind == "image":
-        embedder = TimmEmbedder(
-            encoder or DEFAULT_MODEL,
-            weights=weights,
-            resize=resize,
-            device=device,
-            precision=precision,
-            batch_size=batch_size,
-            cache=cache,
-        )
-    elif weights is not None or resize != "checkpoint":
-        raise InputError(f"{input} holds features, so --weights and --resize do not apply.")
-    elif encoder is not None:
-        declared = {"encoder": encoder}
+    """At a site: turn labelled images, texts or features into the statistics to upload.
 
+    INPUT is a folder of class folders, a CSV, or an .npz of X and y.
+    """
+    opt.check_output(output, [input, weights, aligner])
+    mapping = opt.parse_relabel(relabel)
+    level = moments or ("pooled" if subsets == 1 else "means")
+    if subsets > 1 and level != "means":
+        raise InputError("--subsets serves FedCOF, which reads means alone. Leave --moments out.")
+    contribution = Contribution.new(client, part)
+    source, steps, declared = _open(context.params)
     collection = Collection(
-        Steps(embedder, []), source, str(input), contribution, moments, declared, max_gib * 2**30
+        steps, source, str(input), contribution, level, declared, max_gib * 2**30, not no_labels
     )
     labels, width = collection.survey.labels, collection.n_features
     check_relabelling(mapping, set(labels))
-    classes = {mapping.get(label, label) for label in labels}
-    size = upload_bytes(moments, len(classes), width, np.dtype(dtype).itemsize)
+    classes = [""] if no_labels else {mapping.get(label, label) for label in labels}
+    numbers = upload_bytes(level, len(classes), width, np.dtype(dtype).itemsize)
+    size = subsets * (numbers + _HEADER_BYTES + sum(map(len, classes)))
     say(
-        f"{input}: {counted(collection.survey.n_rows, unit_of(source))} in "
-        f"{counted(len(classes), 'class', 'classes')}, {counted(width, 'feature')}. "
-        f"The upload will be about {byte_size(size + _HEADER_BYTES + sum(map(len, classes)))}."
+        f"{input}: {counted(collection.survey.n_rows, unit_of(source))} "
+        + ("without labels" if no_labels else f"in {counted(len(classes), 'class', 'classes')}")
+        + f", {counted(width, 'feature')}. The upload will be about {byte_size(size)}."
     )
 
-    statistics = collection.run(skip_unreadable=skip_unreadable)
+    parts = collection.run(skip_unreadable=skip_unreadable, subsets=subsets)
+    upload = ClassStatistics(parts[0]) if subsets == 1 else Federation._of(map(own_upload, parts))
     if mapping:
-        statistics = statistics.relabel(mapping)
-    statistics.save(output, dtype=dtype, warn_small_classes=not allow_small_classes)
+        upload = upload.relabel(mapping)
+    upload.save(output, dtype=dtype, warn_small_classes=not allow_small_classes)
     say(f"Wrote {output} ({file_size(output)}). `skghofl inspect` shows what it holds.")
+
+
+def _open(flags: Flags) -> tuple[Source, Steps, dict[str, str]]:
+    """The input, the steps that it goes through, and what the user declares of its origin."""
+    options = replace(read_options(flags), labels="ignored" if flags["no_labels"] else "required")
+    sketch = [FeatureMap(n_components=flags["sketch"])] if flags["sketch"] else []
+    if flags["aligner"] is None:
+        source = open_source(flags["input"], options)
+        embedder = new_embedder(source.kind, flags)
+        declared = {} if embedder else opt.given({"encoder": flags["encoder"]})
+        return source, Steps(embedder, sketch), declared
+    refuse_shaping(flags, "--aligner, whose file names the encoder", allowed=[])
+    steps = aligner_steps(open_model(flags["aligner"], flags), flags["aligner"])
+    source = open_source(flags["input"], input_options(steps, None, options))
+    declared = {} if steps.embedder else without_steps(steps.aligners[0]._provenance)
+    return source, Steps(steps.embedder, [*steps.transformers, *sketch]), declared

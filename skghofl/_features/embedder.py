@@ -2,6 +2,7 @@
 
 from abc import ABCMeta, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -80,7 +81,7 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
         """Embed the inputs as float32 rows, keeping any client ids. No fit is needed first."""
         inputs = self._inputs(X, reset=False)
         rows = np.empty((len(inputs), self._encoder().probe_row.shape[1]), dtype=np.float32)
-        with progress_bar(len(inputs), self._kind, self.progress) as advance:
+        with self._running(), progress_bar(len(inputs), self._kind, self.progress) as advance:
             for batch in gen_batches(len(inputs), self.batch_size):
                 items = [inputs[row] for row in range(batch.start, batch.stop)]
                 rows[batch], problems = self._embed(items)
@@ -90,6 +91,13 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
                     raise InputError(f"Cannot embed {name}: {problems[position]}. Mend or drop it.")
                 advance(len(items))
         return keep_clients(rows, X)
+
+    def _running(self) -> AbstractContextManager[None]:
+        """Wraps all the batches of one run."""
+        return nullcontext()
+
+    def _local_weights(self) -> PathLike | None:
+        return self.weights
 
     def _embed(self, items: Sequence[Any]) -> tuple[FloatArray, dict[int, str]]:
         """Embed a batch. Inputs that fail keep a row of NaN, and are returned with the reasons."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from skghofl._base.clients import split_clients
 from skghofl._base.errors import InputError
 from skghofl._base.params import check_choice
 from skghofl._base.rows import read_rows, remember_features
-from skghofl._base.types import FloatArray, PathLike
+from skghofl._base.types import PathLike
 from skghofl._features import images
 from skghofl._features.embedder import Embedder
 
@@ -156,15 +157,14 @@ class TimmEmbedder(Embedder):
             remember_features(self, pixels.shape[1], rows.feature_names)
         return pixels.reshape(-1, *shape)
 
-    def _embed(self, items: Sequence[Any]) -> tuple[FloatArray, dict[int, str]]:
-        with images.strict_decoding():
-            return super()._embed([_image_of(item) for item in items])
+    def _running(self) -> AbstractContextManager[None]:
+        return images.strict_decoding()
 
     def _content_key(self, item: Any) -> str:
-        return images.content_key(item, self._range())
+        return images.content_key(_image_of(item), self._range())
 
     def _prepare(self, item: Any) -> Any:
-        return self._loaded[1].prepare(images.decode(item, self._range()))
+        return self._loaded[1].prepare(images.decode(_image_of(item), self._range()))
 
     def _name(self, item: Any, row: int) -> str:
         item = _image_of(item)

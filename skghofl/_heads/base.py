@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,16 +11,18 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import gen_batches
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from skghofl._base.clients import client_groups
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.labels import as_labels, unite
 from skghofl._base.rows import read_rows, remember_features
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.scorers import LinearScorer, scorer_from_state
 from skghofl._io.container import check_version
-from skghofl._stats.accumulate import Sample, extend, summarise
-from skghofl._stats.federation import summaries_of
+from skghofl._stats.accumulate import Sample, extend
+from skghofl._stats.federation import Federation, Upload, as_federation, split_sample, summaries_of
 from skghofl._stats.state import stored_classes, stored_names
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary, add
@@ -28,11 +30,41 @@ from skghofl._stats.summary import Summary, add
 _VERSION = 1
 
 
+def _is_probabilistic(head: "BaseHead") -> bool:
+    return head.probabilistic
+
+
 class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
-    """A classifier that is a function of class statistics."""
+    """The base of every classifier that is a function of class statistics.
+
+    A subclass writes `build`, and gains ``fit``, ``partial_fit``, ``fit_stats``, input checks
+    and prediction. It may set three class attributes.
+
+    Attributes
+    ----------
+    moments : {"means", "diag", "pooled", "full"}, default="pooled"
+        What `build` needs, and so what ``fit`` gathers.
+    needs_clients : bool, default=False
+        Hand `build` a `Federation` in place of the sum.
+    probabilistic : bool, default=True
+        The scores are log-probabilities up to a constant, so ``predict_proba`` is offered.
+
+    Examples
+    --------
+    >>> class NearestMean(BaseHead):
+    ...     moments = "means"
+    ...
+    ...     def build(self, stats):
+    ...         return stats.means, -0.5 * (stats.means**2).sum(axis=1)
+    >>> NearestMean().fit([[0.0], [8.0]], ["cat", "dog"]).predict([[3.0]]).tolist()
+    ['cat']
+    """
+
+    needs_clients: ClassVar[bool] = False
+    probabilistic: ClassVar[bool] = True
 
     _stored_attributes: ClassVar[tuple[str, ...]] = ()
-    _summary: Summary | None
+    _uploads: list[Upload] | None  # what partial_fit adds to
     _scorer: Any
 
     @property
@@ -40,9 +72,17 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         """The moments that this head needs."""
         return "pooled"
 
+    @property
+    def _uses_class_variances(self) -> bool:
+        return self.moments == "diag"
+
     @abstractmethod
-    def build(self, stats: ClassStatistics) -> Callable[[FloatArray], FloatArray]:
-        """Return the function from rows to class scores."""
+    def build(self, stats: Any) -> Any:
+        """Turn statistics into scores for ``stats.classes``, in that order.
+
+        Return ``(coef, intercept)``, of shapes (n_classes, n_features) and (n_classes,), or a
+        function from float64 rows to scores of shape (n_samples, n_classes).
+        """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Gather the statistics of the rows, and build the head from them.
@@ -50,7 +90,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         Weights are frequencies: a weight of 2 counts a row twice, and 0 leaves it out.
         """
         sample = Sample.of(read_rows(self, X, reset=True), y, sample_weight)
-        return self._fit_summary(summarise(sample, self.moments))
+        return self._fit_uploads(split_sample(self._as_needed(sample), self.moments, {}))
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Add rows to those already seen, and rebuild the head.
@@ -65,29 +105,64 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             if strays := [label for label in np.unique(sample.labels) if str(label) not in allowed]:
                 raise InputError(f"y holds {listing(strays)}, which classes does not list.")
         if not fitted:
-            return self._fit_summary(summarise(sample, self.moments))
-        if self._summary is None:
-            raise InputError(
-                "A model file holds no statistics to add rows to. Add the new rows' statistics "
-                "to the uploads, and call fit_stats."
-            )
-        return self._fit_summary(extend(self._summary.require(self.moments, repr(self)), sample))
+            return self.fit(X, y, sample_weight)
+        uploads = [(client, self._required(summary)) for client, summary in self._held()]
+        sample = self._as_needed(sample)
+        # Rows extend their client's last upload; rows without ids, the last of all.
+        last = {client: position for position, (client, _) in enumerate(uploads)}
+        for client, index in client_groups(sample.clients).items():
+            if client is None or client in last:
+                position = -1 if client is None else last[client]
+                name, summary = uploads[position]
+                uploads[position] = name, extend(summary, sample.take(index))
+            else:
+                uploads += split_sample(sample.take(index), self.moments, self._provenance)
+        return self._fit_uploads(uploads)
 
     def fit_stats(self, stats: Any) -> Self:
         """Build the head from a `ClassStatistics` or a `Federation`."""
-        needed = [summary.require(self.moments, repr(self)) for summary in summaries_of(stats)]
-        return self._fit_summary(add(needed))
+        if self.needs_clients:
+            uploads = as_federation(stats)._uploads()
+            return self._fit_uploads([(name, self._required(part)) for name, part in uploads])
+        total = add([self._required(summary) for summary in summaries_of(stats)])
+        return self._fit_uploads([(total.name, total)])
 
-    def _fit_summary(self, summary: Summary) -> Self:
+    def _as_needed(self, sample: Sample) -> Sample:
+        return sample if self.needs_clients else replace(sample, clients=None)
+
+    def _required(self, summary: Summary, purpose: str = "") -> Summary:
+        """Cut statistics down to what this head needs, or say what they lack."""
+        if not summary.labelled:
+            raise InputError(
+                f"{summary.name} is label-free, which serves alignment alone. A head needs "
+                "statistics that were collected with their labels."
+            )
+        purpose = purpose or type(self).__name__
+        return summary.require(self.moments, purpose, class_variances=self._uses_class_variances)
+
+    def _held(self) -> list[Upload]:
+        if self._uploads is None:
+            raise InputError(
+                "A model file holds no statistics to add to. Add the new statistics to the "
+                "uploads, and call fit_stats."
+            )
+        return self._uploads
+
+    def _fit_uploads(self, uploads: list[Upload]) -> Self:
+        first = uploads[0][1]
+        classes, _ = unite([summary.classes for _, summary in uploads])
         draft = copy.copy(self)  # so that a failed fit changes nothing
-        draft._scorer = draft.build(ClassStatistics(summary))
-        if len(summary.classes) == 1:
-            warn(f"There is only one class, {listing(summary.classes)}, so it is always predicted.")
+        built = draft.build(
+            Federation._of(uploads) if self.needs_clients else ClassStatistics(first)
+        )
+        scorer = built if callable(built) else _linear_scorer(built, len(classes), first.n_features)
+        if len(classes) == 1:
+            warn(f"There is only one class, {listing(classes)}, so it is always predicted.")
         self.__dict__.update(vars(draft))
-        self._summary = summary
-        self._provenance = dict(summary.provenance)
-        self.classes_ = summary.classes.copy()
-        remember_features(self, summary.n_features, summary.feature_names)
+        self._scorer, self._uploads = scorer, uploads
+        self._provenance = dict(first.provenance)
+        self.classes_ = classes
+        remember_features(self, first.n_features, first.feature_names)
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -121,10 +196,12 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         best = self._scores(X).argmax(1)
         return self.classes_[best]
 
+    @available_if(_is_probabilistic)
     def predict_log_proba(self, X: Any) -> FloatArray:
         """Return log-probabilities, of shape (n_samples, n_classes)."""
         return log_softmax(self._scores(X), axis=1)
 
+    @available_if(_is_probabilistic)
     def predict_proba(self, X: Any) -> FloatArray:
         """Return probabilities, of shape (n_samples, n_classes)."""
         return np.exp(self.predict_log_proba(X))
@@ -158,7 +235,11 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         names = getattr(self, "feature_names_in_", None)
         return {
             "version": _VERSION,
-            "params": self.get_params(deep=False),
+            "params": {
+                name: None if isinstance(value, np.random.RandomState) else value
+                for name, value in self.get_params(deep=False).items()
+                if name != "device"  # it belongs to a machine
+            },
             "classes": self.classes_.tolist(),
             "n_features": self.n_features_in_,
             "feature_names": None if names is None else names.tolist(),
@@ -177,8 +258,18 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         head.__dict__.update({name: state["fitted"][name] for name in cls._stored_attributes})
         head._provenance = dict(state["provenance"])
         head._scorer = scorer_from_state(state["scorer"], len(head.classes_), n_features)
-        head._summary = None
+        head._uploads = None
         return head
+
+
+def _linear_scorer(built: Any, n_classes: int, n_features: int) -> LinearScorer:
+    if not (isinstance(built, tuple) and np.shape(built[0]) == (n_classes, n_features)):
+        raise TypeError(
+            f"build must return a function, or (coef, intercept) with coef of shape "
+            f"{(n_classes, n_features)}."
+        )
+    coef, intercept = (np.asarray(array, dtype=np.float64) for array in built)
+    return LinearScorer(np.zeros(n_features), coef, np.zeros(n_classes) + intercept)
 
 
 def _lead_if_binary(per_class: FloatArray) -> FloatArray:

@@ -2,22 +2,21 @@
 
 from typing import Any
 
-import numpy as np
-from scipy.linalg import cho_solve
-
 from skghofl._base.errors import listing, warn
-from skghofl._base.linalg import cholesky, whitener
-from skghofl._base.params import check_choice, check_number, is_auto
+from skghofl._base.params import check_choice, check_count, check_number, is_auto
 from skghofl._base.types import FloatArray, State
 from skghofl._heads.base import BaseHead
+from skghofl._heads.fisher import FisherSubspace, check_n_components
+from skghofl._heads.gaussian_classes import GaussianClasses
 from skghofl._heads.priors import log_priors, resolve_priors
-from skghofl._heads.scorers import DiagonalScorer, LinearScorer, QuadraticScorer, Scorer
+from skghofl._heads.scorers import Scorer
 from skghofl._heads.shrinkage import TARGETS, Target
 from skghofl._stats import covariances
 from skghofl._stats.moments import Moments
 from skghofl._stats.statistics import ClassStatistics
 
 _MOMENTS = {"lda": "pooled", "qda": "full", "nb": "diag"}
+KINDS = tuple(_MOMENTS)
 
 
 class GaussianHeadClassifier(BaseHead):
@@ -43,6 +42,12 @@ class GaussianHeadClassifier(BaseHead):
         fewer rows a feature. LDA is fully pooled whatever the value.
     priors : None, "uniform", array-like of shape (n_classes,) or mapping, default=None
         Class priors, scaled to sum to 1. None takes them from the counts.
+    n_components : int, float in (0, 1) or None, default=None
+        Classify in the Fisher subspace, keeping at most this many directions, or this share
+        of the between-class variance. Naive Bayes then needs ``moments="full"``.
+    rank : int, default=None
+        For QDA: keep this many leading directions of each covariance, and the diagonal of the
+        rest. The model is smaller and predicts faster.
 
     Attributes
     ----------
@@ -51,6 +56,7 @@ class GaussianHeadClassifier(BaseHead):
     alpha_, pooling_ : float
         The values used.
     target_ : {"sphere", "diag"}
+    n_components_ : int or None
     coef_ : ndarray of shape (n_classes, n_features)
         For LDA; one row where there are two classes.
     intercept_ : ndarray of shape (n_classes,)
@@ -68,7 +74,7 @@ class GaussianHeadClassifier(BaseHead):
     ['cat', 'dog']
     """
 
-    _stored_attributes = ("alpha_", "pooling_", "target_", "priors_")
+    _stored_attributes = ("alpha_", "pooling_", "target_", "priors_", "n_components_")
 
     def __init__(
         self,
@@ -78,24 +84,31 @@ class GaussianHeadClassifier(BaseHead):
         target: str = "auto",
         pooling: float | str = "auto",
         priors: Any = None,
+        n_components: float | None = None,
+        rank: int | None = None,
     ) -> None:
         self.kind = kind
         self.alpha = alpha
         self.target = target
         self.pooling = pooling
         self.priors = priors
+        self.n_components = n_components
+        self.rank = rank
 
     @property
     def moments(self) -> str:
         """The moments that this kind of head needs."""
         check_choice("kind", self.kind, _MOMENTS)
-        return _MOMENTS[self.kind]
+        # A class's variances do not determine its variances along the Fisher directions.
+        return "full" if self.kind == "nb" and self.n_components else _MOMENTS[self.kind]
 
     def build(self, stats: ClassStatistics) -> Scorer:
         """Return the classes' log-likelihoods as a function of rows; `fit_stats` calls this."""
         check_number("alpha", self.alpha, 0, 1, auto=True)
         check_number("pooling", self.pooling, 0, 1, auto=True)
         check_choice("target", self.target, TARGETS)
+        check_n_components(self.n_components)
+        check_count("rank", self.rank, 0, optional=True)
         moments = stats._summary.moments
         self.priors_ = resolve_priors(self.priors, stats.classes, stats.counts)
         warn_of_thin_classes(stats, own_covariance=self.kind != "lda")
@@ -104,20 +117,22 @@ class GaussianHeadClassifier(BaseHead):
         self.target_ = target.name
         self.pooling_ = self._choose_pooling(moments)
         self.alpha_ = self._choose_alpha(moments, target)
-        if self.kind == "lda":
-            return lda_scorer(moments, target, self.alpha_)
-        scorer = qda_scorer if self.kind == "qda" else naive_bayes_scorer
-        return scorer(moments, target, self.alpha_, self.pooling_)
+        model = GaussianClasses(
+            moments, target, self.alpha_, self.pooling_, self.rank if self.kind == "qda" else None
+        )
+        if self.n_components is None:
+            self.n_components_ = None
+            return {"lda": model.lda, "qda": model.qda, "nb": model.naive_bayes}[self.kind]()
+        subspace = FisherSubspace.of(moments, model.pooled, self.n_components)
+        self.n_components_ = subspace.size
+        return subspace.lift(model.within(subspace, self.kind))
 
     def _choose_pooling(self, moments: Moments) -> float:
         if self.kind == "lda":
             return 1.0
         if not is_auto(self.pooling):
             return float(self.pooling)
-        # The pooled covariance weighs as much as this many of a class's own rows. Both numbers
-        # were chosen on held-out training rows of embeddings and tables.
-        prior_rows = 4 * moments.means.shape[1] if self.kind == "qda" else 20
-        return prior_rows / (prior_rows + moments.dof / len(moments.counts))
+        return automatic_pooling(moments, self.kind, moments.means.shape[1])
 
     def _choose_alpha(self, moments: Moments, target: Target) -> float:
         if not is_auto(self.alpha):
@@ -139,29 +154,11 @@ class GaussianHeadClassifier(BaseHead):
         return state
 
 
-def lda_scorer(moments: Moments, target: Target, alpha: float) -> LinearScorer:
-    factor = cholesky(target.shrink(covariances.pooled_covariance(moments), alpha))
-    centre = moments.overall_mean
-    means = moments.means - centre
-    weights = cho_solve((factor, True), means.T, check_finite=False).T
-    return LinearScorer(centre, weights, -0.5 * (weights * means).sum(1))
-
-
-def qda_scorer(moments: Moments, target: Target, alpha: float, pooling: float) -> QuadraticScorer:
-    shared = pooling * covariances.pooled_covariance(moments)
-    whiteners = np.empty_like(moments.scatter("full"))
-    for c in range(len(whiteners)):
-        covariance = (1 - pooling) * covariances.class_covariance(moments, c) + shared
-        whiteners[c] = whitener(target.shrink(covariance, alpha))
-    return QuadraticScorer(moments.means, whiteners)
-
-
-def naive_bayes_scorer(
-    moments: Moments, target: Target, alpha: float, pooling: float
-) -> DiagonalScorer:
-    own, shared = covariances.class_variances(moments), covariances.pooled_variances(moments)
-    variances = target.shrink_variances((1 - pooling) * own + pooling * shared, alpha)
-    return DiagonalScorer(moments.means, variances)
+def automatic_pooling(moments: Moments, kind: str, n_features: int) -> float:
+    # The pooled covariance weighs as much as this many of a class's own rows. Both numbers
+    # were chosen on held-out training rows of embeddings and tables.
+    prior_rows = 4 * n_features if kind == "qda" else 20
+    return prior_rows / (prior_rows + moments.dof / len(moments.counts))
 
 
 def warn_of_thin_classes(stats: ClassStatistics, *, own_covariance: bool) -> None:

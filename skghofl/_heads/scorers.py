@@ -1,5 +1,6 @@
 """The functions from rows to class scores that fitted heads hold, and their stored form."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -43,10 +44,15 @@ class DiagonalScorer:
 
     def __call__(self, rows: FloatArray) -> FloatArray:
         centre = self.means.mean(0)
-        rows, means = rows - centre, self.means - centre
-        precisions = 1 / self.variances
+        linear, square, bias = self.expanded(centre)
+        rows = rows - centre
+        return rows @ linear.T - rows**2 @ square.T + bias
+
+    def expanded(self, centre: FloatArray | float) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """The weights of x - centre, of minus its square, and of 1: two matrix products."""
+        means, precisions = self.means - centre, 1 / self.variances
         bias = -0.5 * (means**2 * precisions + np.log(self.variances)).sum(1)
-        return rows @ (means * precisions).T - rows**2 @ (0.5 * precisions).T + bias
+        return means * precisions, 0.5 * precisions, bias
 
     def to_state(self) -> State:
         return {"form": "diagonal", **vars(self)}
@@ -86,12 +92,98 @@ class QuadraticScorer:
         return cls(means, unpack_triangle(packed, symmetric=False))
 
 
-Scorer = LinearScorer | DiagonalScorer | QuadraticScorer
+@dataclass(frozen=True, eq=False)
+class LowRankScorer:
+    """The same for covariances D + UUᵀ, whose inverses are D⁻¹ - FᵀF (Woodbury)."""
+
+    diagonal: DiagonalScorer
+    corrections: FloatArray  # F, (C, rank, d)
+    bias: FloatArray  # (C,), what U adds to the log-determinant, times -1/2
+
+    def __call__(self, rows: FloatArray) -> FloatArray:
+        scores = self.diagonal(rows) + self.bias
+        centre = self.diagonal.means.mean(0)
+        rows = rows - centre
+        for c, correction in enumerate(self.corrections):
+            along = rows @ correction.T - correction @ (self.diagonal.means[c] - centre)
+            scores[:, c] += 0.5 * np.einsum("ij,ij->i", along, along)
+        return scores
+
+    def to_state(self) -> State:
+        return {**vars(self), "form": "low rank", "diagonal": self.diagonal.to_state()}
+
+    @classmethod
+    def from_state(cls, state: State, n_classes: int, n_features: int) -> Self:
+        rank = state["corrections"].shape[1]
+        return cls(
+            DiagonalScorer.from_state(state["diagonal"], n_classes, n_features),
+            stored_array(state, "corrections", n_classes, rank, n_features),
+            stored_array(state, "bias", n_classes),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class CosineScorer:
+    """scale · cos((z, height), weights).
+
+    Rows are centred, so without the constant coordinate a class at the centre, or in line
+    behind another, would have no direction of its own.
+    """
+
+    weights: FloatArray  # (C, k + 1)
+    height: float
+    scale: float
+
+    def __call__(self, rows: FloatArray) -> FloatArray:
+        rows = np.pad(rows, ((0, 0), (0, 1)), constant_values=self.height)
+        lengths = np.outer(np.linalg.norm(rows, axis=1), np.linalg.norm(self.weights, axis=1))
+        return self.scale * (rows @ self.weights.T) / lengths
+
+    def to_state(self) -> State:
+        return {"form": "cosine", **vars(self)}
+
+    @classmethod
+    def from_state(cls, state: State, n_classes: int, n_features: int) -> Self:
+        weights = stored_array(state, "weights", n_classes, n_features + 1)
+        return cls(weights, float(state["height"]), float(state["scale"]))
+
+
+@dataclass(frozen=True, eq=False)
+class SubspaceScorer:
+    """The sum of scorers of z = (x - centre) basis."""
+
+    centre: FloatArray  # (d,)
+    basis: FloatArray  # (d, k)
+    terms: Sequence["Scorer"]
+
+    def __call__(self, rows: FloatArray) -> FloatArray:
+        projected = (rows - self.centre) @ self.basis
+        return np.sum([term(projected) for term in self.terms], axis=0)
+
+    def to_state(self) -> State:
+        return {**vars(self), "form": "subspace", "terms": [term.to_state() for term in self.terms]}
+
+    @classmethod
+    def from_state(cls, state: State, n_classes: int, n_features: int) -> Self:
+        size = state["basis"].shape[1]
+        return cls(
+            stored_array(state, "centre", n_features),
+            stored_array(state, "basis", n_features, size),
+            [scorer_from_state(term, n_classes, size) for term in state["terms"]],
+        )
+
+
+Scorer = (
+    LinearScorer | DiagonalScorer | QuadraticScorer | LowRankScorer | CosineScorer | SubspaceScorer
+)
 
 _FORMS: dict[str, type[Scorer]] = {
     "linear": LinearScorer,
     "diagonal": DiagonalScorer,
     "quadratic": QuadraticScorer,
+    "low rank": LowRankScorer,
+    "cosine": CosineScorer,
+    "subspace": SubspaceScorer,
 }
 
 

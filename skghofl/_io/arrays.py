@@ -48,7 +48,7 @@ class ArrayFile:
                     f"{name} in {path} has shape {shapes[name]}. "
                     f"It must hold one value for each of the {self._n_rows} rows of X."
                 )
-        if unused := [name for name in names if name not in (*_KNOWN, *options.ignore)]:
+        if unused := [name for name in names if name not in (*_KNOWN, "name", *options.ignore)]:
             warn(f"Every row of {path} is used, and its arrays {listing(unused)} are not read.")
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:

@@ -11,6 +11,7 @@ from skghofl._base.names import folded, locate
 from skghofl._io.records import Records, find_header
 from skghofl._io.source import ReadOptions
 
+_INPUT_ROLES = {"image": "path", "text": "text"}
 _ID_NAMES = frozenset({"id", "index", "row", "unnamed: 0"})
 
 
@@ -19,7 +20,7 @@ class Columns:
     """Positions in the header, by role."""
 
     kind: str
-    inputs: list[int]  # the path column, or the features
+    inputs: list[int]  # the path or text column, or the features
     input_names: list[str]
     label: int | None
     weight: int | None
@@ -28,19 +29,29 @@ class Columns:
 
 
 def open_table(path: Path, options: ReadOptions) -> tuple[Records, Columns]:
-    label, image = options.label_column or "label", options.path_column or "path"
-    if options.labelled or (options.kind == "features" and options.feature_names is None):
-        required, wanted = [label], f"a {label!r} column (--label-column names another)"
-    elif options.feature_names is None:
-        required, wanted = [image], f"a {image!r} column (--path-column names another)"
+    named = {
+        "label": options.label_column or "label",
+        "path": options.path_column or "path",
+        "text": options.text_column or "text",
+    }
+    role = "label" if options.labelled else _INPUT_ROLES.get(options.kind or "")
+    if role is not None:
+        known, wanted = [named[role]], f"a {named[role]!r} column (--{role}-column names another)"
+    elif options.feature_names is not None:
+        known = list(options.feature_names)
+        wanted = f"the model's columns {listing(known)}"
     else:
-        required = list(options.feature_names)
-        wanted = f"the model's columns {listing(required)}"
+        known, wanted = [*named.values(), CLIENT], "column names"
 
-    def count_known(header: Sequence[str]) -> int:
-        return sum(position is not None for position in locate(required, header))
+    def rank(header: Sequence[str]) -> float:
+        n_known = sum(position is not None for position in locate(known, header))
+        if n_known or role or options.feature_names:
+            return n_known
+        # Bare features have no known column; their header is the line with the most words.
+        n_words = sum(cell[:1].isalpha() for cell in header)
+        return n_words / (n_words + 1)
 
-    records = find_header(path, options.encoding, count_known, wanted)
+    records = find_header(path, options.encoding, rank, wanted)
     return records, _assign(records, options)
 
 
@@ -59,23 +70,36 @@ def _assign(records: Records, options: ReadOptions) -> Columns:
         return matches[0] if matches else None
 
     label, weight = find(options.label_column, "label"), find(options.weight_column)
-    image, client = find(options.path_column, "path"), find(None, CLIENT)
+    client = find(None, CLIENT)
+    sources = {
+        "image": find(options.path_column, "path"),
+        "text": find(options.text_column, "text"),
+    }
     if options.labelled and label is None:
         _require(records, ["label"])
-    kind = options.kind or ("features" if image is None else "image")
-    if kind == "image":
-        if image is None:
-            raise InputError(f"{records.path} has no 'path' column. Name it with --path-column.")
-        inputs = [image]
-    else:
-        taken = (label, weight, client, image)
+    kind = options.kind or _kind_of(records, sources, options)
+    if kind == "features":
+        taken = (label, weight, client, *sources.values())
         inputs = _features(
             records, [(i, n) for i, n in enumerate(names) if i not in taken], options
         )
+    elif (column := sources[kind]) is None:
+        role = _INPUT_ROLES[kind]
+        raise InputError(f"{records.path} has no {role!r} column. Name it with --{role}-column.")
+    else:
+        inputs = [column]
     input_names = list(options.feature_names or [header[position] for position in inputs])
     # An unnamed first column is the row index that pandas and R write.
     unnamed = [position for position, name in enumerate(header) if position and not name]
     return Columns(kind, inputs, input_names, label, weight, client, unnamed)
+
+
+def _kind_of(records: Records, sources: dict[str, int | None], options: ReadOptions) -> str:
+    asked = {"image": options.path_column, "text": options.text_column}
+    kinds = [k for k in asked if asked[k]] or [k for k in sources if sources[k] is not None]
+    if len(kinds) > 1:
+        raise InputError(f"{records.path} has both paths and texts. Leave one out with --ignore.")
+    return kinds[0] if kinds else "features"
 
 
 def _features(records: Records, free: list[tuple[int, str]], options: ReadOptions) -> list[int]:
@@ -87,7 +111,9 @@ def _features(records: Records, free: list[tuple[int, str]], options: ReadOption
     found = locate(wanted, names)
     _require(records, [name for name, at in zip(wanted, found, strict=True) if at is None])
     if not found:
-        raise InputError(f"{records.path} has no column of image paths or features. Add one.")
+        raise InputError(
+            f"{records.path} has no column of image paths, texts or features. Add one."
+        )
     if options.feature_names is None:
         if not records.header[0]:
             warn(f"The first column of {records.path} has no name, so it is not a feature.")

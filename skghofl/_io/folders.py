@@ -27,10 +27,11 @@ class ImageFolder:
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self._root = path
         self._labelled = options.labelled
+        self._ordered = options.labels == "optional"
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
         # Statistics do not depend on order, and sorting would hold a whole folder's names.
-        files = _walk(str(self._root), (), frozenset(), ordered=not self._labelled)
+        files = _walk(str(self._root), (), frozenset(), ordered=self._ordered)
         if self._root.is_file():
             files = iter([(str(self._root), (self._root.name,))])
         while chunk := list(islice(files, size)):

@@ -31,6 +31,7 @@ class Records:
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         """Yield each row that is not blank, with the number of its first line."""
         lines = islice(_lines(self.path, self.encoding), self.n_title_lines, None)
+        csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE))  # a long text is one cell
         reader = csv.reader(lines, delimiter=self.separator, strict=True, skipinitialspace=True)
         line = self.n_title_lines + 1
         try:
@@ -51,11 +52,11 @@ class Records:
 
 
 def find_header(
-    path: Path, encoding: str, known: Callable[[Sequence[str]], int], wanted: str
+    path: Path, encoding: str, known: Callable[[Sequence[str]], float], wanted: str
 ) -> Records:
     """Find the first line with the most known columns; that line fixes the separator."""
     head = list(islice(_lines(path, encoding), _MAX_TITLE_LINES))
-    best, best_rank = None, (0, 0, 0)
+    best, best_rank = None, (0.0, 0, 0)
     for start in range(len(head)):
         for separator in _SEPARATORS:
             try:

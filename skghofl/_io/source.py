@@ -23,17 +23,22 @@ class Batch:
 class ReadOptions:
     """How to read an input. The first group is what a fitted model expects of it."""
 
-    labelled: bool = True
+    labels: str = "required"  # or "optional", or "ignored"
     kind: str | None = None  # "image", "text" or "features"; None goes by the input
     feature_names: Sequence[str] | None = None
 
     label_column: str | None = None
     path_column: str | None = None
+    text_column: str | None = None
     weight_column: str | None = None
     ignore: Sequence[str] = ()
     encoding: str = "utf-8"
     decimal: str | None = None
     drop_incomplete: bool = False
+
+    @property
+    def labelled(self) -> bool:
+        return self.labels == "required"
 
 
 class Source(Protocol):

@@ -1,4 +1,4 @@
-"""A CSV file of image paths or features, as a source of batches."""
+"""A CSV file of image paths, texts or features, as a source of batches."""
 
 import os
 from collections.abc import Iterator
@@ -53,6 +53,8 @@ class Table:
                     weights[position] = self._weight(cells, line, numbers)
                 if self.kind == "image":
                     inputs[position] = self._image_path(cells[columns.inputs[0]].strip())
+                elif self.kind == "text":
+                    inputs[position] = cells[columns.inputs[0]]
                 elif not survey:
                     values = [cells[column] for column in columns.inputs]
                     inputs[position] = numbers.read(values, columns.input_names, line)
@@ -65,10 +67,10 @@ class Table:
         def texts(column: int) -> list[str]:
             return [cells[column].strip() for _, cells in chunk]
 
+        names = [str(row) for row in range(start, start + len(chunk))]
         if self.kind == "image":
             names = texts(columns.inputs[0])
-        else:
-            names = [str(row) for row in range(start, start + len(chunk))]
+        elif self.kind == "features":
             inputs = pd.DataFrame(inputs, columns=columns.input_names, copy=False)
         return Batch(
             names,

@@ -15,6 +15,8 @@ from skghofl._stats import moments as arithmetic
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.summary import Summary, add
 
+UNLABELLED = object()  # in place of y, where rows are meant to have no labels
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -25,22 +27,24 @@ class Sample:
     weights: FloatArray
     clients: AnyArray | None
     feature_names: tuple[str, ...] | None
+    labelled: bool
 
     @classmethod
     def of(cls, rows: Rows, y: Any, sample_weight: Any = None) -> "Sample":
         labels, weights = read_targets(y, sample_weight, len(rows.values))
-        sample = cls(rows.values, labels, weights, rows.clients, rows.feature_names)
+        sample = cls(
+            rows.values, labels, weights, rows.clients, rows.feature_names, y is not UNLABELLED
+        )
         return sample if weights.all() else sample.take(weights > 0)
 
     def take(self, index: Any) -> "Sample":
         clients = None if self.clients is None else self.clients[index]
-        return Sample(
-            self.values[index], self.labels[index], self.weights[index], clients, self.feature_names
-        )
+        values, labels, weights = self.values[index], self.labels[index], self.weights[index]
+        return replace(self, values=values, labels=labels, weights=weights, clients=clients)
 
 
 def read_targets(y: Any, sample_weight: Any, n_rows: int) -> tuple[AnyArray, FloatArray]:
-    labels = as_labels(y)
+    labels = np.full(n_rows, "") if y is UNLABELLED else as_labels(y)
     if len(labels) != n_rows:
         raise InputError(f"X has {n_rows} rows but y has {len(labels)} labels. Give one a row.")
     return labels, read_weights(sample_weight, n_rows)
@@ -66,6 +70,7 @@ def summarise(
         sample.feature_names,
         dict(provenance or {}),
         (contribution or Contribution.new(),),
+        sample.labelled,
     )
 
 

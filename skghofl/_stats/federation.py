@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from skghofl._base.clients import client_name
+from skghofl._base.clients import client_groups, client_name
 from skghofl._base.errors import InputError, listing
 from skghofl._base.provenance import as_provenance
 from skghofl._base.rows import read_rows
 from skghofl._base.types import PathLike, State
 from skghofl._io.container import check_version, read_file, write_file
-from skghofl._stats.accumulate import Sample, summarise
+from skghofl._stats.accumulate import UNLABELLED, Sample
 from skghofl._stats.accumulator import StatsAccumulator
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import MAX_BYTES
+from skghofl._stats.running import RunningStatistics
 from skghofl._stats.state import from_state, to_state, warn_of_small_classes
 from skghofl._stats.statistics import ClassStatistics, starts_sum
 from skghofl._stats.summary import Summary, add
@@ -84,6 +84,7 @@ class Federation(Mapping[str, ClassStatistics]):
         y: Any,
         *,
         moments: str = "pooled",
+        subsets: int = 1,
         sample_weight: Any = None,
         provenance: Mapping[str, str] | None = None,
         max_bytes: float = MAX_BYTES,
@@ -91,10 +92,13 @@ class Federation(Mapping[str, ClassStatistics]):
         """Simulate the uploads of the clients that hold these rows.
 
         ``X`` carries the ids (see `with_clients`); without any, the rows are one client's.
+        With ``y=None`` the uploads are label-free. With ``subsets``, each client uploads that
+        many random subsets of its rows as parts, as `collect_subset_means` does for FedCOF.
         The other parameters are those of `StatsAccumulator`, and apply to each client.
         """
-        sample = Sample.of(read_rows(StatsAccumulator(), X, reset=True), y, sample_weight)
-        return cls._of(split_sample(sample, moments, as_provenance(provenance), max_bytes))
+        rows = read_rows(StatsAccumulator(), X, reset=True)
+        sample = Sample.of(rows, UNLABELLED if y is None else y, sample_weight)
+        return cls._of(split_sample(sample, moments, as_provenance(provenance), subsets, max_bytes))
 
     def merged(self) -> ClassStatistics:
         """Add up all the clients' statistics."""
@@ -162,25 +166,35 @@ def summaries_of(stats: object) -> list[Summary]:
     return [_summary_of(stats)]
 
 
+def as_federation(stats: object) -> Federation:
+    """Whatever ``fit_stats`` was given, with its clients apart; a sum of several is refused."""
+    return Federation(
+        stats if isinstance(stats, Mapping) else [ClassStatistics(_summary_of(stats))]
+    )
+
+
+def map_uploads(stats: object, function: Callable[[str, Summary], Summary]) -> Any:
+    """Apply a function of the client and its summary, and return the type that was given."""
+    if isinstance(stats, Mapping):
+        return Federation._of((k, function(k, part)) for k, part in Federation(stats)._uploads())
+    summary = _summary_of(stats)
+    return ClassStatistics(function(summary.contributions[0].name, summary))
+
+
 def split_sample(
-    sample: Sample, level: str, provenance: Mapping[str, str], max_bytes: float = MAX_BYTES
+    sample: Sample,
+    level: str,
+    provenance: Mapping[str, str],
+    subsets: int = 1,
+    max_bytes: float = MAX_BYTES,
 ) -> list[Upload]:
     """Summarise each client's rows."""
-    groups: Mapping[Any, Any] = {None: slice(None)}
-    if sample.clients is not None and len(sample.clients):
-        groups = pd.Series(sample.clients).groupby(sample.clients).indices
-    return [
-        own_upload(
-            summarise(
-                sample.take(index),
-                level,
-                contribution=Contribution.new(client),
-                provenance=provenance,
-                max_bytes=max_bytes,
-            )
-        )
-        for client, index in groups.items()
-    ]
+    uploads: list[Upload] = []
+    for client, index in client_groups(sample.clients).items():
+        running = RunningStatistics(Contribution.new(client), level, provenance, subsets, max_bytes)
+        running.add(sample.take(index))
+        uploads += map(own_upload, running.summaries())
+    return uploads
 
 
 def read_statistics(path: PathLike) -> ClassStatistics | Federation:

@@ -7,7 +7,7 @@ from itertools import combinations
 from skghofl._base.errors import InputError, listing
 from skghofl._base.labels import lookalikes
 from skghofl._base.names import locate
-from skghofl._base.provenance import describe_field, first_difference
+from skghofl._base.provenance import describe_field, field_name, first_difference
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.summary import Summary
 
@@ -75,24 +75,34 @@ class Ledger:
             raise InputError(
                 f"{name} was made with {describe_field(summary.provenance, key)}, but "
                 f"{first_name} with {describe_field(first.provenance, key)}. "
-                f"Collect one of them again with the other's {key.replace('_', ' ')}."
+                f"Collect one of them again with the other's {field_name(key)}."
             )
-        ours, theirs = first.feature_names, summary.feature_names
-        if ours is not None and theirs is not None and ours != theirs:
-            order = _column_order(ours, first_name, theirs, name)
-            return replace(summary, moments=summary.moments.reordered(order), feature_names=ours)
-        if summary.n_features != first.n_features:
-            raise InputError(
-                f"{name} has a width of {summary.n_features} features, but {first_name} has "
-                f"{first.n_features}. Collect both with the same encoder or columns."
-            )
-        if ours != theirs:
-            named, unnamed = (name, first_name) if ours is None else (first_name, name)
-            raise InputError(
-                f"{named} has feature names and {unnamed} has none, so their columns cannot be "
-                "matched. Collect both from tables with named columns, or both from arrays."
-            )
-        return summary
+        if summary.labelled != first.labelled:
+            one, other = (name, first_name) if summary.labelled else (first_name, name)
+            raise InputError(f"{one} has labels and {other} is label-free. Collect both alike.")
+        return in_columns(summary, first.n_features, first.feature_names, first_name)
+
+
+def in_columns(
+    summary: Summary, n_features: int, ours: tuple[str, ...] | None, owner: str
+) -> Summary:
+    """Put a summary's columns in the owner's order, or say why they do not match."""
+    theirs = summary.feature_names
+    if ours is not None and theirs is not None and ours != theirs:
+        order = _column_order(ours, owner, theirs, summary.name)
+        return replace(summary, moments=summary.moments.reordered(order), feature_names=ours)
+    if summary.n_features != n_features:
+        raise InputError(
+            f"{summary.name} has a width of {summary.n_features} features, but {owner} has "
+            f"{n_features}. Collect both with the same encoder or columns."
+        )
+    if ours != theirs:
+        named, unnamed = (summary.name, owner) if ours is None else (owner, summary.name)
+        raise InputError(
+            f"{named} has feature names and {unnamed} has none, so their columns cannot be "
+            "matched. Collect both from tables with named columns, or both from arrays."
+        )
+    return summary
 
 
 def _column_order(

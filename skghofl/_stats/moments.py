@@ -1,7 +1,7 @@
 """The arithmetic of centred class moments, with no labels or bookkeeping."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Moments:
     diag: FloatArray | None = None  # (C, d)
     pooled: FloatArray | None = None  # (d, d)
     full: FloatArray | None = None  # (C, d, d)
+    has_class_variances: bool = True  # if not, only the sum of diag over the classes is right
 
     @classmethod
     def from_full(
@@ -60,7 +61,10 @@ class Moments:
 
     def reduced(self, level: str) -> "Moments":
         kept = [getattr(self, name) for name in LEVELS[1 : LEVELS.index(level) + 1]]
-        return Moments(self.counts, self.n_rows, self.means, *kept)
+        exact = self.has_class_variances or not kept
+        return replace(
+            Moments(self.counts, self.n_rows, self.means, *kept), has_class_variances=exact
+        )
 
     def reordered(self, columns: Sequence[int]) -> "Moments":
         order = np.array(columns)
@@ -69,7 +73,7 @@ class Moments:
             None if scatter is None else scatter[..., order[:, None], order]
             for scatter in (self.pooled, self.full)
         )
-        return Moments(self.counts, self.n_rows, self.means[:, order], diag, pooled, full)
+        return replace(self, means=self.means[:, order], diag=diag, pooled=pooled, full=full)
 
 
 def of_rows(rows: FloatArray, weights: FloatArray, codes: IntArray, level: str) -> Moments:
@@ -91,7 +95,8 @@ def merge(parts: Sequence[Moments], codes: IntArray) -> Moments:
     )
     with np.errstate(over="ignore", invalid="ignore"):
         moments = _summarise(means, counts, n_rows, codes, level, within=parts)
-    return _finite(moments)
+    exact = level == "means" or all(part.has_class_variances for part in parts)
+    return _finite(replace(moments, has_class_variances=exact))
 
 
 def _summarise(

@@ -36,6 +36,8 @@ def to_state(summary: Summary, dtype: Any = "float64") -> State:
         "version": _VERSION,
         "moments": level,
         "classes": summary.classes.tolist(),
+        "labelled": summary.labelled,
+        "has_class_variances": moments.has_class_variances,
         "feature_names": summary.feature_names,
         "provenance": dict(summary.provenance),
         "contributions": [
@@ -71,7 +73,7 @@ def from_state(state: State, file: str) -> Summary:
         if level == "pooled":
             packed = stored_array(state, "pooled_scatter", triangle) * unit
             pooled = unpack_triangle(packed, symmetric=True)
-        moments = Moments(counts, counts, means, diag, pooled)
+        moments = Moments(counts, counts, means, diag, pooled, None, state["has_class_variances"])
     if moments.diag is not None and moments.diag.min() < 0:
         raise ValueError("a variance is negative")
     return Summary(
@@ -80,6 +82,7 @@ def from_state(state: State, file: str) -> Summary:
         stored_names(state, n_features),
         {key: str(value) for key, value in state["provenance"].items()},
         tuple(Contribution(c["client"], c["part"], c["id"], file) for c in state["contributions"]),
+        bool(state["labelled"]),
     )
 
 

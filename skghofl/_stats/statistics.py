@@ -60,6 +60,11 @@ class ClassStatistics:
         return self._summary.moments.level
 
     @property
+    def labelled(self) -> bool:
+        """False for a label-free upload, which serves alignment and has one nameless class."""
+        return self._summary.labelled
+
+    @property
     def n_features(self) -> int:
         """The width of the rows."""
         return self._summary.n_features

@@ -23,6 +23,7 @@ class Summary:
     feature_names: tuple[str, ...] | None
     provenance: Mapping[str, str]
     contributions: tuple[Contribution, ...]
+    labelled: bool = True  # if not, all rows are in one nameless class
 
     @property
     def n_features(self) -> int:
@@ -34,13 +35,18 @@ class Summary:
         names = list(dict.fromkeys(c.file or str(c) for c in self.contributions))
         return names[0] if len(names) == 1 else f"the sum of {names[0]} and {len(names) - 1} more"
 
-    def require(self, level: str, purpose: str) -> "Summary":
+    def require(self, level: str, purpose: str, *, class_variances: bool = False) -> "Summary":
         """Keep the moments up to ``level``, or say which to collect."""
         if not covers(self.moments.level, level):
             raise InputError(
                 f"{purpose} needs moments={level!r}, but {self.name} holds "
                 f"moments={self.moments.level!r}. Collect the statistics again with "
                 f"moments={level!r} (skghofl stats --moments {level})."
+            )
+        if (class_variances or level == "diag") and not self.moments.has_class_variances:
+            raise InputError(
+                f"{purpose} needs each class's variances, which {self.name} lost in an alignment "
+                "or a sketch. Collect the statistics with moments='full' (--moments full)."
             )
         return replace(self, moments=self.moments.reduced(level))
 
@@ -58,5 +64,5 @@ def add(summaries: Sequence[Summary]) -> Summary:
         summaries[0],
         classes=classes,
         moments=arithmetic.merge([summary.moments for summary in summaries], codes),
-        contributions=tuple(c for summary in summaries for c in summary.contributions),
+        contributions=tuple(dict.fromkeys(c for s in summaries for c in s.contributions)),
     )

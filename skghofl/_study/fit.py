@@ -1,37 +1,40 @@
 """The work of the server: from statistics to a fitted model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from sklearn.pipeline import Pipeline
+import numpy as np
 
+from skghofl._align.aligner import OTAligner
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.provenance import describe_field
+from skghofl._base.provenance import describe_field, recorded_steps, with_step, without_steps
+from skghofl._base.rows import remember_features
 from skghofl._features.embedder import Embedder
+from skghofl._features.feature_map import FeatureMap
 from skghofl._heads.base import BaseHead
-from skghofl._stats.federation import summaries_of
-from skghofl._study.steps import (
-    EMBEDDERS,
-    Steps,
-    describe_step,
-    embedder_fields,
-    named_steps,
-    recorded_steps,
-)
+from skghofl._stats.affine import AffineMap
+from skghofl._stats.federation import map_uploads, summaries_of
+from skghofl._stats.moments import covers
+from skghofl._stats.summary import Summary
+from skghofl._study.foreign import describe_foreign
+from skghofl._study.steps import Steps, split_model
 
 Model = TypeVar("Model")
 
 
 def fit_from_stats(estimator: Model, stats: Any) -> Model:
-    """Fit a head, or a Pipeline that ends in one, from statistics alone.
+    """Fit a head, an aligner, or a Pipeline that ends in one, from statistics alone.
 
-    The steps before the head must be those that the sites ran, which the statistics'
-    provenance proves. An embedder that is given by name is not loaded, so the server needs
-    neither its weights nor torch; they are checked when it first embeds.
+    A Pipeline begins with the steps that the sites ran, which the statistics' provenance
+    proves. Any further ones must be affine (`OTAligner`, or a `FeatureMap` sketch): they are
+    fitted and applied to the statistics, with the result that ``fit`` gives on the pooled rows.
+    An embedder that is given by name is not loaded, so the server needs neither its weights
+    nor torch; they are checked when it first embeds.
 
     Parameters
     ----------
-    estimator : head or Pipeline
+    estimator : head, OTAligner or Pipeline
         It is fitted in place, as by ``fit``.
     stats : ClassStatistics or Federation
 
@@ -47,52 +50,115 @@ def fit_from_stats(estimator: Model, stats: Any) -> Model:
     ['dog']
     """
     steps, head = split_model(estimator)
+    if head is None and not steps.aligners:
+        raise InputError(f"{estimator!r} has nothing to fit. End it with a head or an OTAligner.")
     first = summaries_of(stats)[0]
-    bind(steps, first.provenance, first.n_features)
-    head.fit_stats(stats)
+    remaining = bind(steps, first.provenance, first.n_features)
+    for step in remaining:
+        if not isinstance(step, OTAligner | FeatureMap):
+            raise InputError(
+                f"The sites did not run {step!r}, and statistics can only go through an OTAligner "
+                "or a FeatureMap sketch. Leave it out, or collect the statistics through it."
+            )
+    if remaining:
+        needs = moments_needed(
+            head,
+            aligned=any(isinstance(s, OTAligner) for s in remaining),
+            mapped=any(map(_changes_rows, remaining)),
+        )
+        stats = map_uploads(stats, lambda _, summary: summary.require(*needs))
+    for step in remaining:
+        if isinstance(step, FeatureMap):
+            stats = _sketch(step, stats)
+        else:
+            stats = step.fit_stats(stats).transform_stats(stats)
+    if head is not None:
+        head.fit_stats(stats)
     return estimator
 
 
-def split_model(model: Any) -> tuple[Steps, BaseHead]:
-    steps = [step for _, step in named_steps(model)]
-    if not steps or not isinstance(steps[-1], BaseHead):
-        raise InputError(
-            f"{(steps or [model])[-1]!r} is not built from statistics. End the model with a "
-            "head, such as GaussianHeadClassifier."
-        )
-    return Steps.of(steps[:-1]), steps[-1]
+def register(steps: Steps, stats: Any) -> None:
+    """Register new clients with the aligner, after any sketch that the server applied before it."""
+    aligner, first = steps.aligners[0], summaries_of(stats)[0]
+    before = Steps(steps.embedder, steps.transformers[: steps.transformers.index(aligner)])
+    for sketch in bind(before, first.provenance, first.n_features):
+        stats = _sketch(sketch, stats)
+    aligner.register(stats)
 
 
-def bind(steps: Steps, provenance: Mapping[str, str], n_features: int) -> None:
-    """Check that the steps are the ones that made the statistics, and pin the embedder."""
-    embedder = steps.embedder
-    recorded, own = recorded_steps(provenance), [describe_step(s) for s in steps.transformers]
-    if recorded or "embedder" in provenance:
-        # Without an embedder, a model may take rows from any point of the sites' chain.
-        expected = recorded if embedder else recorded[max(len(recorded) - len(own), 0) :]
-        if own != expected:
+def moments_needed(head: BaseHead | None, *, aligned: bool, mapped: bool) -> tuple[str, str]:
+    """What uploads must hold if the server aligns or maps them, and what to call the reason."""
+    if head is None or (aligned and not covers(head.moments, "diag")):
+        return "pooled", "Alignment"
+    name = " ".join(repr(head).split())
+    if mapped and head._uses_class_variances:  # they do not survive an affine map
+        return "full", f"{name}, after an alignment or a sketch,"
+    return head.moments, name
+
+
+def _changes_rows(step: Any) -> bool:
+    return not isinstance(step, FeatureMap) or step._record(1, None) is not None
+
+
+def _sketch(step: FeatureMap, stats: Any) -> Any:
+    first = summaries_of(stats)[0]
+    record, matrix = (
+        step._record(first.n_features, first.feature_names),
+        step._matrix(first.n_features),
+    )
+    remember_features(step, first.n_features, first.feature_names)
+    if matrix is None:
+        return stats
+    linear = AffineMap(np.zeros(len(matrix)), matrix, np.zeros(matrix.shape[1]))
+
+    def sketch(_: str, summary: Summary) -> Summary:
+        provenance = with_step(summary.provenance, "feature_map", record)
+        moments = linear.push(summary.moments)
+        return replace(summary, moments=moments, feature_names=None, provenance=provenance)
+
+    return map_uploads(stats, sketch)
+
+
+def bind(steps: Steps, provenance: Mapping[str, str], n_features: int) -> Sequence[Any]:
+    """Match the leading steps to the record and pin the embedder; return the steps left over."""
+    records, remaining = recorded_steps(provenance), list(steps.transformers)
+    # With nothing of the sites' own in it, a model takes rows as the sites made them.
+    takes_final_rows = steps.embedder is None and remaining == steps.aligners
+    if takes_final_rows and not any(record.startswith("OTAligner ") for record in records):
+        return remaining
+    for record in records if remaining or steps.embedder else ():
+        while remaining and not _changes_rows(remaining[0]):
+            remaining.pop(0)
+        if not (remaining and _adopt(remaining.pop(0), record)):
             raise InputError(
-                f"The sites transformed their rows by {listing(recorded) or 'no further step'}, "
-                f"but the model does by {listing(own) or 'none'}. Give it the sites' steps, or "
-                "collect the statistics through its own."
+                f"The sites transformed their rows by {listing(records)}, but the model does by "
+                f"{listing(steps.transformers) or 'no step'}. Give it the very steps that the "
+                "sites used, or collect the statistics through its own."
             )
-    if embedder is not None and "embedder" in provenance:
-        embedder._pin(embedder_fields(provenance))
-    elif embedder is not None:
-        _trust(steps, embedder, provenance, n_features)
-    elif own and not recorded:
-        warn(_UNPROVEN)
+    if steps.embedder is not None and "embedder" in provenance:
+        steps.embedder._pin(without_steps(provenance))
+    elif steps.embedder is not None:
+        _trust(steps.embedder, provenance, None if records else n_features)
+    return remaining
 
 
-_UNPROVEN = (
-    "The statistics do not record how their rows were made, so the model's steps cannot be "
-    "checked against them. collect_stats keeps that record."
-)
+def _adopt(step: Any, record: str) -> bool:
+    """Whether this is the recorded step; a feature map then learns its input from the record."""
+    if isinstance(step, OTAligner):
+        return hasattr(step, "clients_") and step._record() == record
+    if not isinstance(step, FeatureMap):
+        return describe_foreign(step) == record
+    theirs = FeatureMap._from_record(record)
+    if theirs is None:
+        return False
+    features = theirs.n_features_in_, getattr(theirs, "feature_names_in_", None)
+    if step._record(*features) != record:
+        return False
+    remember_features(step, *features)
+    return True
 
 
-def _trust(
-    steps: Steps, embedder: Embedder, provenance: Mapping[str, str], n_features: int
-) -> None:
+def _trust(embedder: Embedder, provenance: Mapping[str, str], n_features: int | None) -> None:
     """Check what little is known of statistics that were made from bare rows."""
     own = embedder._provenance()
     shared = [key for key in own if key in provenance]
@@ -101,34 +167,14 @@ def _trust(
             f"The statistics were made with {describe_field(provenance, key)}, but the model "
             f"has {describe_field(own, key)}. Use the same."
         )
-    width = steps.transform(embedder._encoder().probe_row).shape[1]
-    if width != n_features:
+    if n_features not in (None, embedder._n_features_out):
         raise InputError(
-            f"The statistics have a width of {n_features} features, but the model's steps give "
-            f"{width}. Use the encoder that the sites used."
+            f"The statistics have a width of {n_features} features, but the embedder gives "
+            f"{embedder._n_features_out}. Use the encoder that the sites used."
         )
     if not shared:
-        warn(_UNPROVEN)
-    embedder._pin(own)
-
-
-def recorded_embedder(provenance: Mapping[str, str], **params: Any) -> Embedder:
-    """The embedder that a provenance describes, pinned to it and not yet loaded."""
-    if provenance["embedder"] not in EMBEDDERS:
-        raise InputError(f"This release has no {provenance['embedder']}. Upgrade skghofl.")
-    kind = EMBEDDERS[provenance["embedder"]]
-    embedder = kind(**kind._params_from(provenance) | params)
-    embedder._pinned = embedder_fields(provenance)
-    return embedder
-
-
-def model_for(head: BaseHead, provenance: Mapping[str, str]) -> Any:
-    """Put the sites' embedder, if they had one, before a fitted head."""
-    if foreign := recorded_steps(provenance):
-        raise InputError(
-            f"The sites transformed their rows by {listing(foreign)}, which no file holds. "
-            "Fit in Python, with fit_from_stats and the sites' Pipeline."
+        warn(
+            "The statistics do not record how their rows were made, so the embedder cannot be "
+            "checked against them. collect_stats keeps that record."
         )
-    if "embedder" not in provenance:
-        return head
-    return Pipeline([("embed", recorded_embedder(provenance)), ("clf", head)])
+    embedder._pin(own)

@@ -6,31 +6,49 @@ from typing import Any
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from skghofl._base.errors import InputError
+from skghofl._align.aligner import OTAligner
+from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.types import PathLike, State
 from skghofl._features.embedder import Embedder
+from skghofl._features.feature_map import FeatureMap
+from skghofl._heads.fedcof import FedCOFClassifier
+from skghofl._heads.fishermix import FisherMixClassifier
 from skghofl._heads.gaussian import GaussianHeadClassifier
+from skghofl._heads.protohyper import ProtoHyperClassifier
 from skghofl._io.container import NewerVersionError, check_version, read_file, write_file
-from skghofl._study.fit import bind, recorded_embedder, split_model
-from skghofl._study.steps import EMBEDDERS, named_steps
+from skghofl._study.fit import bind
+from skghofl._study.steps import EMBEDDERS, Steps, named_steps, recorded_embedder, split_model
 
 _VERSION = 1
 # A file can name these classes and no others, so opening it imports and runs nothing of its own.
-_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (GaussianHeadClassifier,)}
+_CLASSES: dict[str, Any] = {
+    cls.__name__: cls
+    for cls in (
+        FeatureMap,
+        OTAligner,
+        GaussianHeadClassifier,
+        FisherMixClassifier,
+        ProtoHyperClassifier,
+        FedCOFClassifier,
+    )
+}
 # What an embedder knows of its inputs. The device, cache and batch size belong to a machine.
 _INPUT_PARAMS = ("image_shape", "pixel_range")
 
 
-def save_model(model: Any, path: PathLike) -> None:
-    """Write a fitted head, or a Pipeline of skghofl's steps, whole or not at all.
+def save_model(model: Any, path: PathLike, *, client: Any = None) -> None:
+    """Write a fitted head or aligner, or a Pipeline of skghofl's steps, whole or not at all.
 
     The file holds what prediction needs and no uploads. It names the encoder and the hash of
     its weights, but does not hold them.
 
     Parameters
     ----------
-    model : head or Pipeline
+    model : head, OTAligner or Pipeline
     path : str or path-like
+    client : str, default=None
+        Keep this client's alignment map alone, so that the file can go to that site without
+        the others' means and covariances. Rows with no ids then count as that client's.
     """
     for _, step in named_steps(model):
         if type(step) not in (*_CLASSES.values(), *EMBEDDERS.values()):
@@ -39,18 +57,25 @@ def save_model(model: Any, path: PathLike) -> None:
                 "Save the model without it, or pickle it if those who open it trust you."
             )
     steps, head = split_model(model)
-    check_is_fitted(head)
+    last = head or next(reversed(steps.aligners), None)
+    if last is None:
+        raise InputError(f"{model!r} has no head or aligner, so nothing in it is fitted.")
+    check_is_fitted(last)
     embedder = steps.embedder
-    if embedder is not None and "embedder" in head._provenance and not hasattr(embedder, "_pinned"):
-        bind(steps, head._provenance, head.n_features_in_)  # a Pipeline put together by hand
+    if embedder is not None and "embedder" in last._provenance and not hasattr(embedder, "_pinned"):
+        # A Pipeline that was put together by hand has not been checked yet.
+        before = [step for step in steps.transformers if step is not last]
+        if extra := bind(Steps(embedder, before), last._provenance, last.n_features_in_):
+            raise InputError(f"{last!r} was fitted without {listing(extra)}. Use fit_from_stats.")
     stored = [
-        {
-            "name": name,
-            "class": type(step).__name__,
-            "state": _embedder_state(step) if isinstance(step, Embedder) else step._to_state(),
-        }
+        {"name": name, "class": type(step).__name__, "state": _state_of(step, client)}
         for name, step in named_steps(model)
     ]
+    if client is None and any(len(aligner.clients_) > 1 for aligner in steps.aligners):
+        warn(
+            f"{path} reveals every client's overall mean and covariance. To send it to a site, "
+            "save that site's part alone, with client= (--client)."
+        )
     state = {"version": _VERSION, "pipeline": isinstance(model, Pipeline), "steps": stored}
     write_file(path, "model", state)
 
@@ -80,7 +105,7 @@ def load_model(
 
     Returns
     -------
-    head or Pipeline
+    head, OTAligner or Pipeline
     """
     own = {"weights": weights, "model": encoder, "preprocess": preprocess}
     own = {name: value for name, value in own.items() if value is not None}
@@ -97,17 +122,31 @@ def load_model(
     return model
 
 
+def aligner_steps(model: Any, path: PathLike) -> Steps:
+    """The steps of an opened file, which must have an aligner."""
+    steps, _ = split_model(model)
+    if not steps.aligners:
+        raise InputError(f"{path} has no aligner. Give a file from `align` or `fit --align`.")
+    return steps
+
+
+def _state_of(step: Any, client: Any) -> State:
+    if isinstance(step, Embedder):
+        return _embedder_state(step)
+    return step._to_state(client) if isinstance(step, OTAligner) else step._to_state()
+
+
 def _embedder_state(embedder: Embedder) -> State:
     pinned = getattr(embedder, "_pinned", None)
     if pinned is None:
         pinned = embedder._provenance()
     else:
         embedder._compare(pinned, embedder._declared())
-    params = embedder.get_params()
+    params, local = embedder.get_params(), embedder._local_weights()
     return {
         "version": _VERSION,
         "provenance": pinned,
-        "weights_file": None if embedder.weights is None else os.fspath(embedder.weights),
+        "weights_file": None if local is None else os.fspath(local),
         "params": {
             name: list(params[name]) for name in _INPUT_PARAMS if params.get(name) is not None
         },

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from skghofl._base.clients import as_client_ids
 from skghofl._base.errors import InputError
 from skghofl._base.labels import as_labels
 from skghofl._base.params import check_count, check_number
-from skghofl._base.types import IntArray
+from skghofl._base.types import AnyArray, IntArray
 
 
 def dirichlet_clients(y: Any, n_clients: int, *, alpha: float, random_state: Any = 0) -> IntArray:
@@ -36,6 +37,37 @@ def dirichlet_clients(y: Any, n_clients: int, *, alpha: float, random_state: Any
         ends = np.rint(np.cumsum(shares[:-1]) * len(rows))
         clients[rows] = np.searchsorted(ends, np.arange(len(rows)), side="right")
     return clients
+
+
+def domain_label_skew(y: Any, domains: Any, *, alpha: float, random_state: Any = 0) -> AnyArray:
+    """Thin out rows so that domains also differ in class mix, by SLOT-Align's protocol.
+
+    For each class, Dirichlet shares are drawn over the domains, and each domain keeps that
+    share of its own rows of the class. A domain may come out empty.
+
+    Parameters
+    ----------
+    y, domains : array-like of shape (n_samples,)
+    alpha : float
+        The concentration. Near 0, each class survives in few domains.
+    random_state : int, Generator or None, default=0
+
+    Returns
+    -------
+    ndarray of shape (n_samples,)
+        True for the rows that are kept.
+    """
+    _check_concentration(alpha)
+    labels, owners, rng = as_labels(y), as_client_ids(domains), np.random.default_rng(random_state)
+    if len(labels) != len(owners):
+        raise InputError(f"y has {len(labels)} labels but there are {len(owners)} domains.")
+    names, codes = np.unique(owners, return_inverse=True)
+    kept = np.zeros(len(labels), dtype=bool)
+    for label in np.unique(labels):
+        for code, share in enumerate(rng.dirichlet(np.full(len(names), alpha))):
+            rows = rng.permutation(np.flatnonzero((labels == label) & (codes == code)))
+            kept[rows[: round(share * len(rows))]] = True
+    return kept
 
 
 def _check_concentration(alpha: float) -> None:

@@ -1,6 +1,5 @@
 """The steps that turn a site's inputs into rows, and the record that they leave."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,18 +7,24 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from sklearn.base import is_classifier
-from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
-from sklearn.utils.validation import check_is_fitted
 
-from skghofl._base.errors import InputError
+from skghofl._align.aligner import OTAligner
+from skghofl._base.clients import with_clients
+from skghofl._base.errors import InputError, listing
+from skghofl._base.provenance import recorded_steps, with_step, without_steps
+from skghofl._base.rows import Rows, read_rows
 from skghofl._features.embedder import Embedder
+from skghofl._features.feature_map import FeatureMap
+from skghofl._features.text_embedder import TextEmbedder
 from skghofl._features.timm_embedder import TimmEmbedder
+from skghofl._heads.base import BaseHead
 from skghofl._stats.accumulator import StatsAccumulator
+from skghofl._study.foreign import describe_foreign
 
-EMBEDDERS: dict[str, type[Embedder]] = {"TimmEmbedder": TimmEmbedder}
+EMBEDDERS: dict[str, type[Embedder]] = {"TimmEmbedder": TimmEmbedder, "TextEmbedder": TextEmbedder}
 
-_STEP_FIELD = "transform"
+_STEP_NAMES = ((Embedder, "embed"), (FeatureMap, "map"), (OTAligner, "aligner"), (BaseHead, "clf"))
 
 
 def named_steps(estimator: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -29,6 +34,21 @@ def named_steps(estimator: Any, name: str = "") -> Iterator[tuple[str, Any]]:
             yield from named_steps(step, f"{name}-{inner_name}" if name else inner_name)
     elif estimator not in (None, "passthrough") and not isinstance(estimator, StatsAccumulator):
         yield name, estimator
+
+
+def split_model(model: Any) -> tuple["Steps", BaseHead | None]:
+    steps = [step for _, step in named_steps(model)]
+    head = steps.pop() if steps and isinstance(steps[-1], BaseHead) else None
+    return Steps.of(steps), head
+
+
+def assemble(*steps: Any) -> Any:
+    """Chain our steps under their usual names; a single step stays as it is."""
+    named: dict[str, Any] = {}
+    for step in filter(None, steps):
+        name = next(name for kind, name in _STEP_NAMES if isinstance(step, kind))
+        named[f"{name}{len(named)}" if name in named else name] = step
+    return Pipeline(list(named.items())) if len(named) > 1 else next(iter(named.values()))
 
 
 @dataclass(frozen=True)
@@ -45,76 +65,87 @@ class Steps:
         for step in transformers:
             if isinstance(step, Embedder):
                 raise InputError(f"{type(step).__name__} must be the Pipeline's first step.")
-            if is_classifier(step) or not hasattr(step, "transform"):
+            if is_classifier(step) and not isinstance(step, BaseHead):
+                raise InputError(
+                    f"{step!r} is not built from statistics. Use a head, such as "
+                    "GaussianHeadClassifier, or leave it out."
+                )
+            if not hasattr(step, "transform"):
                 raise InputError(
                     f"{step!r} is not a transformer. Give an embedder, a Pipeline that ends "
                     "before the classifier, or None for rows that are features already."
                 )
         return cls(embedder, transformers)
 
-    def transform(self, rows: Any) -> Any:
+    @classmethod
+    def recorded(cls, provenance: Mapping[str, str]) -> "Steps":
+        """Rebuild the sites' steps from their record, without loading anything."""
+        records = recorded_steps(provenance)
+        maps = [FeatureMap._from_record(record) for record in records]
+        for record, step in zip(records, maps, strict=True):
+            if step is None:
+                cure = (
+                    "Give the aligner that they used, with --aligner."
+                    if record.startswith("OTAligner ")
+                    else "Fit in Python, with fit_from_stats and the sites' Pipeline."
+                )
+                raise InputError(f"The sites transformed their rows by {listing([record])}. {cure}")
+        return cls(recorded_embedder(provenance) if "embedder" in provenance else None, maps)
+
+    @property
+    def kind(self) -> str:
+        return "features" if self.embedder is None else self.embedder._kind
+
+    @property
+    def aligners(self) -> list[OTAligner]:
+        return [step for step in self.transformers if isinstance(step, OTAligner)]
+
+    def transform(self, rows: Any, clients: Any = None) -> Any:
         """Apply the transformers to rows that are embedded already."""
         for step in self.transformers:
+            if isinstance(step, OTAligner) and clients is not None:
+                rows = with_clients(rows, clients)  # a foreign step before it drops the ids
             rows = step.transform(rows)
-        return rows.toarray() if sparse.issparse(rows) else rows
+            rows = (
+                rows.toarray() if sparse.issparse(rows) and step is self.transformers[-1] else rows
+            )
+        return rows
 
-    def provenance(self) -> dict[str, str]:
+    def trace(
+        self, probe: Any, client: str | None, declared: Mapping[str, str]
+    ) -> tuple[dict[str, str], int]:
+        """Send one embedded row through; return the provenance and width that rows will have."""
         own = {} if self.embedder is None else self.embedder._provenance()
-        fields = (f"{_STEP_FIELD}_{n}" for n in range(1, len(self.transformers) + 1))
-        return own | dict(zip(fields, map(describe_step, self.transformers), strict=True))
+        if key := next((key for key in own if declared.get(key, own[key]) != own[key]), None):
+            raise InputError(f"provenance declares {key} {declared[key]}, but it is {own[key]}.")
+        provenance = own | dict(declared)
+        record: str | None
+        for step in self.transformers:
+            if isinstance(step, OTAligner):
+                field, record = "alignment", step._record()
+                step._check_origin(provenance, "This site")
+            elif isinstance(step, FeatureMap):
+                rows = _checked(probe)
+                field, record = (
+                    "feature_map",
+                    step._record(rows.values.shape[1], rows.feature_names),
+                )
+            else:
+                field, record = "transform", describe_foreign(step)
+            provenance = with_step(provenance, field, record)
+            probe = Steps(None, [step]).transform(probe, client)
+        return provenance, np.shape(probe)[1]
 
 
-def recorded_steps(provenance: Mapping[str, str]) -> list[str]:
-    """The descriptions of the transformers that rows went through, in order."""
-    return [text for key, text in provenance.items() if key.startswith(f"{_STEP_FIELD}_")]
+def _checked(rows: Any) -> Rows:
+    return read_rows(StatsAccumulator(), rows, reset=True)
 
 
-def embedder_fields(provenance: Mapping[str, str]) -> dict[str, str]:
-    return {key: text for key, text in provenance.items() if not key.startswith(f"{_STEP_FIELD}_")}
-
-
-def describe_step(step: Any) -> str:
-    """Name a transformer, with a hash of its parameters and of all that it has learned."""
-    try:
-        check_is_fitted(step)
-    except NotFittedError:
-        raise InputError(
-            f"{type(step).__name__} is not fitted, and fitting it at each site would give each "
-            "other features. Fit it once on public data and share it, or leave it out."
-        ) from None
-    except TypeError:
-        pass  # not a scikit-learn estimator, so there is no telling
-    digest = hashlib.sha256()
-    for piece in _content(step):
-        digest.update(piece)
-    return f"{type(step).__name__} sha256:{digest.hexdigest()[:32]}"
-
-
-def _content(value: Any) -> Iterator[bytes]:
-    """Bytes that depend on a value alone; a pickle also depends on library versions."""
-    if sparse.issparse(value):
-        value = [value.shape, *sparse.find(value)]
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        yield f"{value.dtype}{value.shape}".encode() + value.tobytes()
-    elif isinstance(value, Mapping):
-        yield from _content(sorted(value.items(), key=lambda item: str(item[0])))
-    elif isinstance(value, set | frozenset):
-        yield from _content(sorted(map(str, value)))
-    elif isinstance(value, list | tuple | np.ndarray):
-        for item in value:
-            yield from _content(item)
-            yield b","
-    elif hasattr(value, "__code__"):  # two lambdas have one name
-        constants = [c for c in value.__code__.co_consts if not hasattr(c, "co_code")]
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        data = [cell for cell in cells if not callable(cell)]
-        yield from _content([value.__code__.co_code, value.__code__.co_names, constants, data])
-    elif hasattr(value, "__qualname__"):
-        yield value.__qualname__.encode()
-    elif hasattr(value, "get_params"):
-        # A stateless step gains the input's width and names by a fit that changes nothing.
-        skipped = ("n_features_in_", "feature_names_in_")
-        state = {k: v for k, v in vars(value).items() if k[0] != "_" and k not in skipped}
-        yield from _content([type(value), state])
-    else:
-        yield repr(value).split(" at 0x")[0].encode()
+def recorded_embedder(provenance: Mapping[str, str], **params: Any) -> Embedder:
+    """The embedder that a provenance describes, pinned to it and not yet loaded."""
+    if provenance["embedder"] not in EMBEDDERS:
+        raise InputError(f"This release has no {provenance['embedder']}. Upgrade skghofl.")
+    kind = EMBEDDERS[provenance["embedder"]]
+    embedder = kind(**kind._params_from(provenance) | params)
+    embedder._pinned = without_steps(provenance)
+    return embedder

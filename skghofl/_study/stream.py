@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +61,14 @@ class Survey:
         return cls(n_rows, labels, clients)
 
 
+def check_kind(expected: str, source: Source, name: object) -> None:
+    if source.kind != expected:
+        holds, takes = (
+            "rows of features" if k == "features" else f"{k}s" for k in (source.kind, expected)
+        )
+        raise InputError(f"{name} holds {holds}, but the model or embedder takes {takes}.")
+
+
 def unit_of(source: Source) -> str:
     return "row" if source.kind == "features" else source.kind
 
@@ -75,7 +84,9 @@ def embedded(
     """Yield each batch, the positions of its usable rows, and those rows as features."""
     size = max(2**21 // (source.n_features or 512), 1) if embedder is None else embedder.batch_size
     start = 0
-    with progress_bar(n_rows, unit_of(source), getattr(embedder, "progress", "auto")) as advance:
+    running = nullcontext() if embedder is None else embedder._running()
+    show = getattr(embedder, "progress", "auto")
+    with running, progress_bar(n_rows, unit_of(source), show) as advance:
         for batch in source.batches(size):
             for reason in batch.dropped.values():
                 left_out.add(reason)

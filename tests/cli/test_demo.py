@@ -1,16 +1,11 @@
 import re
 from pathlib import Path
 
-import pytest
+from tests.helpers import downloaded
 
 
 def test_the_federation_beats_every_site_with_a_pretrained_encoder(cli, monkeypatch):
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    except OSError:
-        pytest.skip("the pretrained encoder cannot be downloaded")
+    downloaded("timm/resnet18.a1_in1k")
     monkeypatch.setattr("skghofl._study.demo.N_TRAIN", 200)
     monkeypatch.setattr("skghofl._study.demo.N_TEST", 60)
     *alone, together = map(float, re.findall(r"([\d.]+)%", cli("demo", "--keep", "study")))

@@ -2,26 +2,13 @@
 
 import numpy as np
 import pytest
-import torch
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
 from skghofl import GaussianHeadClassifier, collect_stats, fit_from_stats, load_model, save_model
+from tests.helpers import DEVICES
 
-
-def needs(device, present):
-    skip = pytest.mark.skipif(not present, reason=f"there is no {device} device")
-    return pytest.param(device, marks=[pytest.mark.gpu, skip])
-
-
-pytestmark = pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        needs("cuda", torch.cuda.is_available()),
-        needs("mps", torch.backends.mps.is_available()),
-    ],
-)
+pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 
 # CUDA's float32 convolutions round to TensorFloat-32, which has the digits of float16.

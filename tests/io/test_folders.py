@@ -30,14 +30,14 @@ def test_all_suffixes_subfolders_and_links_are_read_in_order(tmp_path):
     (tmp_path / "site/dog").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "site/cat/loop").symlink_to(tmp_path / "site")
     expected = [(f"cat/{name}", "cat") for name in names] + [("dog/g.png", "dog")]
-    assert listed(tmp_path / "site", labelled=False) == expected
+    assert listed(tmp_path / "site", labels="optional") == expected
 
 
 def test_a_loose_image_needs_a_label_unless_predicting(tmp_path):
     touch(tmp_path, "cat/a.png", "loose.png")
     with pytest.raises(ValueError, match=r"loose\.png lies in no class folder"):
         listed(tmp_path)
-    assert ("loose.png", "") in listed(tmp_path, labelled=False)
+    assert ("loose.png", "") in listed(tmp_path, labels="optional")
 
 
 def test_a_class_behind_a_broken_link_is_not_lost_silently(tmp_path):

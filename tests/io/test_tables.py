@@ -127,7 +127,9 @@ def test_flags_name_other_columns(read):
 
 
 def test_a_model_finds_its_columns_in_an_unlabelled_table(read):
-    batch = read("Title\nnote;B;a\nhi;2,5;1\n", labelled=False, kind="features", feature_names="ab")
+    batch = read(
+        "Title\nnote;B;a\nhi;2,5;1\n", labels="optional", kind="features", feature_names="ab"
+    )
     assert_array_equal(batch.inputs, np.array([[1, 2.5]]))
 
 

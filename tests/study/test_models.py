@@ -112,7 +112,7 @@ def test_a_model_of_flat_pixel_rows_keeps_their_shape(embedder, path):
     [
         ([TimmEmbedder("resnet50.a1_in1k")], "encoder test_resnet.* but this .* encoder resnet50"),
         ([TimmEmbedder(TINY, resize="pad")], "resize checkpoint"),
-        ([TimmEmbedder(TINY), Normalizer()], "the model does by 'Normalizer"),
+        ([TimmEmbedder(TINY), Normalizer()], "did not run Normalizer"),
     ],
 )
 def test_steps_that_the_sites_did_not_run_are_refused(embedder, site, path, steps, message):

@@ -1,0 +1,1 @@
+"""Aligning clients whose features differ in distribution."""

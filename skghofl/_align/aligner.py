@@ -1,0 +1,295 @@
+"""The transformer that moves each client's rows, or statistics, toward a common reference."""
+
+import hashlib
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils.multiclass import type_of_target
+from sklearn.utils.validation import check_is_fitted
+
+from skghofl._align import marginal
+from skghofl._base.clients import client_groups, client_name, keep_clients
+from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.linalg import pack_triangle
+from skghofl._base.params import check_choice, check_number
+from skghofl._base.provenance import describe_field, first_difference, with_step
+from skghofl._base.rows import read_rows, remember_features
+from skghofl._base.types import State
+from skghofl._io.container import check_version, stored_array
+from skghofl._stats.accumulate import UNLABELLED, Sample
+from skghofl._stats.affine import AffineMap
+from skghofl._stats.federation import Federation, as_federation, map_uploads, split_sample
+from skghofl._stats.ledger import in_columns
+from skghofl._stats.state import stored_names
+from skghofl._stats.summary import Summary, add
+
+_VERSION = 1
+
+
+class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    """Move every client's features toward a common Gaussian, by optimal transport.
+
+    Each client gets an affine map. It applies to rows, whose client ids travel in ``X`` (see
+    `with_clients`), and exactly as well to statistics, so alignment needs no second upload.
+
+    Parameters
+    ----------
+    tau : float in [0, 1], default=0.4
+        The strength: 0 leaves rows alone, and 1 moves them all the way.
+    method : {"marginal"}, default="marginal"
+        SLOT-Align: the reference is the Bures-Wasserstein barycenter of the clients' overall
+        Gaussians. It needs no labels, but takes a difference in class mix for domain shift.
+    shrinkage : float in [0, 1], "oas" or "auto", default="auto"
+        Of each client's covariance toward the sphere. ``"auto"`` is OAS, and also leans on the
+        clients' mean covariance where a client has few rows for its features.
+    handle_unknown : {"error", "identity"}, default="error"
+        What happens to rows of a client that was neither fitted nor registered.
+
+    Attributes
+    ----------
+    clients_ : tuple of str
+        The clients that have a map. One of three rows or fewer has the identity.
+    tau_ : float
+    mean_ : ndarray of shape (n_features,)
+    covariance_ : ndarray of shape (n_features, n_features)
+        The reference, unless no client was large enough to define one.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Set only where the columns have names.
+
+    Examples
+    --------
+    >>> from skghofl import with_clients
+    >>> X = with_clients([[0.0], [1], [2], [3], [10], [11], [12], [13]], ["a"] * 4 + ["b"] * 4)
+    >>> OTAligner(tau=1).fit_transform(X).to_numpy().ravel().round(3).tolist()
+    [5.0, 6.0, 7.0, 8.0, 5.0, 6.0, 7.0, 8.0]
+    """
+
+    _reference: marginal.Reference | None
+    _maps: dict[str, AffineMap | None]  # None is the identity
+    _own_client: str | None  # whose rows those without ids are
+
+    def __init__(
+        self,
+        tau: float = 0.4,
+        *,
+        method: str = "marginal",
+        shrinkage: float | str = "auto",
+        handle_unknown: str = "error",
+    ) -> None:
+        self.tau = tau
+        self.method = method
+        self.shrinkage = shrinkage
+        self.handle_unknown = handle_unknown
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Gather each client's statistics and fit the maps. Labels only serve a warning."""
+        sample = Sample.of(read_rows(self, X, reset=True), _classes_or_none(y), sample_weight)
+        return self.fit_stats(Federation._of(split_sample(sample, "pooled", {})))
+
+    def fit_stats(self, stats: Any) -> Self:
+        """Fit the maps from a `Federation`, whose statistics may be label-free."""
+        check_number("tau", self.tau, 0, 1)
+        check_choice("method", self.method, ("marginal",))
+        check_choice("handle_unknown", self.handle_unknown, ("error", "identity"))
+        if isinstance(self.shrinkage, str):
+            check_choice("shrinkage", self.shrinkage, ("auto", "oas"))
+        else:
+            check_number("shrinkage", self.shrinkage, 0, 1)
+        clients = _by_client(stats)
+        usable = {name: s for name, s in clients.items() if marginal.is_mappable(s.moments)}
+        if len(clients) == 1:
+            warn(
+                "There is one client, so there is nothing to align. Attach ids to the rows with "
+                "with_clients, or give a Federation of several."
+            )
+        elif len(usable) > 1 and self.tau > 0:
+            marginal.warn_of_label_skew(usable)
+
+        first = next(iter(clients.values()))
+        moments = [summary.moments for summary in usable.values()]
+        self._reference = marginal.Reference.of(moments, self.shrinkage) if usable else None
+        self._provenance = dict(first.provenance)
+        self.tau_ = float(self.tau)
+        remember_features(self, first.n_features, first.feature_names)
+        self._maps = dict.fromkeys(clients) if len(clients) == 1 else self._maps_of(clients)
+        unnamed = len(clients) == 1 and first.contributions[0].client is None
+        self._own_client = next(iter(clients)) if unnamed else None
+        self._fitted_without_ids = unnamed
+        return self
+
+    def register(self, stats: Any) -> Self:
+        """Give new clients a map toward the reference, which stays as it is.
+
+        Parameters
+        ----------
+        stats : ClassStatistics or Federation
+            Of named clients, with or without labels, made as the fitted ones were.
+        """
+        check_is_fitted(self)
+        clients = {name: self._conform(summary) for name, summary in _by_client(stats).items()}
+        if known := [name for name in clients if name in self._maps]:
+            raise InputError(f"{listing(known)} has a map already. Fit again to replace it.")
+        self._maps = self._maps | self._maps_of(clients)
+        self._fitted_without_ids = False
+        return self
+
+    def _maps_of(self, clients: dict[str, Summary]) -> dict[str, AffineMap | None]:
+        maps: dict[str, AffineMap | None] = dict.fromkeys(clients)
+        if tiny := [name for name, s in clients.items() if not marginal.is_mappable(s.moments)]:
+            warn(
+                f"{listing(tiny)} has fewer than {marginal.MIN_ROWS} rows, or only identical "
+                "ones, which is too little to align, so its rows stay as they are."
+            )
+        if self._reference is not None and self.tau_ > 0:
+            for name in clients.keys() - tiny:
+                maps[name] = self._reference.map_of(
+                    clients[name].moments, self.shrinkage, self.tau_
+                )
+        return maps
+
+    def transform(self, X: Any) -> Any:
+        """Send each row through its client's map."""
+        check_is_fitted(self)
+        rows = read_rows(self, X, reset=False)
+        aligned = rows.values.astype(np.float64)
+        for client, index in client_groups(rows.clients).items():
+            if (own := self._map(client)) is not None:
+                aligned[index] = own(aligned[index])
+        return keep_clients(aligned, X, rows.feature_names)
+
+    def transform_stats(self, stats: Any) -> Any:
+        """Return the statistics that the aligned rows would have, as the same type."""
+        check_is_fitted(self)
+        record = self._record()
+
+        def align(client: str, summary: Summary) -> Summary:
+            summary, own = self._conform(summary), self._map(client)
+            if own is not None:
+                summary = replace(summary, moments=own.push(summary.moments))
+            return replace(summary, provenance=with_step(summary.provenance, "alignment", record))
+
+        as_federation(stats)  # a sum of several clients has no one map
+        return map_uploads(stats, align)
+
+    def _map(self, client: str | None) -> AffineMap | None:
+        if self._fitted_without_ids:
+            return None
+        client = client or self._own_client
+        if client is None:
+            raise InputError(
+                "The aligner has a map for each client, but these rows have no client ids. Attach "
+                f"them with with_clients, or give --client. The clients are {listing(self._maps)}."
+            )
+        if client not in self._maps and self.handle_unknown != "identity":
+            raise InputError(
+                f"The aligner has no map for {client!r}, only for {listing(self._maps)}. Register "
+                "it (skghofl align --into), or fit with handle_unknown='identity'."
+            )
+        return self._maps.get(client)
+
+    def _conform(self, summary: Summary) -> Summary:
+        """Hold later statistics to those of the fit."""
+        self._check_origin(summary.provenance, summary.name)
+        names = getattr(self, "feature_names_in_", None)
+        names = None if names is None else tuple(names)
+        return in_columns(summary, self.n_features_in_, names, "the aligner")
+
+    def _check_origin(self, provenance: Any, name: str) -> None:
+        # Rows in a Pipeline carry no provenance, and then there is nothing to compare.
+        if (
+            self._provenance
+            and provenance
+            and (key := first_difference(self._provenance, provenance))
+        ):
+            raise InputError(
+                f"{name} has {describe_field(provenance, key)}, but the aligner was fitted with "
+                f"{describe_field(self._provenance, key)}. Use the same."
+            )
+
+    @property
+    def clients_(self) -> tuple[str, ...]:
+        check_is_fitted(self)
+        return tuple(self._maps)
+
+    @property
+    def mean_(self) -> Any:
+        return self._fitted_reference().mean.copy()
+
+    @property
+    def covariance_(self) -> Any:
+        return self._fitted_reference().covariance.copy()
+
+    def _fitted_reference(self) -> marginal.Reference:
+        check_is_fitted(self)
+        if self._reference is None:
+            raise AttributeError("No client was large enough to define a reference.")
+        return self._reference
+
+    def _record(self) -> str:
+        """What provenance says of this alignment; the same in every client's copy."""
+        check_is_fitted(self)
+        arrays = () if self._reference is None else self._reference.to_state().values()
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+        return f"OTAligner {self.method}, tau {self.tau_:g}, sha256:{digest[:32]}"
+
+    def _to_state(self, client: Any = None) -> State:
+        check_is_fitted(self)
+        maps, own_client = self._maps, self._own_client
+        if client is not None:
+            own_client = client_name(client)
+            maps = {own_client: self._map(own_client)}
+        names = getattr(self, "feature_names_in_", None)
+        return {
+            "version": _VERSION,
+            "params": self.get_params(),
+            "tau": self.tau_,
+            "n_features": self.n_features_in_,
+            "feature_names": None if names is None else names.tolist(),
+            "provenance": self._provenance,
+            "reference": self._reference and self._reference.to_state(),
+            "own_client": own_client,
+            "fitted_without_ids": self._fitted_without_ids,
+            "maps": [
+                {"client": name, "map": own and {**vars(own), "matrix": pack_triangle(own.matrix)}}
+                for name, own in maps.items()
+            ],
+        }
+
+    @classmethod
+    def _from_state(cls, state: State) -> Self:
+        check_version(state["version"], _VERSION)
+        aligner, size = cls(**state["params"]), state["n_features"]
+        remember_features(aligner, size, stored_names(state, size))
+        aligner.tau_ = float(state["tau"])
+        aligner._provenance = dict(state["provenance"])
+        aligner._reference = state["reference"] and marginal.Reference.from_state(
+            state["reference"], size
+        )
+        aligner._own_client = state["own_client"]
+        aligner._fitted_without_ids = state["fitted_without_ids"]
+        aligner._maps = {
+            entry["client"]: entry["map"] and _stored_map(entry["map"], size)
+            for entry in state["maps"]
+        }
+        return aligner
+
+
+def _stored_map(state: State, size: int) -> AffineMap:
+    source, destination = (stored_array(state, name, size) for name in ("source", "destination"))
+    return AffineMap(source, marginal.stored_matrix(state, "matrix", size), destination)
+
+
+def _by_client(stats: Any) -> dict[str, Summary]:
+    return {
+        name: add([part.require("pooled", "Alignment") for part in parts])
+        for name, parts in as_federation(stats)._parts.items()
+    }
+
+
+def _classes_or_none(y: Any) -> Any:
+    """A Pipeline hands on whatever its last step learns from, which need not be classes."""
+    is_classes = y is not None and type_of_target(np.asarray(y)) in ("binary", "multiclass")
+    return y if is_classes else UNLABELLED

@@ -1,0 +1,106 @@
+"""SLOT-Align (Berardini et al., 2026): each client is one Gaussian, whatever its labels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from skghofl._align.bures import barycenter, transport
+from skghofl._base.errors import listing, warn
+from skghofl._base.labels import unite
+from skghofl._base.linalg import oas_intensity, pack_triangle, unpack_triangle
+from skghofl._base.types import FloatArray, State
+from skghofl._io.container import stored_array
+from skghofl._stats.affine import AffineMap
+from skghofl._stats.covariances import total_covariance
+from skghofl._stats.moments import Moments
+from skghofl._stats.summary import Summary
+
+MIN_ROWS = 4
+_RIDGE = 1e-6  # of the mean variance; square roots of products halve the digits of less
+_MIX_LIMIT = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """The Gaussian that every client is moved toward."""
+
+    mean: FloatArray
+    covariance: FloatArray
+    typical: FloatArray  # the clients' mean covariance, on which a small client falls back
+
+    @classmethod
+    def of(cls, clients: list[Moments], shrinkage: float | str) -> Self:
+        sizes = np.array([moments.counts.sum() for moments in clients])
+        weights = sizes / sizes.sum()
+        typical: Any = sum(w * total_covariance(m) for w, m in zip(weights, clients, strict=True))
+        typical = _toward_sphere(typical, oas_intensity(typical, sizes.sum() - len(sizes)))
+        means = np.array([moments.overall_mean for moments in clients])
+        covariances = [shrunk_covariance(moments, shrinkage, typical) for moments in clients]
+        mean = means[0] + weights @ (means - means[0])
+        return cls(mean, barycenter(covariances, weights), typical)
+
+    def map_of(self, moments: Moments, shrinkage: float | str, tau: float) -> AffineMap:
+        """x ↦ (1 - τ)x + τ(A(x - m) + m_b), which cuts the W₂ distance to here by (1 - τ)."""
+        matrix = tau * transport(
+            shrunk_covariance(moments, shrinkage, self.typical), self.covariance
+        )
+        matrix[np.diag_indices_from(matrix)] += 1 - tau
+        mean = moments.overall_mean
+        return AffineMap(mean, matrix, mean + tau * (self.mean - mean))
+
+    def to_state(self) -> State:
+        packed = {name: pack_triangle(getattr(self, name)) for name in ("covariance", "typical")}
+        return {"mean": self.mean, **packed}
+
+    @classmethod
+    def from_state(cls, state: State, n_features: int) -> Self:
+        matrices = (stored_matrix(state, name, n_features) for name in ("covariance", "typical"))
+        return cls(stored_array(state, "mean", n_features), *matrices)
+
+
+def stored_matrix(state: State, name: str, size: int) -> FloatArray:
+    return unpack_triangle(stored_array(state, name, size * (size + 1) // 2), symmetric=True)
+
+
+def is_mappable(moments: Moments) -> bool:
+    has_spread = moments.scatter("pooled").any() or moments.between.any()
+    return bool(moments.counts.sum() >= MIN_ROWS and has_spread)
+
+
+def shrunk_covariance(moments: Moments, shrinkage: float | str, typical: FloatArray) -> FloatArray:
+    covariance, n_rows = total_covariance(moments), moments.counts.sum()
+    if not isinstance(shrinkage, str):
+        return _toward_sphere(covariance, shrinkage)
+    shrunk = _toward_sphere(covariance, oas_intensity(covariance, n_rows - 1))
+    if shrinkage == "oas":
+        return shrunk
+    # With fewer rows than features, a covariance's shape is mostly noise, but its size is not.
+    trust = n_rows**2 / (n_rows**2 + len(covariance) ** 2)
+    return trust * shrunk + (1 - trust) * typical * (np.trace(shrunk) / np.trace(typical))
+
+
+def _toward_sphere(covariance: FloatArray, intensity: float) -> FloatArray:
+    shrunk = (1 - intensity) * covariance
+    shrunk[np.diag_indices_from(shrunk)] += max(intensity, _RIDGE) * np.diag(covariance).mean()
+    return shrunk
+
+
+def warn_of_label_skew(clients: Mapping[str, Summary]) -> None:
+    """Warn where class mixes differ by more than chance, since the map takes that for shift."""
+    classes, codes = unite([summary.classes for summary in clients.values()])
+    owners = np.repeat(np.arange(len(clients)), [len(s.classes) for s in clients.values()])
+    counts = np.zeros((len(clients), len(classes)))
+    counts[owners, codes] = np.concatenate([s.moments.counts for s in clients.values()])
+    sizes = counts.sum(1)
+    overall = counts.sum(0) / sizes.sum()
+    distances = 0.5 * np.abs(counts / sizes[:, None] - overall).sum(1)
+    by_chance = np.sqrt(overall * (1 - overall) / (2 * np.pi * sizes[:, None])).sum(1)
+    excess = distances - by_chance
+    if excess @ sizes / sizes.sum() > _MIX_LIMIT:
+        worst = [list(clients)[k] for k in np.argsort(-excess)[:3]]
+        warn(
+            f"The clients' class mixes differ much, most at {listing(worst)}. method='marginal' "
+            "takes that for domain shift, which can cost accuracy. Compare with tau=0."
+        )

@@ -1,0 +1,142 @@
+"""Texts to rows, through a frozen transformers model."""
+
+import hashlib
+import importlib.util
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from sklearn.utils import Tags
+
+from skghofl._base.errors import InputError, counted, warn
+from skghofl._base.names import as_name
+from skghofl._base.params import check_choice, check_count
+from skghofl._base.types import FloatArray, PathLike
+from skghofl._features.embedder import Embedder
+
+DEFAULT_TEXT_MODEL = "distilbert/distilbert-base-uncased"
+
+
+class TextEmbedder(Embedder):
+    """Embed texts with a frozen Hugging Face model. It needs the ``text`` extra.
+
+    ``X`` is a list of strings, or a table with a ``text`` column. An empty text is an error
+    that names its row; texts that are too long are cut, and counted in one warning.
+
+    Parameters
+    ----------
+    model : str, default="distilbert/distilbert-base-uncased"
+        A name on the Hugging Face hub, or a folder. No code that it ships is run.
+    weights : path, default=None
+        A local folder with that model and its tokenizer, in place of the download.
+    pooling : {"auto", "cls", "mean"}, default="auto"
+        The first token's vector, or the mean over the text's own tokens. ``"auto"`` follows a
+        sentence encoder's configuration, and otherwise takes [CLS] if the model has one.
+    max_length : int, default=None
+        The most tokens to read; by default, as many as the model takes.
+    device, precision, batch_size, cache, progress
+        As for `TimmEmbedder`.
+
+    Examples
+    --------
+    >>> TextEmbedder().transform(["Where is my card?"]).shape  # doctest: +SKIP
+    (1, 768)
+    """
+
+    _kind = "text"
+    _column = "text"
+    _identity = ("model", "weights", "pooling", "max_length", "device")
+
+    def __init__(
+        self,
+        model: str = DEFAULT_TEXT_MODEL,
+        *,
+        weights: PathLike | None = None,
+        pooling: str = "auto",
+        max_length: int | None = None,
+        device: str = "auto",
+        precision: str = "float32",
+        batch_size: int = 32,
+        cache: PathLike | None = None,
+        progress: bool | str = "auto",
+    ) -> None:
+        self.model = model
+        self.weights = weights
+        self.pooling = pooling
+        self.max_length = max_length
+        self.device = device
+        self.precision = precision
+        self.batch_size = batch_size
+        self.cache = cache
+        self.progress = progress
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_choice("pooling", self.pooling, ("auto", "cls", "mean"))
+        check_count("max_length", self.max_length, optional=True)
+
+    def _load(self) -> Any:
+        if importlib.util.find_spec("transformers") is None:
+            raise InputError(
+                'Embedding text needs transformers. In the source folder: pip install ".[text]"'
+            )
+        from skghofl._features.text_encoder import TextEncoder
+
+        model = os.fspath(self.model)
+        return TextEncoder(model, self.weights, self.pooling, self.max_length, self.device)
+
+    def _local_weights(self) -> PathLike | None:
+        return self.weights or (self.model if os.path.isdir(self.model) else None)
+
+    def _declared(self) -> dict[str, str]:
+        declared = {
+            "encoder": None if os.path.isdir(self.model) else self.model,
+            "pooling": None if self.pooling == "auto" else self.pooling,
+            "max_length": self.max_length,
+        }
+        return {key: str(value) for key, value in declared.items() if value is not None}
+
+    @classmethod
+    def _params_from(cls, provenance: Mapping[str, str]) -> dict[str, Any]:
+        return {
+            "model": provenance["encoder"],
+            "pooling": provenance["pooling"],
+            "max_length": int(provenance["max_length"]),
+        }
+
+    def _inputs(self, X: Any, *, reset: bool) -> Sequence[Any]:
+        return self._column_of(X)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        encoder = self._encoder()
+        encoder.n_cut = 0
+        yield
+        if encoder.n_cut:
+            warn(f"Cut {counted(encoder.n_cut, 'text')} to {encoder.max_length} tokens.")
+
+    def _embed(self, items: Sequence[Any]) -> tuple[FloatArray, dict[int, str]]:
+        rows, problems = super()._embed(items)
+        if texts := [self._prepare(item) for i, item in enumerate(items) if i not in problems]:
+            self._encoder().count_cut(texts)
+        return rows, problems
+
+    def _content_key(self, item: Any) -> str:
+        return hashlib.sha256(self._prepare(item).encode()).hexdigest()
+
+    def _prepare(self, item: Any) -> str:
+        if not isinstance(item, str):
+            raise InputError(f"it is {item!r:.40}, not a string")
+        if not item.strip():
+            raise InputError("it is empty")
+        return as_name(item.strip())
+
+    def _name(self, item: Any, row: int) -> str:
+        return f"the text in row {row}"
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.string = True
+        tags.input_tags.two_d_array = False
+        return tags

@@ -1,0 +1,123 @@
+"""Regularised Gaussians for the classes, and the scorers that they give."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+from skghofl._base.linalg import cholesky, whitener
+from skghofl._base.types import FloatArray
+from skghofl._heads.fisher import FisherSubspace
+from skghofl._heads.scorers import (
+    DiagonalScorer,
+    LinearScorer,
+    LowRankScorer,
+    QuadraticScorer,
+    Scorer,
+)
+from skghofl._heads.shrinkage import Target
+from skghofl._stats import covariances
+from skghofl._stats.moments import Moments
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianClasses:
+    """Each covariance is pooled, then cut to a rank if one is given, then shrunk."""
+
+    moments: Moments
+    target: Target
+    alpha: float
+    pooling: float = 0.0
+    rank: int | None = None
+
+    @cached_property
+    def pooled(self) -> FloatArray:
+        return self.target.shrink(covariances.pooled_covariance(self.moments), self.alpha)
+
+    def covariance(self, c: int) -> FloatArray:
+        if self._is_low_rank:
+            variances, directions = self._low_rank(c)
+            return np.diag(variances) + directions @ directions.T
+        return self.target.shrink(self._blend(c), self.alpha)
+
+    def lda(self) -> LinearScorer:
+        centre = self.moments.overall_mean
+        means = self.moments.means - centre
+        weights = linalg.cho_solve((cholesky(self.pooled), True), means.T, check_finite=False).T
+        return LinearScorer(centre, weights, -0.5 * (weights * means).sum(1))
+
+    def qda(self) -> Scorer:
+        if self._is_low_rank:
+            return self._low_rank_qda()
+        whiteners = np.empty_like(self.moments.scatter("full"))
+        for c in self._codes:
+            whiteners[c] = whitener(self.covariance(c))
+        return QuadraticScorer(self.moments.means, whiteners)
+
+    def naive_bayes(self) -> DiagonalScorer:
+        own = covariances.class_variances(self.moments)
+        blend = (1 - self.pooling) * own + self.pooling * covariances.pooled_variances(self.moments)
+        return DiagonalScorer(self.moments.means, self.target.shrink_variances(blend, self.alpha))
+
+    def projected(self, subspace: FisherSubspace) -> FloatArray:
+        """The class covariances in the subspace, (C, k, k)."""
+        return np.stack([subspace.project(self.covariance(c)) for c in self._codes])
+
+    def projected_variances(self, subspace: FisherSubspace) -> FloatArray:
+        """Their diagonals, (C, k): exact from full moments, and else estimated."""
+        if self.moments.full is not None:
+            return np.einsum("cii->ci", self.projected(subspace)).copy()
+        # Projecting variances ignores correlations, and so inflates them all; the pooled ones,
+        # known to be 1 in the subspace, say by how much.
+        squares = subspace.basis**2
+        return (self.naive_bayes().variances @ squares) / (np.diag(self.pooled) @ squares)
+
+    def within(self, subspace: FisherSubspace, kind: str) -> Scorer:
+        """A head of this kind on rows in the subspace."""
+        if kind == "lda":
+            return subspace.lda()
+        if kind == "nb":
+            return DiagonalScorer(subspace.means, self.projected_variances(subspace))
+        whiteners = np.stack([whitener(own) for own in self.projected(subspace)])
+        return QuadraticScorer(subspace.means, whiteners)
+
+    @property
+    def _codes(self) -> range:
+        return range(len(self.moments.counts))
+
+    @property
+    def _is_low_rank(self) -> bool:
+        return self.rank is not None and self.rank < self.moments.means.shape[1]
+
+    @cached_property
+    def _shared(self) -> FloatArray:
+        return self.pooling * covariances.pooled_covariance(self.moments)
+
+    def _blend(self, c: int) -> FloatArray:
+        return (1 - self.pooling) * covariances.class_covariance(self.moments, c) + self._shared
+
+    def _low_rank(self, c: int) -> tuple[FloatArray, FloatArray]:
+        """The diagonal of D, and U of shape (d, rank), in the shrunk D + UUᵀ."""
+        blend = self._blend(c)
+        size, rank = len(blend), self.rank or 0
+        # Directions lead in the target's units, or the column with the largest unit would.
+        units = np.sqrt(np.where(self.target.shape > 0, self.target.shape, 1))
+        values, vectors = linalg.eigh(
+            blend / np.outer(units, units), subset_by_index=(size - max(rank, 1), size - 1)
+        )
+        strengths = np.sqrt((1 - self.alpha) * np.maximum(values, 0))
+        directions = (units[:, None] * vectors * strengths)[:, :rank]
+        variances = self.target.shrink_variances(np.diag(blend), self.alpha)
+        return np.maximum(variances - np.square(directions).sum(1), self.target.ridge), directions
+
+    def _low_rank_qda(self) -> LowRankScorer:
+        variances, corrections, bias = [], [], []
+        for diagonal, directions in map(self._low_rank, self._codes):
+            scaled = directions / diagonal[:, None]
+            factor = np.linalg.cholesky(np.eye(directions.shape[1]) + directions.T @ scaled)
+            variances.append(diagonal)
+            corrections.append(np.linalg.solve(factor, scaled.T))
+            bias.append(-np.log(np.diag(factor)).sum())
+        diagonal_part = DiagonalScorer(self.moments.means, np.array(variances))
+        return LowRankScorer(diagonal_part, np.array(corrections), np.array(bias))

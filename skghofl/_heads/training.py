@@ -1,0 +1,163 @@
+"""Training in torch on fresh synthetic rows. Only a trained head's fit imports this module."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from skghofl._base.devices import resolve_device
+from skghofl._base.errors import InputError
+from skghofl._base.types import FloatArray
+from skghofl._heads.scorers import (
+    CosineScorer,
+    DiagonalScorer,
+    LinearScorer,
+    QuadraticScorer,
+    Scorer,
+)
+
+_ROWS_PER_STEP = 2048
+_GRID = 2.0**-16
+
+
+class Trainer:
+    """Draws class-balanced batches z ~ N(mean, spread spreadᵀ), and minimises a loss on them."""
+
+    def __init__(
+        self,
+        means: FloatArray,
+        spread: FloatArray,
+        *,
+        n_steps: int,
+        learning_rate: float,
+        random_state: Any,
+        device: str,
+    ) -> None:
+        self._device = resolve_device(device)
+        self._n_steps, self._learning_rate = n_steps, learning_rate
+        # Drawn on the CPU, so that every device trains on the same rows.
+        self._generator = torch.Generator().manual_seed(_seed(random_state))
+        self._means, self._spread = self.tensor(means), self.tensor(spread)
+        self.shape = means.shape
+        self._per_class = min(max(_ROWS_PER_STEP // len(means), 4), 64)
+        classes = torch.arange(len(means), device=self._device)
+        self.labels = classes.repeat_interleave(self._per_class)
+
+    def tensor(self, array: FloatArray) -> Tensor:
+        # On a grid far below the noise, statistics equal up to rounding train the same model.
+        return torch.tensor(
+            np.rint(array / _GRID) * _GRID, dtype=torch.float32, device=self._device
+        )
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._device)
+
+    def draw(self) -> Tensor:
+        noise = self.normal(len(self._means), self._per_class, self._means.shape[1])
+        noise = noise * self._spread[:, None] if self._spread.ndim == 2 else noise @ self._spread.mT
+        return (self._means[:, None] + noise).flatten(0, 1)
+
+    def minimise(
+        self, loss: Callable[[Tensor], Tensor], parameters: Sequence[Tensor]
+    ) -> list[FloatArray]:
+        """Run Adam with a rate that falls to zero, and return the parameters."""
+        optimiser = torch.optim.Adam([p.requires_grad_() for p in parameters], self._learning_rate)
+        with torch.enable_grad():
+            for step in range(self._n_steps):
+                optimiser.param_groups[0]["lr"] = self._learning_rate * (1 - step / self._n_steps)
+                optimiser.zero_grad()
+                loss(self.draw()).backward()
+                optimiser.step()
+        trained: list[FloatArray] = [
+            p.detach().cpu().numpy().astype(np.float64) for p in parameters
+        ]
+        if not all(np.isfinite(values).all() for values in trained):
+            raise InputError("Training diverged. Lower learning_rate or tau, or raise alpha.")
+        return trained
+
+    def scores(self, scorer: Scorer) -> Callable[[Tensor], Tensor]:
+        """A Gaussian scorer as a torch function."""
+        if isinstance(scorer, LinearScorer):
+            weights, bias = self.tensor(scorer.weights), self.tensor(scorer.bias)
+            return lambda z: functional.linear(z, weights, bias)
+        if isinstance(scorer, DiagonalScorer):
+            linear, square, bias = map(self.tensor, scorer.expanded(0.0))
+            return lambda z: functional.linear(z, linear, bias) - functional.linear(z * z, square)
+        assert isinstance(scorer, QuadraticScorer)
+        n_classes, size = scorer.means.shape
+        stacked = self.tensor(scorer.whiteners.reshape(-1, size))
+        shifts = self.tensor(-np.einsum("cij,cj->ci", scorer.whiteners, scorer.means).ravel())
+        bias = self.tensor(np.log(np.einsum("cii->ci", scorer.whiteners)).sum(1))
+
+        def quadratic(z: Tensor) -> Tensor:
+            white = functional.linear(z, stacked, shifts).view(len(z), n_classes, size)
+            return bias - 0.5 * torch.linalg.vector_norm(white, dim=2).square()
+
+        return lambda z: torch.cat(
+            [quadratic(part) for part in z.split(max(2**20 // len(stacked), 1))]
+        )
+
+
+def _seed(random_state: Any) -> int:
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    if random_state is None:
+        return int(np.random.default_rng().integers(2**31))
+    if not isinstance(random_state, Integral) or int(random_state) < 0:
+        raise InputError(f"random_state must be None or zero or more, not {random_state!r}.")
+    return int(random_state)
+
+
+def train_linear(trainer: Trainer, start: LinearScorer) -> LinearScorer:
+    weights, bias = trainer.tensor(start.weights), trainer.tensor(start.bias)
+
+    def loss(z: Tensor) -> Tensor:
+        return functional.cross_entropy(functional.linear(z, weights, bias), trainer.labels)
+
+    return LinearScorer(start.centre, *trainer.minimise(loss, [weights, bias]))
+
+
+def train_cosine(trainer: Trainer, start: CosineScorer, margin: float) -> CosineScorer:
+    weights = trainer.tensor(start.weights)
+    penalty = margin * functional.one_hot(trainer.labels)
+
+    def loss(z: Tensor) -> Tensor:
+        rows = functional.normalize(functional.pad(z, (0, 1), value=start.height))
+        cosines = functional.linear(rows, functional.normalize(weights))
+        return functional.cross_entropy(start.scale * (cosines - penalty), trainer.labels)
+
+    return replace(start, weights=trainer.minimise(loss, [weights])[0])
+
+
+def train_residual(
+    trainer: Trainer,
+    heads: Mapping[str, Scorer],
+    base: str,
+    teacher: Mapping[str, float],
+    *,
+    rank: int,
+    temperature: float,
+    weight: float,
+) -> LinearScorer:
+    """Train V₂U₁z + b on top of the base's scores. It starts at zero, so at the base."""
+    n_classes, size = trainer.shape
+    functions = {kind: trainer.scores(head) for kind, head in heads.items()}
+    down = trainer.normal(rank, size) / size**0.5
+    up, bias = trainer.tensor(np.zeros((n_classes, rank))), trainer.tensor(np.zeros(n_classes))
+
+    def loss(z: Tensor) -> Tensor:
+        scores = {kind: function(z) for kind, function in functions.items()}
+        student = scores[base] + functional.linear(z, up @ down, bias)
+        taught = torch.stack([share * scores[kind] for kind, share in teacher.items()]).sum(0)
+        # This differs from the KL divergence by the teacher's entropy, which has no gradient.
+        soft = functional.cross_entropy(student / temperature, (taught / temperature).softmax(1))
+        hard = functional.cross_entropy(student, trainer.labels)
+        return weight * temperature**2 * soft + (1 - weight) * hard
+
+    trained_down, trained_up, trained_bias = trainer.minimise(loss, [down, up, bias])
+    return LinearScorer(np.zeros(size), trained_up @ trained_down, trained_bias)

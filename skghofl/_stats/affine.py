@@ -1,0 +1,41 @@
+"""Affine maps, which apply to statistics as exactly as to rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from skghofl._base.types import FloatArray
+from skghofl._stats.moments import Moments
+
+
+@dataclass(frozen=True, eq=False)
+class AffineMap:
+    """x ↦ (x - source) matrix + destination. Centring first keeps an offset from costing digits."""
+
+    source: FloatArray  # (d,)
+    matrix: FloatArray  # (d, k)
+    destination: FloatArray  # (k,)
+
+    def __call__(self, rows: FloatArray) -> FloatArray:
+        return (rows - self.source) @ self.matrix + self.destination
+
+    def push(self, moments: Moments) -> Moments:
+        """The moments of the mapped rows, as far as those of the rows determine them."""
+        counts, n_rows, means = moments.counts, moments.n_rows, self(moments.means)
+        if moments.full is not None:
+            full = np.empty((*means.shape, means.shape[1]))
+            for c, scatter in enumerate(moments.full):
+                full[c] = self._congruent(scatter)
+            return Moments.from_full(counts, n_rows, means, full)
+        if moments.pooled is None:
+            return Moments(counts, n_rows, means)
+        # The classes' own variances are lost; their sum is not, and is all that LDA reads.
+        pooled = self._congruent(moments.pooled)
+        diag = np.outer(counts / counts.sum(), np.diag(pooled))
+        return Moments(counts, n_rows, means, diag, pooled, has_class_variances=False)
+
+    def _congruent(self, scatter: FloatArray) -> FloatArray:
+        mapped = self.matrix.T @ scatter @ self.matrix
+        mapped = (mapped + mapped.T) / 2
+        np.fill_diagonal(mapped, np.maximum(np.diag(mapped), 0))
+        return mapped

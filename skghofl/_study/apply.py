@@ -1,0 +1,83 @@
+"""Sending a file or folder through a fitted model's steps."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from skghofl._base.clients import client_name
+from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.types import IntArray, PathLike
+from skghofl._io.inputs import open_source
+from skghofl._io.source import Batch, ReadOptions, Source
+from skghofl._io.tables import Table
+from skghofl._study.steps import Steps, split_model
+from skghofl._study.stream import LeftOut, Survey, check_kind, embedded
+
+
+def input_options(steps: Steps, head: Any, options: ReadOptions) -> ReadOptions:
+    """Have a table read for the columns that a fitted model expects."""
+    names = getattr(_first_on_rows(steps, head), "feature_names_in_", None)
+    expected = None if names is None or steps.embedder else list(names)
+    return replace(options, kind=steps.kind, feature_names=expected)
+
+
+def _first_on_rows(steps: Steps, head: Any) -> Any:
+    return next((s for s in (*steps.transformers, head) if hasattr(s, "n_features_in_")), None)
+
+
+class Application:
+    """A model and an input, checked against each other before anything is embedded."""
+
+    def __init__(self, model: Any, path: PathLike, options: ReadOptions, client: Any) -> None:
+        self._steps, self.head = split_model(model)
+        self._options = input_options(self._steps, self.head, replace(options, labels="optional"))
+        self.source = open_source(path, self._options)
+        check_kind(self._steps.kind, self.source, path)
+        if self._steps.embedder is None:
+            self._check_columns(self.source, path)
+        self.survey = Survey.of(self.source, path)
+        self._client = None if client is None else client_name(client)
+        self._check_clients(path)
+
+    def _check_columns(self, source: Source, path: PathLike) -> None:
+        n_features = _first_on_rows(self._steps, self.head).n_features_in_
+        if source.n_features != n_features:
+            raise InputError(
+                f"{path} has {source.n_features} features, but the model takes {n_features}. "
+                "Give the features that the sites used (--ignore leaves a column out)."
+            )
+        named = self._options.feature_names is not None
+        if named != isinstance(source, Table):
+            nameless = path if named else "the model"
+            warn(f"The columns of {nameless} have no names, so they are matched by position.")
+
+    def _check_clients(self, path: PathLike) -> None:
+        named = self.survey.clients
+        for aligner in self._steps.aligners:
+            if self._client is not None and (others := sorted(named - {self._client, ""})):
+                raise InputError(f"{path} has rows of {listing(others)}. Leave --client out.")
+            if self._client is None and "" in named:
+                raise InputError(f"{path} has rows with an empty client. Fill them in.")
+            for client in [self._client] if self._client or not named else sorted(named):
+                aligner._map(client)
+
+    def rows(self, *, skip_unreadable: bool) -> Iterator[tuple[Batch, IntArray, Any]]:
+        """Yield each batch, its usable positions, and those rows as the head takes them."""
+        left_out, names = LeftOut(), self._options.feature_names
+        for batch, kept, rows in embedded(
+            self.source,
+            self._steps.embedder,
+            self.survey.n_rows,
+            left_out,
+            skip_unreadable=skip_unreadable,
+        ):
+            if len(kept):
+                rows = np.asarray(rows) if names is None else pd.DataFrame(rows, columns=names)
+                clients = self._client or (None if batch.clients is None else batch.clients[kept])
+                rows = self._steps.transform(rows, clients)
+            yield batch, kept, rows
+        if left_out.count:
+            warn(str(left_out))

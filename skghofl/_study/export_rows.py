@@ -1,0 +1,30 @@
+"""Writing a site's embedded and aligned rows, for any other method to use."""
+
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.errors import InputError
+from skghofl._base.types import PathLike
+from skghofl._io.atomic import replacing
+from skghofl._study.apply import Application
+
+
+def transform_to_npz(run: Application, output: PathLike, *, skip_unreadable: bool) -> int:
+    """Write ``X``, ``y`` if every input has a label, and ``name``; return the number of rows."""
+    blocks: list[Any] = []
+    labels: list[Any] = []
+    names: list[str] = []
+    for batch, kept, rows in run.rows(skip_unreadable=skip_unreadable):
+        if len(kept):
+            blocks.append(np.asarray(rows))
+            names += [batch.names[position] for position in kept]
+            labels += [] if batch.labels is None else batch.labels[kept].tolist()
+    if not blocks:
+        raise InputError("Every input was skipped, so there are no rows to write.")
+    arrays = {"X": np.concatenate(blocks), "name": np.array(names)}
+    if labels and "" not in labels:
+        arrays["y"] = np.array(labels)
+    with replacing(output) as file:
+        np.savez(file, allow_pickle=False, **arrays)
+    return len(names)

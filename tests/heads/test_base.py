@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from sklearn.neighbors import NearestCentroid
+
+from skghofl import (
+    BaseHead,
+    Federation,
+    GaussianHeadClassifier,
+    collect_stats,
+    save_model,
+    with_clients,
+)
+from tests.helpers import check_all
+
+
+class NearestMean(BaseHead):
+    moments = "means"
+    probabilistic = False
+
+    def build(self, stats):
+        return stats.means, -0.5 * np.square(stats.means).sum(1)
+
+
+class LargestClient(BaseHead):
+    needs_clients = True
+
+    def build(self, stats):
+        largest = max(stats.values(), key=lambda own: own.counts.sum())
+        return GaussianHeadClassifier().fit_stats(largest).decision_function
+
+
+def test_one_method_makes_a_whole_estimator(data):
+    X, y = data
+    check_all(NearestMean())
+    assert_array_equal(NearestMean().fit(X, y).predict(X), NearestCentroid().fit(X, y).predict(X))
+
+
+def test_a_head_may_see_the_clients_and_return_a_function(data):
+    X, y = data
+    head = LargestClient().fit_stats(Federation.from_data(with_clients(X, np.arange(60) // 45), y))
+    assert_array_equal(head.predict(X), GaussianHeadClassifier().fit(X[:45], y[:45]).predict(X))
+
+
+def test_a_wrong_shape_is_pointed_out(data):
+    class Transposed(BaseHead):
+        def build(self, stats):
+            return stats.means.T, 0
+
+    with pytest.raises(TypeError, match=r"\(3, 4\)"):
+        Transposed().fit(*data)
+
+
+def test_a_model_file_holds_no_foreign_head(data, tmp_path):
+    with pytest.raises(ValueError, match="no NearestMean"):
+        save_model(NearestMean().fit(*data), tmp_path / "m")
+
+
+def test_label_free_statistics_make_no_head_and_join_no_labelled_ones(data):
+    X, y = data
+    label_free = collect_stats(None, X, client="oslo")
+    with pytest.raises(ValueError, match="oslo is label-free"):
+        NearestMean().fit_stats(label_free)
+    with pytest.raises(ValueError, match="oslo is label-free"):
+        collect_stats(None, X, y) + label_free
