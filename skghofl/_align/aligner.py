@@ -43,7 +43,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         Gaussians. It needs no labels, but takes a difference in class mix for domain shift.
     shrinkage : float in [0, 1], "oas" or "auto", default="auto"
         Of each client's covariance toward the sphere. ``"auto"`` is OAS, and also leans on the
-        clients' mean covariance where a client has few rows for its features.
+        clients' mean covariance where a client has under half as many rows as features.
     handle_unknown : {"error", "identity"}, default="error"
         What happens to rows of a client that was neither fitted nor registered.
 

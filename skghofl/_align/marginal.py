@@ -76,8 +76,8 @@ def shrunk_covariance(moments: Moments, shrinkage: float | str, typical: FloatAr
     shrunk = _toward_sphere(covariance, oas_intensity(covariance, n_rows - 1))
     if shrinkage == "oas":
         return shrunk
-    # With fewer rows than features, a covariance's shape is mostly noise, but its size is not.
-    trust = n_rows**2 / (n_rows**2 + len(covariance) ** 2)
+    # With far fewer rows than features, a covariance's shape is mostly noise, but its size is not.
+    trust = min(2 * n_rows / len(covariance), 1) ** 2
     return trust * shrunk + (1 - trust) * typical * (np.trace(shrunk) / np.trace(typical))
 
 

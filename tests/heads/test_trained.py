@@ -6,6 +6,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.datasets import load_wine
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 
 from skghofl import (
@@ -97,15 +98,15 @@ def test_class_covariances_move_the_boundary_where_lda_cannot(head, covariance):
     assert trained.score(X, y) > GaussianHeadClassifier().fit(X, y).score(X, y) + 0.01
 
 
-def test_pure_distillation_pulls_the_base_toward_the_teacher():
+def test_pure_distillation_finds_the_line_closest_to_the_teacher():
     X, y = tight_and_wide()
-    teacher = GaussianHeadClassifier(priors="uniform").fit(X, y).predict_proba(X)
-
-    def divergence(**params):
-        head = ProtoHyperClassifier("nb", teacher="lda", distill_weight=1, **params).fit(X, y)
-        return np.mean(teacher * (np.log(teacher) - head.predict_log_proba(X)))
-
-    assert divergence(distill_temperature=1, learning_rate=0.1) < 0.5 * divergence(learning_rate=0)
+    teacher = GaussianHeadClassifier("nb").fit(X, y).predict_proba(X)
+    soft_labels = np.tile(X, (2, 1)), np.repeat([0, 1], len(X)), teacher.T.ravel()
+    best = LogisticRegression(C=1e6).fit(*soft_labels).predict_proba(X)
+    head = ProtoHyperClassifier(teacher="nb", covariance="diag", distill_temperature=1)
+    head.set_params(distill_weight=1, learning_rate=0.1)
+    assert np.abs(head.fit(X, y).predict_proba(X) - best).max() < 0.02
+    assert np.abs(head.set_params(learning_rate=0).fit(X, y).predict_proba(X) - best).max() > 0.05
 
 
 @pytest.mark.parametrize("base", ["lda", "qda"])
