@@ -9,9 +9,11 @@ from huggingface_hub import hf_hub_download
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from safetensors.torch import save_file
+from sklearn.model_selection import GridSearchCV, StratifiedKFold
+from sklearn.pipeline import Pipeline
 from sklearn.utils import estimator_checks
 
-from skghofl import StatsAccumulator, with_clients
+from skghofl import FisherMixClassifier, OTAligner, StatsAccumulator, TimmEmbedder, with_clients
 
 TINY = "test_resnet.r160_in1k"
 COLOURS = {"blue": (30, 40, 200), "green": (30, 190, 40), "red": (200, 30, 30)}
@@ -114,3 +116,21 @@ def shifted_sites():
         distortion = np.eye(4) + 0.15 * rng.normal(size=(4, 4))
         X[clients == name] = X[clients == name] @ distortion + 2 * rng.normal(size=4)
     return with_clients(X, clients), y
+
+
+def design_card_search(embedder, images, labels, folder):
+    """Search from an empty cache, and count the images that reach the network in any process."""
+    log = folder / "embedded"
+
+    class Counting(TimmEmbedder):
+        def _prepare(self, item):
+            with open(log, "a") as file:
+                file.write(".")
+            return super()._prepare(item)
+
+    embed = Counting(**embedder.get_params() | {"cache": folder / "cache"})
+    pipe = Pipeline([("embed", embed), ("aligner", OTAligner()), ("clf", FisherMixClassifier())])
+    grid = {"aligner__tau": [0, 0.4], "clf__alpha": [0.05, 0.3], "clf__tau": [0.75, 1.0]}
+    folds = StratifiedKFold(3, shuffle=True, random_state=0)
+    search = GridSearchCV(pipe, grid, scoring="accuracy", n_jobs=2, cv=folds, error_score="raise")
+    return search.fit(images, labels), len(log.read_text())

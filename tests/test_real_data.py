@@ -3,9 +3,20 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from sklearn.pipeline import Pipeline
 
-from skghofl import Federation, GaussianHeadClassifier, dirichlet_clients, with_clients
-from tests.helpers import read_csv
+from skghofl import (
+    FedCOFClassifier,
+    Federation,
+    FisherMixClassifier,
+    GaussianHeadClassifier,
+    OTAligner,
+    ProtoHyperClassifier,
+    TimmEmbedder,
+    dirichlet_clients,
+    with_clients,
+)
+from tests.helpers import design_card_search, read_csv
 
 
 @pytest.fixture(scope="module")
@@ -40,3 +51,25 @@ def test_four_sites_of_pacs_images_with_default_flags(cli, real_data):
         rows += read_csv("out.csv")
     assert len(rows) == 280
     assert np.mean([row["prediction"] == row["label"] for row in rows]) >= 0.8
+
+
+def test_the_design_cards_pipeline_and_search_on_pacs_images(real_data, tmp_path):
+    def images(split):
+        paths = sorted((real_data / "pacs-images").glob(f"*/{split}/*/*"))
+        return with_clients(paths, [p.parents[2].name for p in paths]), [
+            p.parent.name for p in paths
+        ]
+
+    train, test = images("train"), images("test")
+    search, n_embedded = design_card_search(TimmEmbedder(), *train, tmp_path)
+    assert n_embedded <= 1.05 * 700
+    assert search.score(*test) > 0.8
+    embed = TimmEmbedder(cache=tmp_path / "cache")
+    for head, least in [
+        (GaussianHeadClassifier(), 0.78),
+        (FisherMixClassifier(), 0.78),
+        (ProtoHyperClassifier(), 0.78),
+        (FedCOFClassifier(), 0.7),
+    ]:
+        pipe = Pipeline([("embed", embed), ("aligner", OTAligner()), ("clf", head)])
+        assert pipe.fit(*train).score(*test) > least

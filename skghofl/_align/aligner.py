@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
-from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
 
 from skghofl._align import marginal
 from skghofl._base.clients import client_groups, client_name, keep_clients
 from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.labels import as_labels
 from skghofl._base.linalg import pack_triangle
 from skghofl._base.params import check_choice, check_number
 from skghofl._base.provenance import describe_field, first_difference, with_step
@@ -291,5 +291,7 @@ def _by_client(stats: Any) -> dict[str, Summary]:
 
 def _classes_or_none(y: Any) -> Any:
     """A Pipeline hands on whatever its last step learns from, which need not be classes."""
-    is_classes = y is not None and type_of_target(np.asarray(y)) in ("binary", "multiclass")
-    return y if is_classes else UNLABELLED
+    try:
+        return as_labels(y)
+    except ValueError:
+        return UNLABELLED

@@ -3,11 +3,11 @@
 from abc import ABCMeta, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, gen_batches
 
@@ -18,6 +18,7 @@ from skghofl._base.params import check_choice, check_count
 from skghofl._base.progress import progress_bar
 from skghofl._base.provenance import describe_field, first_difference
 from skghofl._base.types import FloatArray, PathLike
+from skghofl._features.batch import BatchRun
 from skghofl._features.cache import EmbeddingCache
 
 PRECISIONS = ("float32", "float16", "bfloat16")
@@ -73,7 +74,8 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
     def fit(self, X: Any, y: Any = None) -> Self:
         """Load the encoder and remember which it is. Nothing is learned from ``X``."""
         self._inputs(X, reset=True)
-        self.__dict__.pop("_pinned", None)
+        for stale in ("_pinned", "_loaded"):  # a module or a weights file may have changed
+            self.__dict__.pop(stale, None)
         self._pinned = self._provenance()
         return self
 
@@ -106,32 +108,11 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
         cache = None
         if self.cache is not None:
             cache = EmbeddingCache(self.cache, encoder.fingerprint + self.precision, rows.shape[1])
-        problems: dict[int, str] = {}
-        pending: dict[int, tuple[str, Any]] = {}
-
-        def fetch(position: int) -> None:
-            try:
-                key = self._content_key(items[position]) if cache else ""
-                if cache and (row := cache.get(key)) is not None:
-                    rows[position] = row
-                else:
-                    pending[position] = key, self._prepare(items[position])
-            except InputError as reason:
-                problems[position] = str(reason)
-
-        # Threads, because the workers of joblib and Dask may not start processes.
-        threads = Parallel(n_jobs=getattr(self, "n_jobs", 1), backend="threading")
-        threads(delayed(fetch)(position) for position in range(len(items)))
-        if todo := sorted(pending):
-            rows[todo] = encoder.forward(
-                [pending[position][1] for position in todo], self.precision
-            )
-        for position in todo:
-            if not np.isfinite(rows[position]).all():
-                problems[position] = "the encoder gives NaN or infinity for it, even in float32"
-            elif cache:
-                cache.put(pending[position][0], rows[position])
-        return rows, problems
+        forward = partial(encoder.forward, precision=self.precision)
+        n_jobs = getattr(self, "n_jobs", 1)
+        batch = BatchRun(items, rows, self._content_key, self._prepare, forward, cache, n_jobs)
+        batch.run()
+        return rows, batch.problems
 
     def _column_of(self, X: Any) -> Any:
         """Reduce a table to its column of inputs."""

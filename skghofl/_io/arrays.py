@@ -64,6 +64,7 @@ class ArrayFile:
         if rows is not None and self._drop:
             for position in np.flatnonzero(~np.isfinite(rows).all(1)).tolist():
                 dropped[position] = f"row {start + position} of {self._path}: NaN or infinity"
+            rows = np.nan_to_num(rows)  # a dropped row may still serve to probe the width
         elif rows is not None:
             try:
                 check_finite(rows, first_row=start, of=f"X in {self._path}")

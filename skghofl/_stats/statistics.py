@@ -153,6 +153,24 @@ class ClassStatistics:
     def __radd__(self, other: object) -> "ClassStatistics":
         return self if starts_sum(other) else NotImplemented
 
+    def __eq__(self, other: object) -> bool:
+        """Equal statistics have the same contributions and origin, and the very same numbers."""
+        if not isinstance(other, ClassStatistics):
+            return NotImplemented
+        ours, theirs = self._summary, other._summary
+        facts = ("contributions", "provenance", "feature_names")
+        arrays = ("counts", "means", "diag", "pooled", "full")
+        return (
+            all(getattr(ours, name) == getattr(theirs, name) for name in facts)
+            and ours.classes.tolist() == theirs.classes.tolist()
+            and all(
+                np.array_equal(*(getattr(s.moments, n) for s in (ours, theirs))) for n in arrays
+            )
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._summary.contributions)
+
     def __repr__(self) -> str:
         return (
             f"<ClassStatistics of {self._summary.name}: {self.counts.sum():.10g} rows, "

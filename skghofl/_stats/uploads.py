@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from skghofl._base.errors import InputError, listing
+from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.names import as_name
 from skghofl._base.types import PathLike
 from skghofl._stats.federation import Federation, own_upload, read_statistics, summaries_of
@@ -57,6 +57,8 @@ def _checked(
 ) -> Iterator[tuple[str | None, Summary]]:
     ledger = Ledger()
     labels: set[str] = set()
+    # Running `stats` again under another name, or under none, gives the same rows a new id.
+    contents_seen: dict[int, tuple[object, PathLike]] = {}
     for path in paths:
         contents = read_statistics(path)
         uploads: Sequence[tuple[str | None, Summary]] = (
@@ -64,6 +66,11 @@ def _checked(
         )
         summaries = [summary.require(*needs) if needs else summary for _, summary in uploads]
         labels.update(str(label) for summary in summaries for label in summary.classes)
+        for summary in summaries:
+            content = hash((summary.moments.counts.tobytes(), summary.moments.means.tobytes()))
+            twin, earlier = contents_seen.setdefault(content, (summary.contributions, path))
+            if twin != summary.contributions:
+                warn(f"{earlier} and {path} have the very same means. Do they count rows twice?")
         if relabel:
             summaries = [summary.relabelled(relabel) for summary in summaries]
         yield from zip([client for client, _ in uploads], ledger.admit(summaries), strict=True)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
@@ -134,7 +133,7 @@ class Steps:
                 field, record = "transform", describe_foreign(step)
             provenance = with_step(provenance, field, record)
             probe = Steps(None, [step]).transform(probe, client)
-        return provenance, np.shape(probe)[1]
+        return provenance, _checked(probe).values.shape[1]
 
 
 def _checked(rows: Any) -> Rows:

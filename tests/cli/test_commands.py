@@ -110,6 +110,20 @@ def test_a_repeated_upload_is_refused_naming_both_files(cli, tables):
     assert not Path("out").exists()
 
 
+def test_the_same_rows_under_another_name_are_pointed_out(cli, tables):
+    cli("stats", "oslo.csv", "-o", "again.stats")
+    output = cli("fit", "oslo.stats", "again.stats", "-o", "m")
+    assert "oslo.stats and again.stats have the very same means" in output
+
+
+def test_a_dropped_first_row_does_not_stop_a_sketch(cli, data):
+    X, y = data
+    X[0, 0] = np.nan
+    np.savez("a.npz", X=X, y=y)
+    cli("stats", "a.npz", "--drop-incomplete", "--sketch", "2", "-o", "s")
+    assert ClassStatistics.load("s").counts.tolist() == [19, 20, 20]
+
+
 def test_a_federation_can_grow_in_place(cli, tables):
     cli("merge", "oslo.stats", "-o", "all")
     cli("stats", "oslo.csv", "--client", "oslo", "--part", "may", "-o", "may.stats")

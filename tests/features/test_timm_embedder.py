@@ -1,3 +1,4 @@
+import os
 import pickle
 import shutil
 
@@ -208,6 +209,27 @@ def test_a_failed_run_resumes_and_a_torn_entry_is_redone(embedder, embedded, sit
     rows = embedder.transform(paths)
     assert sum(embedded) == 8 + 1 + 4
     assert_allclose(rows, embedder.set_params(cache=None).transform(paths), atol=1e-6)
+
+
+def test_a_dead_process_claim_and_a_repeated_image_hold_no_one_up(
+    embedder, embedded, site, tmp_path
+):
+    path = site[1][0]
+    expected = embedder.transform([path, path])
+    (entry,) = (file for file in (tmp_path / "cache").rglob("*") if file.is_file())
+    claim = entry.rename(entry.with_suffix(".claim"))
+    os.utime(claim, (0, 0))
+    assert_array_equal(embedder.transform([path, path]), expected)
+    assert embedded == [1, 2]
+    assert not claim.exists()
+
+
+def test_a_new_fit_sees_a_module_that_has_changed():
+    module = scaling_module(1)
+    embedder = TimmEmbedder(module, preprocess=SMALL)
+    before = embedder.fit_transform([picture()])
+    torch.nn.init.constant_(module[1].weight, 2)
+    assert embedder.fit_transform([picture()]).min() > 1.9 * before.max()
 
 
 def test_works_after_pickling_and_in_worker_processes(embedder, site, tmp_path):

@@ -57,10 +57,10 @@ def test_a_file_round_trip_is_exact(tmp_path_factory, sites, moments):
     path = tmp_path_factory.getbasetemp() / "round-trip"
     federation = Federation(uploads(sites, moments))
     federation.save(path, warn_small_classes=False)
-    assert_same_stats(Federation.load(path).merged(), federation.merged(), tolerance=0)
+    assert Federation.load(path) == federation
     federation.merged().save(path, warn_small_classes=False)
     assert_same_stats(ClassStatistics.load(path), federation.merged(), tolerance=0)
-    assert ClassStatistics.load(path).clients == tuple(federation)
+    assert ClassStatistics.load(path) == federation.merged() != sum(uploads(sites, moments))
 
 
 @given(three_sites(), levels, st.data())

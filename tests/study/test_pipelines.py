@@ -27,7 +27,7 @@ from skghofl import (
     save_model,
     with_clients,
 )
-from tests.helpers import shifted_sites, write_images
+from tests.helpers import design_card_search, shifted_sites, write_images
 
 X, Y = shifted_sites()
 CLIENTS = X.index.get_level_values("client")
@@ -148,15 +148,9 @@ def test_a_grid_search_scores_aligned_rows_and_so_picks_alignment():
 
 def test_the_design_cards_search_embeds_each_image_once(embedder, tmp_path):
     paths, labels = write_images(tmp_path / "images", per_class=8)
-    images, cache = with_clients(paths, np.arange(24) % 2), tmp_path / "cache"
-    steps = [("embed", embedder.set_params(cache=cache)), ("aligner", OTAligner())]
-    pipe = Pipeline([*steps, ("clf", FisherMixClassifier(n_steps=10))])
-    grid = {"aligner__tau": [0, 0.4], "clf__alpha": [0.05, 0.3], "clf__tau": [0.75, 1.0]}
-    pipe.fit(images, labels)
-    written = {path: path.stat().st_ino for path in cache.rglob("*") if path.is_file()}
-    search = GridSearchCV(pipe, grid, scoring="accuracy", n_jobs=2, cv=2, error_score="raise")
-    assert search.fit(images, labels).best_score_ == 1
-    # An image that was embedded again would have had its entry replaced.
-    assert {path: path.stat().st_ino for path in cache.rglob("*") if path.is_file()} == written
-    assert len(written) == 24
+    search, n_embedded = design_card_search(
+        embedder, with_clients(paths, np.arange(24) % 2), labels, tmp_path
+    )
+    assert search.best_score_ == 1
+    assert n_embedded == 24
     assert not get_config()["enable_metadata_routing"]

@@ -1,0 +1,85 @@
+"""Embedding one batch: from the cache where possible, and else through the encoder."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from joblib import Parallel, delayed
+
+from skghofl._base.errors import InputError
+from skghofl._base.types import FloatArray
+from skghofl._features.cache import EmbeddingCache
+
+
+@dataclass
+class BatchRun:
+    """Fills ``rows``. An input that fails keeps its row of NaN, and has its reason noted."""
+
+    items: Sequence[Any]
+    rows: FloatArray
+    content_key: Callable[[Any], str]
+    prepare: Callable[[Any], Any]
+    forward: Callable[[Sequence[Any]], FloatArray]
+    cache: EmbeddingCache | None
+    n_jobs: int | None
+
+    problems: dict[int, str] = field(default_factory=dict, init=False)
+    _keys: dict[int, str] = field(default_factory=dict, init=False)
+
+    def run(self) -> None:
+        positions = range(len(self.items))
+        if self.cache is None:
+            self._make(positions)
+            return
+        cache = self.cache
+        self._in_threads(self._find_key, positions)
+        claimed: list[int] = []
+        taken: list[int] = []
+        try:
+            for position in self._missing(cache, sorted(self._keys)):
+                (claimed if cache.claim(self._keys[position]) else taken).append(position)
+            self._make(self._missing(cache, claimed))  # some were finished in the meantime
+        finally:
+            for position in claimed:
+                cache.release(self._keys[position])
+        cache.wait(self._keys[position] for position in taken)
+        self._make(self._missing(cache, taken))
+
+    def _find_key(self, position: int) -> None:
+        self._keys[position] = self.content_key(self.items[position])
+
+    def _missing(self, cache: EmbeddingCache, positions: Iterable[int]) -> list[int]:
+        """Take what the cache has, and return the rest."""
+        missing = []
+        for position in positions:
+            if (row := cache.get(self._keys[position])) is None:
+                missing.append(position)
+            else:
+                self.rows[position] = row
+        return missing
+
+    def _make(self, positions: Sequence[int]) -> None:
+        prepared: dict[int, Any] = {}
+        self._in_threads(lambda at: prepared.update({at: self.prepare(self.items[at])}), positions)
+        if ready := sorted(prepared):
+            self.rows[ready] = self.forward([prepared[position] for position in ready])
+        for position in ready:
+            if not np.isfinite(self.rows[position]).all():
+                self.problems[position] = (
+                    "the encoder gives NaN or infinity for it, even in float32"
+                )
+            elif self.cache is not None:
+                self.cache.put(self._keys[position], self.rows[position])
+
+    def _in_threads(self, work: Callable[[int], None], positions: Sequence[int]) -> None:
+        """Threads, because the workers of joblib and Dask may not start processes."""
+
+        def attempt(position: int) -> None:
+            try:
+                work(position)
+            except InputError as reason:
+                self.problems[position] = str(reason)
+
+        if positions:
+            Parallel(n_jobs=self.n_jobs, backend="threading")(map(delayed(attempt), positions))

@@ -1,0 +1,58 @@
+"""The benchmark scripts, from images to tables, on tiny data."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.linear_model import Ridge
+
+from tests.helpers import TINY, write_images
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+
+    def run(script, *args):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, args)])
+        return runpy.run_path(str(BENCHMARKS / script), run_name="__main__")
+
+    return run
+
+
+def test_images_become_tables_of_every_head_and_an_extra_one(run, weights, tmp_path):
+    folders = {
+        split: [tmp_path / d / split for d in ("day", "night")] for split in ("train", "test")
+    }
+    for seed, folder in enumerate(folders["train"] + folders["test"]):
+        write_images(folder, per_class=8, seed=seed)
+    inputs = ["--train", *folders["train"], "--test", *folders["test"], "--domains"]
+    run(
+        "embed.py", *inputs, "--encoder", TINY, "--weights", weights, "-o", tmp_path / "colours.npz"
+    )
+    with np.load(tmp_path / "colours.npz") as arrays:
+        assert arrays["domain"][arrays["train"]].tolist() == ["day"] * 24 + ["night"] * 24
+
+    extra = "sklearn.neighbors:NearestCentroid"
+    flags = ["--clients", 4, "--seeds", 1, "--skews", 5, "--estimator", extra]
+    script = run("accuracy.py", tmp_path, *flags, "-o", tmp_path / "tables.md")
+    tables = (tmp_path / "tables.md").read_text()
+    for name in [*script["ESTIMATORS"], extra]:
+        assert tables.count(f"| {name} |") == 2
+    assert re.search(r"\| LDA \| 100\.00 \| [\d,]+ \|", tables)
+
+
+def test_the_ridge_baselines_match_scikit_learn(run, data):
+    X, y = data
+    baselines = run("baselines.py")
+    for name, penalty in [("AFL", 1e-12), ("Fed3R", 0.01)]:
+        expected = Ridge(penalty, fit_intercept=False).fit(X, np.eye(3)[y]).coef_
+        if name == "Fed3R":
+            expected /= np.linalg.norm(expected, axis=1, keepdims=True)
+        assert_allclose(baselines[name]().fit(X, y).coef_, expected, atol=1e-9)
