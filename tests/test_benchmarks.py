@@ -26,6 +26,7 @@ def run(monkeypatch):
     return run
 
 
+@pytest.mark.filterwarnings("ignore:self.within_class_std_dev_")
 def test_images_become_tables_of_every_head_and_an_extra_one(run, weights, tmp_path):
     folders = {
         split: [tmp_path / d / split for d in ("day", "night")] for split in ("train", "test")

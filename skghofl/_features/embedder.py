@@ -158,7 +158,8 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
         """Serve a head made with this provenance. What can be checked without a download, is."""
         self._check_params()
         declared = self._declared()
-        if hasattr(self, "_loaded") or self.weights is not None or "encoder" not in declared:
+        is_local = hasattr(self, "_loaded") or self.weights is not None or "encoder" not in declared
+        if is_local and getattr(self, "_pinned", None) != provenance:
             self.__dict__.pop("_pinned", None)
             declared = self._provenance()
         self._compare(provenance, {**declared, "embedder": type(self).__name__})

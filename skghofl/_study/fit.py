@@ -64,7 +64,7 @@ def fit_from_stats(estimator: Model, stats: Any) -> Model:
         needs = moments_needed(
             head,
             aligned=any(isinstance(s, OTAligner) for s in remaining),
-            mapped=any(map(_changes_rows, remaining)),
+            mapped=any(map(changes_rows, remaining)),
         )
         stats = map_uploads(stats, lambda _, summary: summary.require(*needs))
     for step in remaining:
@@ -96,16 +96,14 @@ def moments_needed(head: BaseHead | None, *, aligned: bool, mapped: bool) -> tup
     return head.moments, name
 
 
-def _changes_rows(step: Any) -> bool:
+def changes_rows(step: Any) -> bool:
     return not isinstance(step, FeatureMap) or step._record(1, None) is not None
 
 
 def _sketch(step: FeatureMap, stats: Any) -> Any:
     first = summaries_of(stats)[0]
-    record, matrix = (
-        step._record(first.n_features, first.feature_names),
-        step._matrix(first.n_features),
-    )
+    record = step._record(first.n_features, first.feature_names)
+    matrix = step._matrix(first.n_features)
     remember_features(step, first.n_features, first.feature_names)
     if matrix is None:
         return stats
@@ -127,7 +125,7 @@ def bind(steps: Steps, provenance: Mapping[str, str], n_features: int) -> Sequen
     if takes_final_rows and not any(record.startswith("OTAligner ") for record in records):
         return remaining
     for record in records if remaining or steps.embedder else ():
-        while remaining and not _changes_rows(remaining[0]):
+        while remaining and not changes_rows(remaining[0]):
             remaining.pop(0)
         if not (remaining and _adopt(remaining.pop(0), record)):
             raise InputError(

@@ -16,7 +16,7 @@ from skghofl._heads.fishermix import FisherMixClassifier
 from skghofl._heads.gaussian import GaussianHeadClassifier
 from skghofl._heads.protohyper import ProtoHyperClassifier
 from skghofl._io.container import NewerVersionError, check_version, read_file, write_file
-from skghofl._study.fit import bind
+from skghofl._study.fit import bind, changes_rows
 from skghofl._study.steps import EMBEDDERS, Steps, named_steps, recorded_embedder, split_model
 
 _VERSION = 1
@@ -62,10 +62,11 @@ def save_model(model: Any, path: PathLike, *, client: Any = None) -> None:
         raise InputError(f"{model!r} has no head or aligner, so nothing in it is fitted.")
     check_is_fitted(last)
     embedder = steps.embedder
-    if embedder is not None and "embedder" in last._provenance and not hasattr(embedder, "_pinned"):
+    if embedder is not None and "embedder" in last._provenance:
         # A Pipeline that was put together by hand has not been checked yet.
         before = [step for step in steps.transformers if step is not last]
-        if extra := bind(Steps(embedder, before), last._provenance, last.n_features_in_):
+        remaining = bind(Steps(embedder, before), last._provenance, last.n_features_in_)
+        if extra := [step for step in remaining if changes_rows(step)]:
             raise InputError(f"{last!r} was fitted without {listing(extra)}. Use fit_from_stats.")
     stored = [
         {"name": name, "class": type(step).__name__, "state": _state_of(step, client)}

@@ -99,6 +99,21 @@ def test_an_own_module_is_handed_in_again(site, path):
         load_model(path, encoder=module, preprocess=lambda image: resize(image) * 2)
 
 
+def test_the_command_fits_uploads_of_an_own_module_without_it(cli, site):
+    _, paths, labels = site
+    own = {"preprocess": transforms.Compose([transforms.Resize((2, 2)), transforms.ToTensor()])}
+    collect_stats(TimmEmbedder(torch.nn.Flatten(), **own), paths, labels).save("s")
+    cli("fit", "s", "-o", "m")
+    assert load_model("m", encoder=torch.nn.Flatten(), **own).score(paths, labels) == 1
+
+
+def test_a_fitted_embedder_is_not_saved_with_another_encoders_head(embedder, site, path):
+    head = GaussianHeadClassifier().fit_stats(collect_stats(embedder, site[0]))
+    other = clone(embedder).set_params(resize="pad").fit(site[1])
+    with pytest.raises(ValueError, match="made with resize checkpoint"):
+        save_model(make_pipeline(other, head), path)
+
+
 def test_a_model_of_flat_pixel_rows_keeps_their_shape(embedder, path):
     X, y = np.random.default_rng(0).uniform(0, 16, (12, 64)), np.arange(12) % 2
     embedder.set_params(image_shape=(8, 8), pixel_range=(0, 16))
