@@ -130,7 +130,8 @@ class TextEmbedder(Embedder):
             raise InputError(f"it is {item!r:.40}, not a string")
         if not item.strip():
             raise InputError("it is empty")
-        return as_name(item.strip())
+        # Byte-level tokenizers would take these invisible differences for other words.
+        return as_name(item.strip().replace("\N{NO-BREAK SPACE}", " ").replace("\r\n", "\n"))
 
     def _name(self, item: Any, row: int) -> str:
         return f"the text in row {row}"

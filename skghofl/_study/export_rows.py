@@ -22,9 +22,9 @@ def transform_to_npz(run: Application, output: PathLike, *, skip_unreadable: boo
             labels += [] if batch.labels is None else batch.labels[kept].tolist()
     if not blocks:
         raise InputError("Every input was skipped, so there are no rows to write.")
-    arrays = {"X": np.concatenate(blocks), "name": np.array(names)}
+    arrays: dict[str, Any] = {"X": np.concatenate(blocks), "name": np.array(names)}
     if labels and "" not in labels:
         arrays["y"] = np.array(labels)
     with replacing(output) as file:
-        np.savez(file, allow_pickle=False, **arrays)
+        np.savez(file, **arrays)
     return len(names)

@@ -74,6 +74,10 @@ def test_a_batch_equals_each_text_alone_in_plain_transformers(folder, pooling, d
     assert_allclose(rows, expected, atol=1e-4)
 
 
+def test_invisible_differences_never_reach_the_tokenizer():
+    assert TextEmbedder()._prepare(" my\xa0cafe\u0301\r\ncard ") == "my café\ncard"
+
+
 def test_a_sentence_encoder_pools_as_it_says(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "sentence")
     assert TextEmbedder(copy)._provenance()["pooling"] == "cls"
