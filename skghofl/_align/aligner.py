@@ -15,7 +15,7 @@ from skghofl._base.labels import as_labels
 from skghofl._base.linalg import pack_triangle
 from skghofl._base.params import check_choice, check_number
 from skghofl._base.provenance import describe_field, first_difference, with_step
-from skghofl._base.rows import read_rows, remember_features
+from skghofl._base.rows import feature_names_of, read_rows, remember_features
 from skghofl._base.types import State
 from skghofl._io.container import check_version, stored_array
 from skghofl._stats.accumulate import UNLABELLED, Sample
@@ -26,6 +26,7 @@ from skghofl._stats.state import stored_names
 from skghofl._stats.summary import Summary, add
 
 _VERSION = 1
+ALIGNMENT_PREFIX = "OTAligner "  # how its record in a provenance begins
 
 
 class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
@@ -193,9 +194,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def _conform(self, summary: Summary) -> Summary:
         """Hold later statistics to those of the fit."""
         self._check_origin(summary.provenance, summary.name)
-        names = getattr(self, "feature_names_in_", None)
-        names = None if names is None else tuple(names)
-        return in_columns(summary, self.n_features_in_, names, "the aligner")
+        return in_columns(summary, self.n_features_in_, feature_names_of(self), "the aligner")
 
     def _check_origin(self, provenance: Any, name: str) -> None:
         # Rows in a Pipeline carry no provenance, and then there is nothing to compare.
@@ -233,7 +232,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         arrays = () if self._reference is None else self._reference.to_state().values()
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
-        return f"OTAligner {self.method}, tau {self.tau_:g}, sha256:{digest[:32]}"
+        return f"{ALIGNMENT_PREFIX}{self.method}, tau {self.tau_:g}, sha256:{digest[:32]}"
 
     def _to_state(self, client: Any = None) -> State:
         check_is_fitted(self)
@@ -241,13 +240,12 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         if client is not None:
             own_client = client_name(client)
             maps = {own_client: self._map(own_client)}
-        names = getattr(self, "feature_names_in_", None)
         return {
             "version": _VERSION,
             "params": self.get_params(),
             "tau": self.tau_,
             "n_features": self.n_features_in_,
-            "feature_names": None if names is None else names.tolist(),
+            "feature_names": feature_names_of(self),
             "provenance": self._provenance,
             "reference": self._reference and self._reference.to_state(),
             "own_client": own_client,

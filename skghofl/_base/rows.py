@@ -34,8 +34,7 @@ def read_rows(estimator: Any, X: Any, *, reset: bool, first_row: int = 0) -> Row
         dtype=[np.float64, np.float32, np.float16],
         ensure_all_finite=False,
     )
-    names = getattr(stand_in, "feature_names_in_", None)
-    names = None if names is None else tuple(names)
+    names = feature_names_of(stand_in)
     check_finite(values, names, first_row=first_row)
     return Rows(values, names, clients)
 
@@ -68,6 +67,11 @@ def remember_features(estimator: Any, n_features: int, names: Sequence[str] | No
         vars(estimator).pop("feature_names_in_", None)
     else:
         estimator.feature_names_in_ = np.array(names, dtype=object)
+
+
+def feature_names_of(estimator: Any) -> tuple[str, ...] | None:
+    names = getattr(estimator, "feature_names_in_", None)
+    return None if names is None else tuple(names)
 
 
 def read_weights(sample_weight: Any, n_rows: int) -> FloatArray:

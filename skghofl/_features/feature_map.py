@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.clients import keep_clients
 from skghofl._base.params import check_count
-from skghofl._base.rows import read_rows, remember_features
+from skghofl._base.rows import feature_names_of, read_rows, remember_features
 from skghofl._base.types import FloatArray, State
 from skghofl._features.random_matrices import public_gaussian
 from skghofl._io.container import check_version
@@ -111,12 +111,11 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return step
 
     def _to_state(self) -> State:
-        names = getattr(self, "feature_names_in_", None)
         return {
             "version": _VERSION,
             "params": self.get_params(),
             "n_features": getattr(self, "n_features_in_", None),
-            "feature_names": None if names is None else names.tolist(),
+            "feature_names": feature_names_of(self),
         }
 
     @classmethod

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from skghofl._base.clients import client_groups
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.labels import as_labels, unite
-from skghofl._base.rows import read_rows, remember_features
+from skghofl._base.rows import feature_names_of, read_rows, remember_features
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.scorers import LinearScorer, scorer_from_state
 from skghofl._io.container import check_version
@@ -90,7 +90,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         Weights are frequencies: a weight of 2 counts a row twice, and 0 leaves it out.
         """
         sample = Sample.of(read_rows(self, X, reset=True), y, sample_weight)
-        return self._fit_uploads(split_sample(self._as_needed(sample), self.moments, {}))
+        return self._fit_sample(sample)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Add rows to those already seen, and rebuild the head.
@@ -105,7 +105,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             if strays := [label for label in np.unique(sample.labels) if str(label) not in allowed]:
                 raise InputError(f"y holds {listing(strays)}, which classes does not list.")
         if not fitted:
-            return self.fit(X, y, sample_weight)
+            return self._fit_sample(sample)
         uploads = [(client, self._required(summary)) for client, summary in self._held()]
         sample = self._as_needed(sample)
         # Rows extend their client's last upload; rows without ids, the last of all.
@@ -127,17 +127,20 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         total = add([self._required(summary) for summary in summaries_of(stats)])
         return self._fit_uploads([(total.name, total)])
 
+    def _fit_sample(self, sample: Sample) -> Self:
+        return self._fit_uploads(split_sample(self._as_needed(sample), self.moments, {}))
+
     def _as_needed(self, sample: Sample) -> Sample:
         return sample if self.needs_clients else replace(sample, clients=None)
 
-    def _required(self, summary: Summary, purpose: str = "") -> Summary:
+    def _required(self, summary: Summary) -> Summary:
         """Cut statistics down to what this head needs, or say what they lack."""
         if not summary.labelled:
             raise InputError(
                 f"{summary.name} is label-free, which serves alignment alone. A head needs "
                 "statistics that were collected with their labels."
             )
-        purpose = purpose or type(self).__name__
+        purpose = type(self).__name__
         return summary.require(self.moments, purpose, class_variances=self._uses_class_variances)
 
     def _held(self) -> list[Upload]:
@@ -232,7 +235,6 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
 
     def _to_state(self) -> State:
         check_is_fitted(self)
-        names = getattr(self, "feature_names_in_", None)
         return {
             "version": _VERSION,
             "params": {
@@ -242,7 +244,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             },
             "classes": self.classes_.tolist(),
             "n_features": self.n_features_in_,
-            "feature_names": None if names is None else names.tolist(),
+            "feature_names": feature_names_of(self),
             "provenance": self._provenance,
             "fitted": {name: getattr(self, name) for name in self._stored_attributes},
             "scorer": self._scorer.to_state(),

@@ -13,7 +13,7 @@ from skghofl._base.clients import keep_clients
 from skghofl._base.errors import InputError
 from skghofl._base.params import check_number
 from skghofl._base.provenance import as_provenance
-from skghofl._base.rows import read_rows, remember_features
+from skghofl._base.rows import Rows, read_rows, remember_features
 from skghofl._base.types import AnyArray, FloatArray
 from skghofl._stats.accumulate import Sample, extend, summarise
 from skghofl._stats.contribution import Contribution
@@ -145,3 +145,8 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         tags.target_tags.required = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def read_bare_rows(X: Any, *, first_row: int = 0) -> Rows:
+    """Validate rows as a new accumulator would, where there is no estimator to hold them to."""
+    return read_rows(StatsAccumulator(), X, reset=True, first_row=first_row)

@@ -10,11 +10,10 @@ from sklearn.utils.validation import check_is_fitted
 from skghofl._base.clients import client_groups, client_name
 from skghofl._base.errors import InputError, listing
 from skghofl._base.provenance import as_provenance
-from skghofl._base.rows import read_rows
 from skghofl._base.types import PathLike, State
 from skghofl._io.container import check_version, read_file, write_file
 from skghofl._stats.accumulate import UNLABELLED, Sample
-from skghofl._stats.accumulator import StatsAccumulator
+from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import MAX_BYTES
@@ -96,7 +95,7 @@ class Federation(Mapping[str, ClassStatistics]):
         many random subsets of its rows as parts, as `collect_subset_means` does for FedCOF.
         The other parameters are those of `StatsAccumulator`, and apply to each client.
         """
-        rows = read_rows(StatsAccumulator(), X, reset=True)
+        rows = read_bare_rows(X)
         sample = Sample.of(rows, UNLABELLED if y is None else y, sample_weight)
         return cls._of(split_sample(sample, moments, as_provenance(provenance), subsets, max_bytes))
 

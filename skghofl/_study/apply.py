@@ -9,6 +9,7 @@ import pandas as pd
 
 from skghofl._base.clients import client_name
 from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.rows import feature_names_of
 from skghofl._base.types import IntArray, PathLike
 from skghofl._io.inputs import open_source
 from skghofl._io.source import Batch, ReadOptions, Source
@@ -19,7 +20,7 @@ from skghofl._study.stream import LeftOut, Survey, check_kind, embedded
 
 def input_options(steps: Steps, head: Any, options: ReadOptions) -> ReadOptions:
     """Have a table read for the columns that a fitted model expects."""
-    names = getattr(_first_on_rows(steps, head), "feature_names_in_", None)
+    names = feature_names_of(_first_on_rows(steps, head))
     expected = None if names is None or steps.embedder else list(names)
     return replace(options, kind=steps.kind, feature_names=expected)
 

@@ -9,10 +9,9 @@ from skghofl._base.errors import listing, warn
 from skghofl._base.labels import lookalikes
 from skghofl._base.params import check_choice
 from skghofl._base.provenance import as_provenance
-from skghofl._base.rows import read_rows
 from skghofl._io.source import Source
 from skghofl._stats.accumulate import UNLABELLED, Sample
-from skghofl._stats.accumulator import StatsAccumulator
+from skghofl._stats.accumulator import read_bare_rows
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import LEVELS, check_size
 from skghofl._stats.running import RunningStatistics
@@ -90,7 +89,7 @@ class Collection:
             if len(kept):
                 own = None if batch.clients is None else batch.clients[kept]
                 mapped = self._steps.transform(rows, self._contribution.client or own)
-                checked = read_rows(StatsAccumulator(), mapped, reset=True, first_row=start)
+                checked = read_bare_rows(mapped, first_row=start)
                 weights = None if batch.weights is None else batch.weights[kept]
                 has_labels = self._labelled and batch.labels is not None
                 yield Sample.of(

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from skghofl._align.aligner import OTAligner
+from skghofl._align.aligner import ALIGNMENT_PREFIX, OTAligner
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.provenance import describe_field, recorded_steps, with_step, without_steps
-from skghofl._base.rows import remember_features
+from skghofl._base.rows import feature_names_of, remember_features
 from skghofl._features.embedder import Embedder
 from skghofl._features.feature_map import FeatureMap
 from skghofl._heads.base import BaseHead
@@ -122,7 +122,7 @@ def bind(steps: Steps, provenance: Mapping[str, str], n_features: int) -> Sequen
     records, remaining = recorded_steps(provenance), list(steps.transformers)
     # With nothing of the sites' own in it, a model takes rows as the sites made them.
     takes_final_rows = steps.embedder is None and remaining == steps.aligners
-    if takes_final_rows and not any(record.startswith("OTAligner ") for record in records):
+    if takes_final_rows and not any(record.startswith(ALIGNMENT_PREFIX) for record in records):
         return remaining
     for record in records if remaining or steps.embedder else ():
         while remaining and not changes_rows(remaining[0]):
@@ -149,7 +149,7 @@ def _adopt(step: Any, record: str) -> bool:
     theirs = FeatureMap._from_record(record)
     if theirs is None:
         return False
-    features = theirs.n_features_in_, getattr(theirs, "feature_names_in_", None)
+    features = theirs.n_features_in_, feature_names_of(theirs)
     if step._record(*features) != record:
         return False
     remember_features(step, *features)

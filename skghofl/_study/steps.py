@@ -8,17 +8,16 @@ from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
 
-from skghofl._align.aligner import OTAligner
+from skghofl._align.aligner import ALIGNMENT_PREFIX, OTAligner
 from skghofl._base.clients import with_clients
 from skghofl._base.errors import InputError, listing
 from skghofl._base.provenance import recorded_steps, with_step, without_steps
-from skghofl._base.rows import Rows, read_rows
 from skghofl._features.embedder import Embedder
 from skghofl._features.feature_map import FeatureMap
 from skghofl._features.text_embedder import TextEmbedder
 from skghofl._features.timm_embedder import TimmEmbedder
 from skghofl._heads.base import BaseHead
-from skghofl._stats.accumulator import StatsAccumulator
+from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
 from skghofl._study.foreign import describe_foreign
 
 EMBEDDERS: dict[str, type[Embedder]] = {"TimmEmbedder": TimmEmbedder, "TextEmbedder": TextEmbedder}
@@ -85,7 +84,7 @@ class Steps:
             if step is None:
                 cure = (
                     "Give the aligner that they used, with --aligner."
-                    if record.startswith("OTAligner ")
+                    if record.startswith(ALIGNMENT_PREFIX)
                     else "Fit in Python, with fit_from_stats and the sites' Pipeline."
                 )
                 raise InputError(f"The sites transformed their rows by {listing([record])}. {cure}")
@@ -105,10 +104,7 @@ class Steps:
             if isinstance(step, OTAligner) and clients is not None:
                 rows = with_clients(rows, clients)  # a foreign step before it drops the ids
             rows = step.transform(rows)
-            rows = (
-                rows.toarray() if sparse.issparse(rows) and step is self.transformers[-1] else rows
-            )
-        return rows
+        return rows.toarray() if self.transformers and sparse.issparse(rows) else rows
 
     def trace(
         self, probe: Any, client: str | None, declared: Mapping[str, str]
@@ -124,7 +120,7 @@ class Steps:
                 field, record = "alignment", step._record()
                 step._check_origin(provenance, "This site")
             elif isinstance(step, FeatureMap):
-                rows = _checked(probe)
+                rows = read_bare_rows(probe)
                 field, record = (
                     "feature_map",
                     step._record(rows.values.shape[1], rows.feature_names),
@@ -133,11 +129,7 @@ class Steps:
                 field, record = "transform", describe_foreign(step)
             provenance = with_step(provenance, field, record)
             probe = Steps(None, [step]).transform(probe, client)
-        return provenance, _checked(probe).values.shape[1]
-
-
-def _checked(rows: Any) -> Rows:
-    return read_rows(StatsAccumulator(), rows, reset=True)
+        return provenance, read_bare_rows(probe).values.shape[1]
 
 
 def recorded_embedder(provenance: Mapping[str, str], **params: Any) -> Embedder:
