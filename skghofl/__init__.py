@@ -10,10 +10,12 @@ from skghofl._base.version import __version__
 from skghofl._features.feature_map import FeatureMap
 from skghofl._features.text_embedder import TextEmbedder
 from skghofl._features.timm_embedder import TimmEmbedder
+from skghofl._heads.auto import AutoHeadClassifier
 from skghofl._heads.base import BaseHead
 from skghofl._heads.fedcof import FedCOFClassifier
 from skghofl._heads.fishermix import FisherMixClassifier
 from skghofl._heads.gaussian import GaussianHeadClassifier
+from skghofl._heads.personalized import PersonalizedClassifier
 from skghofl._heads.protohyper import ProtoHyperClassifier
 from skghofl._stats.accumulator import StatsAccumulator
 from skghofl._stats.federation import Federation
@@ -24,6 +26,7 @@ from skghofl._study.model_file import load_model, save_model
 from skghofl._study.simulation import dirichlet_clients, domain_label_skew
 
 __all__ = [
+    "AutoHeadClassifier",
     "BaseHead",
     "ClassStatistics",
     "FeatureMap",
@@ -32,6 +35,7 @@ __all__ = [
     "FisherMixClassifier",
     "GaussianHeadClassifier",
     "OTAligner",
+    "PersonalizedClassifier",
     "ProtoHyperClassifier",
     "SkghoflWarning",
     "StatsAccumulator",

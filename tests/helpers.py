@@ -13,7 +13,14 @@ from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.pipeline import Pipeline
 from sklearn.utils import estimator_checks
 
-from skghofl import FisherMixClassifier, OTAligner, StatsAccumulator, TimmEmbedder, with_clients
+from skghofl import (
+    FisherMixClassifier,
+    OTAligner,
+    StatsAccumulator,
+    TimmEmbedder,
+    domain_label_skew,
+    with_clients,
+)
 
 TINY = "test_resnet.r160_in1k"
 COLOURS = {"blue": (30, 40, 200), "green": (30, 190, 40), "red": (200, 30, 30)}
@@ -134,3 +141,18 @@ def design_card_search(embedder, images, labels, folder):
     folds = StratifiedKFold(3, shuffle=True, random_state=0)
     search = GridSearchCV(pipe, grid, scoring="accuracy", n_jobs=2, cv=folds, error_score="raise")
     return search.fit(images, labels), len(log.read_text())
+
+
+def sites_with(shift, *, skew=None, n_sites=4, n_classes=5, n_features=12, per_cell=40, seed=0):
+    """Training and test rows of sites that are offset by ``shift``; only the former are skewed."""
+    rng = np.random.default_rng(seed)
+    classes, offsets = (rng.normal(size=(n, n_features)) for n in (n_classes, n_sites))
+    sites, y = np.indices((n_sites, n_classes, per_cell))[:2].reshape(2, -1)
+    train, test = (
+        with_clients(
+            0.8 * classes[y] + shift * offsets[sites] + rng.normal(size=(len(y), n_features)), sites
+        )
+        for _ in range(2)
+    )
+    kept = slice(None) if skew is None else domain_label_skew(y, sites, alpha=skew)
+    return train[kept], y[kept], test, y

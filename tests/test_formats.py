@@ -27,9 +27,7 @@ def test_version_1_federation_in_float32(data):
     assert_same_stats(federation.merged(), stats_of(*data, "full"), 1e-6)
 
 
-@pytest.mark.parametrize(
-    "name", ["aligned-lda", "sketched-qda", "low-rank-qda", "fishermix", "protohyper-nb", "fedcof"]
-)
+@pytest.mark.parametrize("name", sorted(path.stem for path in V1.glob("*.scores")))
 def test_version_1_models_score_as_when_they_were_saved(data, name):
     scores = load_model(V1 / f"{name}.model").decision_function(with_clients(data[0][:3], "oslo"))
     assert_allclose(scores, np.loadtxt(V1 / f"{name}.scores"), atol=1e-9)

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from sklearn.pipeline import Pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 
 from skghofl import (
+    AutoHeadClassifier,
+    FeatureMap,
     FedCOFClassifier,
     Federation,
     FisherMixClassifier,
@@ -38,6 +40,16 @@ def test_the_papers_heads_on_cifar100_however_it_is_split(cifar, kind, accuracy)
     shuffled = np.random.default_rng(0).permutation(list(federation))
     for stats in (federation, sum(federation[client] for client in shuffled)):
         assert_array_equal(head.fit_stats(stats).predict(X_test), central)
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("cifar100", 67.3), ("banking77", 88.8), ("pacs", 87.8)]
+)
+def test_the_defaults_beat_a_central_logistic_regression(real_data, name, least):
+    with np.load(real_data / f"{name}.npz") as arrays:
+        X, y, train = arrays["X"], arrays["y"], arrays["train"]
+    model = make_pipeline(FeatureMap(), AutoHeadClassifier()).fit(X[train], y[train])
+    assert 100 * model.score(X[~train], y[~train]) >= least
 
 
 def test_four_sites_of_pacs_images_with_default_flags(cli, real_data):

@@ -1,6 +1,7 @@
 """The transformer that moves each client's rows, or statistics, toward a common reference."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -9,23 +10,26 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from skghofl._align import marginal
+from skghofl._align.label_aware import SiteReference
 from skghofl._base.clients import client_groups, client_name, keep_clients
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.labels import as_labels
 from skghofl._base.linalg import pack_triangle
-from skghofl._base.params import check_choice, check_number
+from skghofl._base.params import check_choice, check_number, is_auto
 from skghofl._base.provenance import describe_field, first_difference, with_step
 from skghofl._base.rows import feature_names_of, read_rows, remember_features
-from skghofl._base.types import State
+from skghofl._base.types import FloatArray, State
 from skghofl._io.container import check_version, stored_array
 from skghofl._stats.accumulate import UNLABELLED, Sample
 from skghofl._stats.affine import AffineMap
 from skghofl._stats.federation import Federation, as_federation, map_uploads, split_sample
 from skghofl._stats.ledger import in_columns
+from skghofl._stats.site_effects import SiteModel
 from skghofl._stats.state import stored_names
 from skghofl._stats.summary import Summary, add
 
 _VERSION = 1
+_REFERENCES: dict[str, Any] = {"site-effect": SiteReference, "marginal": marginal.Reference}
 ALIGNMENT_PREFIX = "OTAligner "  # how its record in a provenance begins
 
 
@@ -37,14 +41,18 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     Parameters
     ----------
-    tau : float in [0, 1], default=0.4
-        The strength: 0 leaves rows alone, and 1 moves them all the way.
-    method : {"marginal"}, default="marginal"
-        SLOT-Align: the reference is the Bures-Wasserstein barycenter of the clients' overall
-        Gaussians. It needs no labels, but takes a difference in class mix for domain shift.
+    tau : float in [0, 1] or "auto", default="auto"
+        The strength: 0 leaves rows alone, and 1 moves them all the way. ``"auto"`` is 0 where
+        labels show no domain shift, and rises with the shift to 1, or to the paper's 0.4 for
+        ``"marginal"``. Later releases may choose better.
+    method : {"auto", "site-effect", "marginal"}, default="auto"
+        ``"site-effect"`` compares the clients class by class, so it tells domain shift from a
+        difference in class mix. ``"marginal"`` is SLOT-Align, which moves each client's overall
+        Gaussian toward their Bures-Wasserstein barycenter; it needs no labels, but takes class
+        mix for domain shift. ``"auto"`` is the first wherever there are labels.
     shrinkage : float in [0, 1], "oas" or "auto", default="auto"
-        Of each client's covariance toward the sphere. ``"auto"`` is OAS, and also leans on the
-        clients' mean covariance where a client has under half as many rows as features.
+        Of each client's covariance toward the sphere. ``"auto"`` is OAS, with more care for
+        clients that have few rows a feature.
     handle_unknown : {"error", "identity"}, default="error"
         What happens to rows of a client that was neither fitted nor registered.
 
@@ -53,9 +61,11 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     clients_ : tuple of str
         The clients that have a map. One of three rows or fewer has the identity.
     tau_ : float
+    method_ : {"site-effect", "marginal"}
     mean_ : ndarray of shape (n_features,)
     covariance_ : ndarray of shape (n_features, n_features)
-        The reference, unless no client was large enough to define one.
+        The reference, unless no client was large enough to define one. For
+        ``"site-effect"``, the covariance is that within classes.
     n_features_in_ : int
     feature_names_in_ : ndarray of shape (n_features_in_,)
         Set only where the columns have names.
@@ -68,15 +78,15 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     [5.0, 6.0, 7.0, 8.0, 5.0, 6.0, 7.0, 8.0]
     """
 
-    _reference: marginal.Reference | None
+    _reference: marginal.Reference | SiteReference | None
     _maps: dict[str, AffineMap | None]  # None is the identity
     _own_client: str | None  # whose rows those without ids are
 
     def __init__(
         self,
-        tau: float = 0.4,
+        tau: float | str = "auto",
         *,
-        method: str = "marginal",
+        method: str = "auto",
         shrinkage: float | str = "auto",
         handle_unknown: str = "error",
     ) -> None:
@@ -86,14 +96,14 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.handle_unknown = handle_unknown
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Gather each client's statistics and fit the maps. Labels only serve a warning."""
+        """Gather each client's statistics and fit the maps."""
         sample = Sample.of(read_rows(self, X, reset=True), _classes_or_none(y), sample_weight)
         return self.fit_stats(Federation._of(split_sample(sample, "pooled", {})))
 
     def fit_stats(self, stats: Any) -> Self:
-        """Fit the maps from a `Federation`, whose statistics may be label-free."""
-        check_number("tau", self.tau, 0, 1)
-        check_choice("method", self.method, ("marginal",))
+        """Fit the maps from a `Federation`; ``"marginal"`` takes label-free statistics too."""
+        check_number("tau", self.tau, 0, 1, auto=True)
+        check_choice("method", self.method, ("auto", *_REFERENCES))
         check_choice("handle_unknown", self.handle_unknown, ("error", "identity"))
         if isinstance(self.shrinkage, str):
             check_choice("shrinkage", self.shrinkage, ("auto", "oas"))
@@ -101,25 +111,62 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             check_number("shrinkage", self.shrinkage, 0, 1)
         clients = _by_client(stats)
         usable = {name: s for name, s in clients.items() if marginal.is_mappable(s.moments)}
+        first = next(iter(clients.values()))
+        method = self._choose_method(clients)
         if len(clients) == 1:
             warn(
                 "There is one client, so there is nothing to align. Attach ids to the rows with "
                 "with_clients, or give a Federation of several."
             )
-        elif len(usable) > 1 and self.tau > 0:
-            marginal.warn_of_label_skew(usable)
-
-        first = next(iter(clients.values()))
-        moments = [summary.moments for summary in usable.values()]
-        self._reference = marginal.Reference.of(moments, self.shrinkage) if usable else None
-        self._provenance = dict(first.provenance)
-        self.tau_ = float(self.tau)
+        matrices: dict[str, FloatArray] = {}
+        if not usable:
+            self._reference, self.tau_ = None, self._choose_tau(0)
+        elif method == "marginal":
+            self._fit_marginal(usable)
+        else:
+            matrices = self._fit_site_effects(usable)
+        self.method_, self._provenance = method, dict(first.provenance)
         remember_features(self, first.n_features, first.feature_names)
-        self._maps = dict.fromkeys(clients) if len(clients) == 1 else self._maps_of(clients)
+        self._maps = (
+            dict.fromkeys(clients) if len(clients) == 1 else self._maps_of(clients, matrices)
+        )
         unnamed = len(clients) == 1 and first.contributions[0].client is None
         self._own_client = next(iter(clients)) if unnamed else None
         self._fitted_without_ids = unnamed
         return self
+
+    def _choose_method(self, clients: dict[str, Summary]) -> str:
+        unlabelled = [name for name, summary in clients.items() if not summary.labelled]
+        if self.method == "site-effect" and unlabelled and len(clients) > 1:
+            raise InputError(
+                f"method='site-effect' compares clients class by class, but {listing(unlabelled)} "
+                "came without labels. Give labels, or use method='marginal'."
+            )
+        return "marginal" if unlabelled or self.method == "marginal" else "site-effect"
+
+    def _choose_tau(self, automatic: float) -> float:
+        return float(automatic if is_auto(self.tau) else self.tau)
+
+    def _fit_marginal(self, clients: dict[str, Summary]) -> None:
+        summaries = list(clients.values())
+        judged = is_auto(self.tau) and len(clients) > 1 and summaries[0].labelled
+        shift = SiteModel.of(summaries).shift if judged else 1
+        tau = self._choose_tau(marginal.USUAL_TAU * shift)
+        if len(clients) > 1 and tau > 0:
+            marginal.warn_of_label_skew(clients)
+        self._reference = marginal.Reference.of([s.moments for s in summaries], self.shrinkage)
+        self.tau_ = tau
+
+    def _fit_site_effects(self, clients: dict[str, Summary]) -> dict[str, FloatArray]:
+        """Return the matrices that reshape the clients, which the reference depends on."""
+        summaries = list(clients.values())
+        reference = SiteReference.of(summaries, self.shrinkage)
+        self._reference, self.tau_ = reference, self._choose_tau(reference.shift)
+        if not (self.tau_ and reference.shift):
+            return {}
+        matrices = {name: reference.matrix_of(summary) for name, summary in clients.items()}
+        self._reference = reference.refitted(summaries, list(matrices.values()))
+        return matrices
 
     def register(self, stats: Any) -> Self:
         """Give new clients a map toward the reference, which stays as it is.
@@ -133,22 +180,27 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         clients = {name: self._conform(summary) for name, summary in _by_client(stats).items()}
         if known := [name for name in clients if name in self._maps]:
             raise InputError(f"{listing(known)} has a map already. Fit again to replace it.")
-        self._maps = self._maps | self._maps_of(clients)
+        self._maps = self._maps | self._maps_of(clients, {})
         self._fitted_without_ids = False
         return self
 
-    def _maps_of(self, clients: dict[str, Summary]) -> dict[str, AffineMap | None]:
+    def _maps_of(
+        self, clients: dict[str, Summary], matrices: Mapping[str, FloatArray]
+    ) -> dict[str, AffineMap | None]:
         maps: dict[str, AffineMap | None] = dict.fromkeys(clients)
         if tiny := [name for name, s in clients.items() if not marginal.is_mappable(s.moments)]:
             warn(
                 f"{listing(tiny)} has fewer than {marginal.MIN_ROWS} rows, or only identical "
                 "ones, which is too little to align, so its rows stay as they are."
             )
-        if self._reference is not None and self.tau_ > 0:
-            for name in clients.keys() - tiny:
-                maps[name] = self._reference.map_of(
-                    clients[name].moments, self.shrinkage, self.tau_
-                )
+        reference = self._reference
+        for name in clients.keys() - tiny if self.tau_ > 0 else ():
+            client = clients[name]
+            if isinstance(reference, SiteReference):
+                matrix = matrices[name] if name in matrices else reference.matrix_of(client)
+                maps[name] = reference.map_of(client, matrix, self.tau_)
+            elif reference is not None:
+                maps[name] = reference.map_of(client.moments, self.shrinkage, self.tau_)
         return maps
 
     def transform(self, X: Any) -> Any:
@@ -214,6 +266,10 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return tuple(self._maps)
 
     @property
+    def _reveals_clients(self) -> bool:
+        return len(self._maps) > 1 and any(self._maps.values())
+
+    @property
     def mean_(self) -> Any:
         return self._fitted_reference().mean.copy()
 
@@ -221,7 +277,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def covariance_(self) -> Any:
         return self._fitted_reference().covariance.copy()
 
-    def _fitted_reference(self) -> marginal.Reference:
+    def _fitted_reference(self) -> marginal.Reference | SiteReference:
         check_is_fitted(self)
         if self._reference is None:
             raise AttributeError("No client was large enough to define a reference.")
@@ -230,9 +286,10 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def _record(self) -> str:
         """What provenance says of this alignment; the same in every client's copy."""
         check_is_fitted(self)
-        arrays = () if self._reference is None else self._reference.to_state().values()
+        stored = {} if self._reference is None else self._reference.to_state()
+        arrays = [value for value in stored.values() if isinstance(value, np.ndarray)]
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
-        return f"{ALIGNMENT_PREFIX}{self.method}, tau {self.tau_:g}, sha256:{digest[:32]}"
+        return f"{ALIGNMENT_PREFIX}{self.method_}, tau {self.tau_:g}, sha256:{digest[:32]}"
 
     def _to_state(self, client: Any = None) -> State:
         check_is_fitted(self)
@@ -244,6 +301,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             "version": _VERSION,
             "params": self.get_params(),
             "tau": self.tau_,
+            "method": self.method_,
             "n_features": self.n_features_in_,
             "feature_names": feature_names_of(self),
             "provenance": self._provenance,
@@ -251,8 +309,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             "own_client": own_client,
             "fitted_without_ids": self._fitted_without_ids,
             "maps": [
-                {"client": name, "map": own and {**vars(own), "matrix": pack_triangle(own.matrix)}}
-                for name, own in maps.items()
+                {"client": name, "map": own and _map_state(own)} for name, own in maps.items()
             ],
         }
 
@@ -263,7 +320,8 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         remember_features(aligner, size, stored_names(state, size))
         aligner.tau_ = float(state["tau"])
         aligner._provenance = dict(state["provenance"])
-        aligner._reference = state["reference"] and marginal.Reference.from_state(
+        aligner.method_ = state.get("method", "marginal")
+        aligner._reference = state["reference"] and _REFERENCES[aligner.method_].from_state(
             state["reference"], size
         )
         aligner._own_client = state["own_client"]
@@ -275,8 +333,15 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return aligner
 
 
+def _map_state(own: AffineMap) -> State:
+    is_symmetric = np.array_equal(own.matrix, own.matrix.T)
+    return {**vars(own), "matrix": pack_triangle(own.matrix) if is_symmetric else own.matrix}
+
+
 def _stored_map(state: State, size: int) -> AffineMap:
     source, destination = (stored_array(state, name, size) for name in ("source", "destination"))
+    if state["matrix"].ndim == 2:
+        return AffineMap(source, stored_array(state, "matrix", size, size), destination)
     return AffineMap(source, marginal.stored_matrix(state, "matrix", size), destination)
 
 

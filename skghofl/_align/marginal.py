@@ -8,16 +8,17 @@ import numpy as np
 
 from skghofl._align.bures import barycenter, transport
 from skghofl._base.errors import listing, warn
-from skghofl._base.labels import unite
 from skghofl._base.linalg import oas_intensity, pack_triangle, unpack_triangle
 from skghofl._base.types import FloatArray, State
 from skghofl._io.container import stored_array
 from skghofl._stats.affine import AffineMap
 from skghofl._stats.covariances import total_covariance
 from skghofl._stats.moments import Moments
+from skghofl._stats.site_effects import Cells
 from skghofl._stats.summary import Summary
 
 MIN_ROWS = 4
+USUAL_TAU = 0.4  # the paper's
 _RIDGE = 1e-6  # of the mean variance; square roots of products halve the digits of less
 _MIX_LIMIT = 0.25
 
@@ -35,7 +36,7 @@ class Reference:
         sizes = np.array([moments.counts.sum() for moments in clients])
         weights = sizes / sizes.sum()
         typical: Any = sum(w * total_covariance(m) for w, m in zip(weights, clients, strict=True))
-        typical = _toward_sphere(typical, oas_intensity(typical, sizes.sum() - len(sizes)))
+        typical = toward_sphere(typical, oas_intensity(typical, sizes.sum() - len(sizes)))
         means = np.array([moments.overall_mean for moments in clients])
         covariances = [shrunk_covariance(moments, shrinkage, typical) for moments in clients]
         mean = means[0] + weights @ (means - means[0])
@@ -72,8 +73,8 @@ def is_mappable(moments: Moments) -> bool:
 def shrunk_covariance(moments: Moments, shrinkage: float | str, typical: FloatArray) -> FloatArray:
     covariance, n_rows = total_covariance(moments), moments.counts.sum()
     if not isinstance(shrinkage, str):
-        return _toward_sphere(covariance, shrinkage)
-    shrunk = _toward_sphere(covariance, oas_intensity(covariance, n_rows - 1))
+        return toward_sphere(covariance, shrinkage)
+    shrunk = toward_sphere(covariance, oas_intensity(covariance, n_rows - 1))
     if shrinkage == "oas":
         return shrunk
     # With far fewer rows than features, a covariance's shape is mostly noise, but its size is not.
@@ -81,7 +82,7 @@ def shrunk_covariance(moments: Moments, shrinkage: float | str, typical: FloatAr
     return trust * shrunk + (1 - trust) * typical * (np.trace(shrunk) / np.trace(typical))
 
 
-def _toward_sphere(covariance: FloatArray, intensity: float) -> FloatArray:
+def toward_sphere(covariance: FloatArray, intensity: float) -> FloatArray:
     shrunk = (1 - intensity) * covariance
     shrunk[np.diag_indices_from(shrunk)] += max(intensity, _RIDGE) * np.diag(covariance).mean()
     return shrunk
@@ -89,10 +90,8 @@ def _toward_sphere(covariance: FloatArray, intensity: float) -> FloatArray:
 
 def warn_of_label_skew(clients: Mapping[str, Summary]) -> None:
     """Warn where class mixes differ by more than chance, since the map takes that for shift."""
-    classes, codes = unite([summary.classes for summary in clients.values()])
-    owners = np.repeat(np.arange(len(clients)), [len(s.classes) for s in clients.values()])
-    counts = np.zeros((len(clients), len(classes)))
-    counts[owners, codes] = np.concatenate([s.moments.counts for s in clients.values()])
+    cells = Cells.of(list(clients.values()))
+    counts = cells.table(cells.counts)
     sizes = counts.sum(1)
     overall = counts.sum(0) / sizes.sum()
     distances = 0.5 * np.abs(counts / sizes[:, None] - overall).sum(1)
@@ -102,5 +101,6 @@ def warn_of_label_skew(clients: Mapping[str, Summary]) -> None:
         worst = [list(clients)[k] for k in np.argsort(-excess)[:3]]
         warn(
             f"The clients' class mixes differ much, most at {listing(worst)}. method='marginal' "
-            "takes that for domain shift, which can cost accuracy. Compare with tau=0."
+            "takes that for domain shift, which can cost accuracy. "
+            "Use method='site-effect', or compare with tau=0."
         )

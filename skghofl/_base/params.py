@@ -5,6 +5,8 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from skghofl._base.errors import InputError
 
 
@@ -15,6 +17,11 @@ def is_auto(value: object) -> bool:
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not (isinstance(value, str) and value in choices):
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_flag(name: str, value: Any, *, auto: bool = False) -> None:
+    if not (isinstance(value, bool | np.bool_) or (auto and is_auto(value))):
+        raise InputError(f"{name} must be True or False{' or auto' * auto}, not {value!r}.")
 
 
 def check_number(

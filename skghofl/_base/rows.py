@@ -13,6 +13,8 @@ from skghofl._base.clients import split_clients
 from skghofl._base.errors import InputError
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 
+EMBEDDING_WIDTH = 128  # rows at least this wide are taken for embeddings, narrower ones for tables
+
 
 @dataclass(frozen=True)
 class Rows:

@@ -8,12 +8,15 @@ import typer
 from skghofl._align.aligner import OTAligner
 from skghofl._base.errors import InputError, counted
 from skghofl._cli import options as opt
+from skghofl._cli.align import describe_alignment
 from skghofl._cli.console import say
-from skghofl._features.feature_map import FeatureMap
+from skghofl._features.feature_map import LINEAR, FeatureMap
+from skghofl._heads.auto import AutoHeadClassifier
 from skghofl._heads.base import BaseHead
 from skghofl._heads.fedcof import FedCOFClassifier
 from skghofl._heads.fishermix import FisherMixClassifier
 from skghofl._heads.gaussian import GaussianHeadClassifier
+from skghofl._heads.personalized import PersonalizedClassifier
 from skghofl._heads.protohyper import ProtoHyperClassifier
 from skghofl._stats.federation import summaries_of
 from skghofl._stats.statistics import ClassStatistics
@@ -23,11 +26,13 @@ from skghofl._study.model_file import aligner_steps, load_model, save_model
 from skghofl._study.steps import Steps, assemble
 
 _HEADS: dict[str, Any] = {
+    "auto": AutoHeadClassifier,
+    "personalized": PersonalizedClassifier,
     "fishermix": FisherMixClassifier,
     "protohyper": ProtoHyperClassifier,
     "fedcof": FedCOFClassifier,
 }
-_AUTOMATIC = {"means": "fedcof", "diag": "nb", "pooled": "lda", "full": "lda"}
+_REPORTED = ("alpha", "gamma", "n_components", "temperature")
 
 head_option = opt.panel("Head (by default, as in Python)")
 
@@ -36,11 +41,11 @@ def fit(
     files: opt.Uploads,
     output: opt.Output,
     head: Annotated[
-        Literal["auto", "lda", "qda", "nb", "fishermix", "protohyper", "fedcof"],
+        Literal["auto", "personalized", "lda", "qda", "nb", "fishermix", "protohyper", "fedcof"],
         typer.Option(
             metavar="NAME",
-            help="lda, qda, nb, fishermix, protohyper or fedcof. auto is lda, or nb or fedcof "
-            "where the uploads hold too little for it.",
+            help="auto is the best that the uploads allow, and personalized gives each client "
+            "its own. The papers' are lda, qda, nb, fishermix, protohyper and fedcof.",
         ),
     ] = "auto",
     relabel: opt.Relabel = None,
@@ -49,8 +54,10 @@ def fit(
     target: Annotated[str | None, head_option(help="Shrink toward: sphere, diag or auto.")] = None,
     pooling: Annotated[str | None, head_option(help="qda, nb: 0 to 1, or auto.")] = None,
     priors: Annotated[
-        Literal["counts", "uniform"] | None, head_option(help="lda, qda, nb.")
+        Literal["counts", "uniform", "client"] | None,
+        head_option(help="Class priors; client is for personalized."),
     ] = None,
+    temperature: Annotated[str | None, head_option(help="Above 1 softens probabilities.")] = None,
     n_components: Annotated[str | None, head_option(help="Fisher directions to keep.")] = None,
     rank: Annotated[str | None, head_option(help="Of qda, or protohyper's residual.")] = None,
     covariance: Annotated[str | None, head_option(help="Of draws: pooled, diag or full.")] = None,
@@ -61,6 +68,7 @@ def fit(
         head_option(metavar="NAME=VALUE", help="Any other parameter, such as tau=0.9. Repeatable."),
     ] = None,
     align: Annotated[bool, opt.align_option("--align", help="Align the clients first.")] = False,
+    method: opt.Method = None,
     tau: opt.Tau = None,
     handle_unknown: opt.HandleUnknown = None,
     aligner: Annotated[
@@ -70,13 +78,12 @@ def fit(
 ) -> None:
     """At the server: build a model from uploads, which are files from `stats` or `merge`."""
     opt.check_output(output, [*files, aligner])
-    if head == "auto":
-        head = _AUTOMATIC[lowest_moments(files)]  # type: ignore[assignment]
     named = {
         "alpha": alpha,
         "target": target,
         "pooling": pooling,
         "priors": "none" if priors == "counts" else priors,
+        "temperature": temperature,
         "n_components": n_components,
         "rank": rank,
         "covariance": covariance,
@@ -86,14 +93,21 @@ def fit(
     classifier = _make_head(
         head, opt.given(named) | opt.parse_pairs("--param", param, "NAME=VALUE")
     )
-    settings = opt.given({"tau": tau, "handle_unknown": handle_unknown})
+    settings = opt.aligner_settings(method, tau, handle_unknown)
     if settings and not align:
-        raise InputError("--tau and --handle-unknown set the aligner. Add --align.")
-    further = [sketch and FeatureMap(n_components=sketch), OTAligner(**settings) if align else None]
+        raise InputError("--method, --tau and --handle-unknown set the aligner. Add --align.")
+    further = [
+        sketch and FeatureMap(**LINEAR, n_components=sketch),
+        OTAligner(**settings) if align else None,
+    ]
 
-    needs = moments_needed(classifier, aligned=align, mapped=any(further))
-    read = federate_files if align or classifier.needs_clients else sum_files
-    stats = read(files, opt.parse_relabel(relabel), needs)
+    needs = moments_needed(classifier, lowest_moments(files), aligned=align, mapped=any(further))
+    mapping, apart = opt.parse_relabel(relabel), align or classifier.needs_clients
+    stats = (
+        federate_files(files, mapping, needs, allow_sums=not apart)
+        if apart or classifier._needs_clients_given(needs[0])
+        else sum_files(files, mapping, needs)
+    )
     uploads = summaries_of(stats)
     sites = (
         Steps.recorded(uploads[0].provenance)
@@ -108,10 +122,16 @@ def fit(
     n_rows = sum(upload.moments.counts.sum() for upload in uploads)
     clients = {name for upload in uploads for name in ClassStatistics(upload).clients}
     say(
-        f"Wrote {output}: {head} ({_choices(classifier)}){', aligned,' * align} for "
+        f"Wrote {output}: {head} ({_choices(classifier)}) for "
         f"{counted(len(classifier.classes_), 'class', 'classes')}, from {counted(n_rows, 'row')} "
         f"of {counted(len(clients), 'client')}."
     )
+    if isinstance(classifier, AutoHeadClassifier):
+        say(classifier.reason_)
+    if isinstance(classifier, PersonalizedClassifier) and not classifier.shift_:
+        say("The clients show no domain shift, so they all have the global head.")
+    if isinstance(own := further[-1], OTAligner):
+        say(describe_alignment(own))
 
 
 def _make_head(name: str, settings: dict[str, str]) -> BaseHead:
@@ -119,10 +139,11 @@ def _make_head(name: str, settings: dict[str, str]) -> BaseHead:
     known = [key for key in head.get_params() if key != "kind"]
     params = {key.replace("-", "_"): opt.parse_value(text) for key, text in settings.items()}
     if unknown := [key for key in params if key not in known]:
-        raise InputError(f"--head {name} has no {unknown[0]}. It takes {', '.join(known)}.")
+        cure = " Choose a head to tune, such as --head lda." * (name == "auto")
+        raise InputError(f"--head {name} has no {unknown[0]}. It takes {', '.join(known)}.{cure}")
     return head.set_params(**params)
 
 
 def _choices(head: BaseHead) -> str:
-    values = {name: getattr(head, f"{name}_", None) for name in ("alpha", "gamma", "n_components")}
+    values = {name: getattr(head, f"{name}_", None) for name in _REPORTED}
     return ", ".join(f"{name} {value:.3g}" for name, value in values.items() if value is not None)

@@ -7,7 +7,6 @@ import numpy as np
 import typer
 from safetensors import safe_open
 
-from skghofl._align.aligner import OTAligner
 from skghofl._base.errors import counted, file_size, listing
 from skghofl._cli.console import say, show_table
 from skghofl._features.embedder import Embedder
@@ -17,7 +16,7 @@ from skghofl._stats.moments import covers
 from skghofl._stats.state import small_classes
 from skghofl._stats.summary import Summary
 from skghofl._study.model_file import load_model
-from skghofl._study.steps import named_steps
+from skghofl._study.steps import PER_CLIENT, named_steps
 
 _MEANINGS = {
     "counts": "the number of rows in each class",
@@ -102,8 +101,8 @@ def _show_model(file: Path) -> None:
     for _, step in named_steps(model):
         say("\n" + " ".join(repr(step).split()), "bold")
         show_table(["", ""], _facts(step), n_text=2)
-        if isinstance(step, OTAligner):
-            say("Caution: a client's map reveals its overall mean and covariance.", "yellow")
+        if isinstance(step, PER_CLIENT):
+            say("Caution: a client's part reveals its means and covariance.", "yellow")
     say()
     _show_arrays(file, "steps.")
 
@@ -111,9 +110,9 @@ def _show_model(file: Path) -> None:
 def _facts(step: Any) -> list[tuple[str, str]]:
     if isinstance(step, Embedder):
         return list(step._pinned.items())
-    names = ["n_features_in_", "feature_names_in_", "clients_", "classes_"]
+    names = ["n_features_in_", "feature_names_in_", "clients_", "classes_", "method_", "tau_"]
     facts = []
-    for name in (*names, *getattr(step, "_stored_attributes", ())):
+    for name in (*names, *getattr(step, "_stored_attributes", ()), "priors_", "temperature_"):
         if (value := getattr(step, name, None)) is not None:
             items = np.atleast_1d(value).tolist()
             text = ", ".join(

@@ -38,13 +38,17 @@ Sketch = Annotated[
     int | None, typer.Option(min=1, help="Cut the features to this many, by a public random map.")
 ]
 
-Tau = Annotated[float | None, align_option(help="The strength, from 0 to 1.", show_default="0.4")]
+Method = Annotated[
+    Literal["site-effect", "marginal"] | None,
+    align_option(help="marginal is SLOT-Align.", show_default="site-effect, given labels"),
+]
+Tau = Annotated[str | None, align_option(help="The strength, from 0 to 1.", show_default="auto")]
 HandleUnknown = Annotated[
     Literal["error", "identity"] | None, align_option(help="For a client that has no map.")
 ]
-OnlyClient = Annotated[str | None, align_option(help="Keep this client's map alone in the file.")]
+OnlyClient = Annotated[str | None, align_option(help="Keep this client's part alone in the file.")]
 OwnClient = Annotated[
-    str | None, typer.Option(help="Whose inputs these are; only an aligned model needs it.")
+    str | None, typer.Option(help="Whose inputs these are; for an aligned or personalized model.")
 ]
 
 Weights = Annotated[
@@ -79,6 +83,11 @@ def given(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
+def aligner_settings(method: Any, tau: str | None, handle_unknown: Any) -> dict[str, Any]:
+    settings = {"method": method, "tau": tau, "handle_unknown": handle_unknown}
+    return {name: parse_value(text) for name, text in given(settings).items()}
+
+
 def parse_pairs(flag: str, pairs: Sequence[str] | None, form: str) -> dict[str, str]:
     mapping = {}
     for pair in pairs or ():
@@ -98,7 +107,7 @@ def parse_value(text: str) -> Any:
     for parse in (int, float, json.loads):
         with suppress(ValueError):
             return parse(text)
-    return None if text.lower() == "none" else text
+    return {"none": None, "true": True, "false": False}.get(text.lower(), text)
 
 
 def check_output(output: Path, inputs: Iterable[Path | None]) -> None:

@@ -12,7 +12,7 @@ from skghofl._base.provenance import without_steps
 from skghofl._cli import options as opt
 from skghofl._cli.console import say
 from skghofl._cli.reading import Flags, new_embedder, open_model, read_options, refuse_shaping
-from skghofl._features.feature_map import FeatureMap
+from skghofl._features.feature_map import LINEAR, FeatureMap
 from skghofl._io.inputs import open_source
 from skghofl._io.source import Source
 from skghofl._stats.contribution import Contribution
@@ -28,6 +28,8 @@ from skghofl._study.stream import unit_of
 
 _HEADER_BYTES = 900  # typical of a file's metadata, beside the names that it lists
 
+map_option = opt.panel("Feature map (the same at every site)")
+
 
 def stats(
     context: typer.Context,
@@ -39,13 +41,23 @@ def stats(
         Literal["means", "diag", "pooled", "full"] | None,
         typer.Option(
             metavar="LEVEL",
-            help="How much to upload: means (fedcof), diag (nb), pooled (lda) or full (qda).",
+            help="How much to upload: means, diag, pooled or full. More is more accurate.",
             show_default="pooled",
         ),
     ] = None,
     subsets: Annotated[
         int, typer.Option(min=1, help="For FedCOF: upload the means of this many random subsets.")
     ] = 1,
+    power: Annotated[
+        str | None,
+        map_option(help="A signed power, or auto.", show_default="auto for images, else 1"),
+    ] = None,
+    normalize: Annotated[
+        bool | None, map_option(help="Scale rows to unit length.", show_default="for images")
+    ] = None,
+    random_features: Annotated[
+        int | None, map_option(min=1, help="Lift the rows to this many random ReLU features.")
+    ] = None,
     sketch: opt.Sketch = None,
     no_labels: Annotated[
         bool, opt.align_option("--no-labels", help="A label-free upload, for `align`.")
@@ -111,13 +123,22 @@ def stats(
     labels, width = collection.survey.labels, collection.n_features
     check_relabelling(mapping, set(labels))
     classes = [""] if no_labels else {mapping.get(label, label) for label in labels}
-    numbers = upload_bytes(level, len(classes), width, np.dtype(dtype).itemsize)
-    size = subsets * (numbers + _HEADER_BYTES + sum(map(len, classes)))
+
+    def size(moments: str) -> str:
+        numbers = upload_bytes(moments, len(classes), width, np.dtype(dtype).itemsize)
+        return byte_size(subsets * (numbers + _HEADER_BYTES + sum(map(len, classes))))
+
     say(
         f"{input}: {counted(collection.survey.n_rows, unit_of(source))} "
         + ("without labels" if no_labels else f"in {counted(len(classes), 'class', 'classes')}")
-        + f", {counted(width, 'feature')}. The upload will be about {byte_size(size)}."
+        + f", {counted(width, 'feature')}. The upload will be about {size(level)}."
     )
+    if moments is None and level == "pooled" and len(classes) > 1:
+        say(
+            f"With --moments full at every site it would be about {size('full')}, and reveal each "
+            "class's covariance. On our benchmarks that gains 2 to 5 points of accuracy with a "
+            "hundred rows a class or more in the whole study, and at most 2 with twenty."
+        )
 
     parts = collection.run(skip_unreadable=skip_unreadable, subsets=subsets)
     upload = ClassStatistics(parts[0]) if subsets == 1 else Federation._of(map(own_upload, parts))
@@ -130,14 +151,30 @@ def stats(
 def _open(flags: Flags) -> tuple[Source, Steps, dict[str, str]]:
     """The input, the steps that it goes through, and what the user declares of its origin."""
     options = replace(read_options(flags), labels="ignored" if flags["no_labels"] else "required")
-    sketch = [FeatureMap(n_components=flags["sketch"])] if flags["sketch"] else []
     if flags["aligner"] is None:
         source = open_source(flags["input"], options)
         embedder = new_embedder(source.kind, flags)
         declared = {} if embedder else opt.given({"encoder": flags["encoder"]})
-        return source, Steps(embedder, sketch), declared
+        return source, Steps(embedder, _feature_map(flags, source.kind)), declared
     refuse_shaping(flags, "--aligner, whose file names the encoder", allowed=[])
     steps = aligner_steps(open_model(flags["aligner"], flags), flags["aligner"])
     source = open_source(flags["input"], input_options(steps, None, options))
     declared = {} if steps.embedder else without_steps(steps.aligners[0]._provenance)
-    return source, Steps(steps.embedder, [*steps.transformers, *sketch]), declared
+    return (
+        source,
+        Steps(steps.embedder, [*steps.transformers, *_feature_map(flags, "features")]),
+        declared,
+    )
+
+
+def _feature_map(flags: Flags, kind: str) -> list[FeatureMap]:
+    """The default map helps image embeddings, does little for text, and can harm a table."""
+    params = {
+        "power": flags["power"] and opt.parse_value(flags["power"]),
+        "normalize": flags["normalize"],
+        "n_random_features": flags["random_features"],
+        "n_components": flags["sketch"],
+    }
+    if kind == "image":
+        return [FeatureMap(**opt.given(params))]
+    return [FeatureMap(**LINEAR | opt.given(params))] if opt.given(params) else []

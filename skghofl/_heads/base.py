@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABCMeta, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -21,11 +22,11 @@ from skghofl._base.rows import feature_names_of, read_rows, remember_features
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.scorers import LinearScorer, scorer_from_state
 from skghofl._io.container import check_version
-from skghofl._stats.accumulate import Sample, extend
+from skghofl._stats.accumulate import Sample, affordable_level, extend
 from skghofl._stats.federation import Federation, Upload, as_federation, split_sample, summaries_of
 from skghofl._stats.state import stored_classes, stored_names
 from skghofl._stats.statistics import ClassStatistics
-from skghofl._stats.summary import Summary, add
+from skghofl._stats.summary import Summary, add, lowest_level
 
 _VERSION = 1
 
@@ -76,6 +77,13 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
     def _uses_class_variances(self) -> bool:
         return self.moments == "diag"
 
+    def _moments_given(self, held: str) -> str:
+        """The moments that this head asks of uploads that hold these."""
+        return self.moments
+
+    def _needs_clients_given(self, level: str) -> bool:
+        return self.needs_clients
+
     @abstractmethod
     def build(self, stats: Any) -> Any:
         """Turn statistics into scores for ``stats.classes``, in that order.
@@ -106,8 +114,9 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
                 raise InputError(f"y holds {listing(strays)}, which classes does not list.")
         if not fitted:
             return self._fit_sample(sample)
-        uploads = [(client, self._required(summary)) for client, summary in self._held()]
-        sample = self._as_needed(sample)
+        level = self._moments_given(lowest_level(summary for _, summary in self._held()))
+        uploads = [(client, self._required(summary, level)) for client, summary in self._held()]
+        sample = self._as_needed(sample, level)
         # Rows extend their client's last upload; rows without ids, the last of all.
         last = {client: position for position, (client, _) in enumerate(uploads)}
         for client, index in client_groups(sample.clients).items():
@@ -116,24 +125,31 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
                 name, summary = uploads[position]
                 uploads[position] = name, extend(summary, sample.take(index))
             else:
-                uploads += split_sample(sample.take(index), self.moments, self._provenance)
+                uploads += split_sample(sample.take(index), level, self._provenance)
         return self._fit_uploads(uploads)
 
     def fit_stats(self, stats: Any) -> Self:
         """Build the head from a `ClassStatistics` or a `Federation`."""
-        if self.needs_clients:
-            uploads = as_federation(stats)._uploads()
-            return self._fit_uploads([(name, self._required(part)) for name, part in uploads])
-        total = add([self._required(summary) for summary in summaries_of(stats)])
+        summaries = summaries_of(stats)
+        level = self._moments_given(lowest_level(summaries))
+        if self._needs_clients_given(level):
+            return self._fit_uploads(
+                [(name, self._required(part, level)) for name, part in self._apart(stats)]
+            )
+        total = add([self._required(summary, level) for summary in summaries])
         return self._fit_uploads([(total.name, total)])
 
+    def _apart(self, stats: Any) -> list[Upload]:
+        return as_federation(stats)._uploads()
+
     def _fit_sample(self, sample: Sample) -> Self:
-        return self._fit_uploads(split_sample(self._as_needed(sample), self.moments, {}))
+        level = self._moments_given(affordable_level(sample))
+        return self._fit_uploads(split_sample(self._as_needed(sample, level), level, {}))
 
-    def _as_needed(self, sample: Sample) -> Sample:
-        return sample if self.needs_clients else replace(sample, clients=None)
+    def _as_needed(self, sample: Sample, level: str) -> Sample:
+        return sample if self._needs_clients_given(level) else replace(sample, clients=None)
 
-    def _required(self, summary: Summary) -> Summary:
+    def _required(self, summary: Summary, level: str) -> Summary:
         """Cut statistics down to what this head needs, or say what they lack."""
         if not summary.labelled:
             raise InputError(
@@ -141,7 +157,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
                 "statistics that were collected with their labels."
             )
         purpose = type(self).__name__
-        return summary.require(self.moments, purpose, class_variances=self._uses_class_variances)
+        return summary.require(level, purpose, class_variances=self._uses_class_variances)
 
     def _held(self) -> list[Upload]:
         if self._uploads is None:
@@ -155,9 +171,8 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         first = uploads[0][1]
         classes, _ = unite([summary.classes for _, summary in uploads])
         draft = copy.copy(self)  # so that a failed fit changes nothing
-        built = draft.build(
-            Federation._of(uploads) if self.needs_clients else ClassStatistics(first)
-        )
+        apart = self._needs_clients_given(first.moments.level)
+        built = draft.build(Federation._of(uploads) if apart else ClassStatistics(first))
         scorer = built if callable(built) else _linear_scorer(built, len(classes), first.n_features)
         if len(classes) == 1:
             warn(f"There is only one class, {listing(classes)}, so it is always predicted.")
@@ -175,19 +190,30 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         """What is added to each class's score, whatever the row."""
         return np.zeros(len(self.classes_))
 
+    @property
+    def _temperature(self) -> float:
+        """What divides the scorer's output."""
+        return 1.0
+
     def _scores(self, X: Any) -> FloatArray:
         check_is_fitted(self)
-        rows = read_rows(self, X, reset=False).values
-        scores = np.empty((len(rows), len(self.classes_)))
+        scores = self._in_blocks(self._scorer, read_rows(self, X, reset=False).values)
+        return scores / self._temperature + self._class_offsets()
+
+    def _in_blocks(self, scorer: Callable[[FloatArray], Any], rows: FloatArray) -> FloatArray:
         row_bytes = 8 * 4 * (rows.shape[1] + len(self.classes_))  # a scorer makes a few copies
         block_size = min(max(int(get_config()["working_memory"] * 2**20 // row_bytes), 1), 2048)
         with np.errstate(over="ignore", invalid="ignore"):
-            for block in gen_batches(len(rows), block_size):
-                scores[block] = self._scorer(rows[block].astype(np.float64, copy=False))
+            scores = np.concatenate(
+                [
+                    scorer(rows[block].astype(np.float64, copy=False))
+                    for block in gen_batches(len(rows), block_size)
+                ]
+            )
         if not np.isfinite(scores).all():
-            row = np.argmin(np.isfinite(scores).all(1))
+            row = np.argwhere(~np.isfinite(scores))[0, 0]
             raise InputError(f"The scores of row {row} overflow. Check the scale of its values.")
-        return scores + self._class_offsets()
+        return scores
 
     def decision_function(self, X: Any) -> FloatArray:
         """Score each class: (n_samples, n_classes), or the second's lead where there are two."""
@@ -219,13 +245,14 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
     @property
     def coef_(self) -> FloatArray:
         """The weights of a linear head: (n_classes, n_features), or one row for two classes."""
-        return _lead_if_binary(self._linear().weights.copy())
+        return _lead_if_binary(self._linear().weights / self._temperature)
 
     @property
     def intercept_(self) -> FloatArray:
         """The intercepts of a linear head: (n_classes,), or one for two classes."""
         linear = self._linear()
-        return _lead_if_binary(linear.bias - linear.weights @ linear.centre + self._class_offsets())
+        bias = (linear.bias - linear.weights @ linear.centre) / self._temperature
+        return _lead_if_binary(bias + self._class_offsets())
 
     def _linear(self) -> LinearScorer:
         check_is_fitted(self)

@@ -1,51 +1,20 @@
 """FedCOF (Goswami et al., 2025): a linear head from the clients' class means alone."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import cho_solve
 
 from skghofl._base.errors import warn
-from skghofl._base.labels import unite
 from skghofl._base.linalg import cholesky, oas_intensity
 from skghofl._base.params import check_number, is_auto
-from skghofl._base.types import FloatArray
 from skghofl._heads.base import BaseHead
+from skghofl._heads.means_estimate import MeansEstimate
 from skghofl._heads.scorers import LinearScorer
 from skghofl._stats.federation import Federation, as_federation
-from skghofl._stats.moments import Moments, merge
-from skghofl._stats.summary import Summary
 
 _MAX_INTENSITY = 0.999
 _RIDGE = 1e-10
-
-
-@dataclass(frozen=True, eq=False)
-class MeansEstimate:
-    """The within-class scatter, estimated from how the clients' class means differ."""
-
-    total: Moments
-    scatter: FloatArray  # Σ_c (N_c - 1) Σ̂_c at gamma = 0
-    weight: float  # Σ_c (N_c - 1), over the classes with two means or more
-    dof: float  # of a Wishart matrix that is as noisy
-
-    @classmethod
-    def of(cls, uploads: Sequence[Summary]) -> Self:
-        _, codes = unite([upload.classes for upload in uploads])
-        total = merge([upload.moments for upload in uploads], codes)
-        counts = np.concatenate([upload.moments.counts for upload in uploads])
-        dof = np.bincount(codes) - 1
-        weights = np.maximum(total.counts - 1, 0) * (dof > 0)
-        per_dof = weights / np.maximum(dof, 1)
-        # One product of weighted deviations, in place of a covariance for each class.
-        deviations = np.concatenate([upload.moments.means for upload in uploads])
-        deviations -= total.means[codes]
-        deviations *= np.sqrt(counts * per_dof[codes])[:, None]
-        weight = float(weights.sum())
-        effective_dof = weight**2 / (weights @ per_dof) if weight else 0.0
-        return cls(total, deviations.T @ deviations, weight, effective_dof)
 
 
 class FedCOFClassifier(BaseHead):

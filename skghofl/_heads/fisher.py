@@ -27,9 +27,18 @@ class FisherSubspace:
 
     @classmethod
     def of(cls, moments: Moments, covariance: FloatArray, n_components: float | None) -> Self:
-        """Keep a number of directions, or a share of Σλ, or (None) all that separate classes."""
-        factor = cholesky(covariance)
-        between = linalg.solve_triangular(factor, moments.between.T, lower=True)
+        """Keep a number of directions, or a share of Σλ, or (None) all that separate classes.
+
+        A ``covariance`` of shape (d,) stands for a diagonal one.
+        """
+        factor = cholesky(covariance) if covariance.ndim == 2 else np.sqrt(covariance)
+
+        def solve(columns: FloatArray, trans: str) -> FloatArray:
+            if factor.ndim == 1:
+                return columns / factor[:, None]
+            return linalg.solve_triangular(factor, columns, trans, lower=True, check_finite=False)
+
+        between = solve(moments.between.T, "N")
         directions, strengths, _ = linalg.svd(between, full_matrices=False)
         # Past the between-class rank the directions are rounding noise.
         size = min(np.sum(strengths > _RANK_TOLERANCE * strengths[0]), len(moments.counts) - 1)
@@ -38,9 +47,7 @@ class FisherSubspace:
         elif n_components is not None:
             energy = np.cumsum(strengths**2)
             size = min(size, np.searchsorted(energy, n_components * energy[-1]) + 1)
-        basis = linalg.solve_triangular(
-            factor, directions[:, : max(size, 1)], lower=True, trans="T"
-        )
+        basis = solve(directions[:, : max(size, 1)], "T")
         centre = moments.overall_mean
         means = (moments.means - centre) @ basis
         # An eigenvector's sign is arbitrary, and the synthetic draws would follow it.

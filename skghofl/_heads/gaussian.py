@@ -1,25 +1,28 @@
 """The Gaussian heads of GH-OFL (Turazza et al., 2026)."""
 
+from dataclasses import replace
 from typing import Any
 
-from skghofl._base.errors import listing, warn
-from skghofl._base.params import check_choice, check_count, check_number, is_auto
-from skghofl._base.types import FloatArray, State
-from skghofl._heads.base import BaseHead
+import numpy as np
+
+from skghofl._base.params import check_choice, check_count, check_flag, check_number, is_auto
 from skghofl._heads.fisher import FisherSubspace, check_n_components
 from skghofl._heads.gaussian_classes import GaussianClasses
-from skghofl._heads.priors import log_priors, resolve_priors
-from skghofl._heads.scorers import Scorer
-from skghofl._heads.shrinkage import TARGETS, Target
+from skghofl._heads.generative import GenerativeHead, checked_temperature, warn_of_thin_classes
+from skghofl._heads.priors import resolve_priors
+from skghofl._heads.scorers import BlendScorer, LinearScorer, Scorer
+from skghofl._heads.tuning import LeaveOneOut, automatic_pooling, noise_share
 from skghofl._stats import covariances
 from skghofl._stats.moments import Moments
+from skghofl._stats.shrinkage import TARGETS, Target
 from skghofl._stats.statistics import ClassStatistics
 
 _MOMENTS = {"lda": "pooled", "qda": "full", "nb": "diag"}
 KINDS = tuple(_MOMENTS)
+_DEBIAS_SHARE = 0.75  # with all of it, rare classes take too many of the others' rows
 
 
-class GaussianHeadClassifier(BaseHead):
+class GaussianHeadClassifier(GenerativeHead):
     """Model each class as a Gaussian, from class statistics alone.
 
     Each covariance Σ becomes ``(1 - pooling) Σ + pooling Σ_pooled``, and then moves a share
@@ -32,16 +35,22 @@ class GaussianHeadClassifier(BaseHead):
         One covariance for all classes, one for each, or a diagonal one for each (naive
         Bayes). They need ``moments`` of ``"pooled"``, ``"full"`` and ``"diag"``.
     alpha : float in [0, 1] or "auto", default="auto"
-        The shrinkage. ``"auto"`` estimates it from the statistics.
+        The shrinkage. ``"auto"`` minimises an estimate of the leave-one-out error.
     target : {"auto", "sphere", "diag"}, default="auto"
         Shrink toward the identity, or toward the pooled variances, which makes predictions
         independent of each column's unit. ``"auto"`` takes the sphere unless it would drown
         informative columns.
     pooling : float in [0, 1] or "auto", default="auto"
         The pooled covariance's share in each class's. ``"auto"`` pools more where classes have
-        fewer rows a feature. LDA is fully pooled whatever the value.
+        few rows a feature, or differ by little more than chance. LDA is always fully pooled.
     priors : None, "uniform", array-like of shape (n_classes,) or mapping, default=None
         Class priors, scaled to sum to 1. None takes them from the counts.
+    debias : bool, default=False
+        A mean of n rows is noisy, which adds about d/n to every squared distance from it. Take
+        most of that off, so that with ``priors="uniform"`` rare classes get a fair chance.
+    temperature : float, default=1.0
+        Divides the log-likelihoods, and not the log-priors. On embeddings, probabilities are
+        overconfident at 1.
     n_components : int, float in (0, 1) or None, default=None
         Classify in the Fisher subspace, keeping at most this many directions, or this share
         of the between-class variance. Naive Bayes then needs ``moments="full"``.
@@ -53,7 +62,7 @@ class GaussianHeadClassifier(BaseHead):
     ----------
     classes_ : ndarray of shape (n_classes,)
     priors_ : ndarray of shape (n_classes,)
-    alpha_, pooling_ : float
+    alpha_, pooling_, temperature_ : float
         The values used.
     target_ : {"sphere", "diag"}
     n_components_ : int or None
@@ -74,7 +83,7 @@ class GaussianHeadClassifier(BaseHead):
     ['cat', 'dog']
     """
 
-    _stored_attributes = ("alpha_", "pooling_", "target_", "priors_", "n_components_")
+    _stored_attributes = ("alpha_", "pooling_", "target_", "n_components_")
 
     def __init__(
         self,
@@ -84,6 +93,8 @@ class GaussianHeadClassifier(BaseHead):
         target: str = "auto",
         pooling: float | str = "auto",
         priors: Any = None,
+        debias: bool = False,
+        temperature: float = 1.0,
         n_components: float | None = None,
         rank: int | None = None,
     ) -> None:
@@ -92,6 +103,8 @@ class GaussianHeadClassifier(BaseHead):
         self.target = target
         self.pooling = pooling
         self.priors = priors
+        self.debias = debias
+        self.temperature = temperature
         self.n_components = n_components
         self.rank = rank
 
@@ -109,68 +122,64 @@ class GaussianHeadClassifier(BaseHead):
         check_choice("target", self.target, TARGETS)
         check_n_components(self.n_components)
         check_count("rank", self.rank, 0, optional=True)
+        check_flag("debias", self.debias)
+        self.temperature_ = checked_temperature(self.temperature)
         moments = stats._summary.moments
         self.priors_ = resolve_priors(self.priors, stats.classes, stats.counts)
         warn_of_thin_classes(stats, own_covariance=self.kind != "lda")
 
         target = Target.of(moments, self.target)
         self.target_ = target.name
-        self.pooling_ = self._choose_pooling(moments)
-        self.alpha_ = self._choose_alpha(moments, target)
+        held_out = LeaveOneOut(moments, target, moments.dof)
+        self.pooling_ = self._choose_pooling(moments, target)
+        self.alpha_ = self._choose_alpha(held_out)
         model = GaussianClasses(
             moments, target, self.alpha_, self.pooling_, self.rank if self.kind == "qda" else None
         )
+        self._typicality = model.typicality()
+        scorer = self._scorer_of(model)
+        return self._debiased(scorer, held_out) if self.debias else scorer
+
+    def _scorer_of(self, model: GaussianClasses) -> Scorer:
         if self.n_components is None:
             self.n_components_ = None
             return {"lda": model.lda, "qda": model.qda, "nb": model.naive_bayes}[self.kind]()
-        subspace = FisherSubspace.of(moments, model.pooled, self.n_components)
+        subspace = FisherSubspace.of(model.moments, model.pooled, self.n_components)
         self.n_components_ = subspace.size
         return subspace.lift(model.within(subspace, self.kind))
 
-    def _choose_pooling(self, moments: Moments) -> float:
+    def _choose_pooling(self, moments: Moments, target: Target) -> float:
         if self.kind == "lda":
             return 1.0
         if not is_auto(self.pooling):
             return float(self.pooling)
-        return automatic_pooling(moments, self.kind, moments.means.shape[1])
+        by_rows = automatic_pooling(moments, self.kind, moments.means.shape[1])
+        return max(by_rows, noise_share(moments, target)) if self.kind == "qda" else by_rows
 
-    def _choose_alpha(self, moments: Moments, target: Target) -> float:
+    def _choose_alpha(self, held_out: LeaveOneOut) -> float:
+        moments, target = held_out.moments, held_out.target
         if not is_auto(self.alpha):
             return float(self.alpha)
         if self.kind == "nb":
             return target.diagonal_intensity(moments)
+        if self.kind == "lda":
+            return held_out.best_alpha()
         # A blend of two estimates is as noisy as one with these degrees of freedom.
         own = (1 - self.pooling_) ** 2
         dof = moments.dof / (own * len(moments.counts) + 1 - own)
-        return target.intensity(covariances.pooled_covariance(moments), dof)
+        by_noise = target.intensity(covariances.pooled_covariance(moments), dof)
+        return max(by_noise, held_out.best_alpha())
 
-    def _class_offsets(self) -> FloatArray:
-        return log_priors(self.priors_)
-
-    def _to_state(self) -> State:
-        state = super()._to_state()
-        if self.priors is not None and not isinstance(self.priors, str):
-            state["params"]["priors"] = self.priors_.tolist()  # JSON has no keys but text
-        return state
-
-
-def automatic_pooling(moments: Moments, kind: str, n_features: int) -> float:
-    # The pooled covariance weighs as much as this many of a class's own rows. Both numbers
-    # were chosen on held-out training rows of embeddings and tables.
-    prior_rows = 4 * n_features if kind == "qda" else 20
-    return prior_rows / (prior_rows + moments.dof / len(moments.counts))
-
-
-def warn_of_thin_classes(stats: ClassStatistics, *, own_covariance: bool) -> None:
-    moments = stats._summary.moments
-    if not moments.scatter("diag").any():
-        warn(
-            "No class has two different rows, so there is no covariance to estimate and the "
-            "head picks the nearest class mean. Add rows for a better model."
-        )
-    elif (moments.counts <= 1).any():
-        warn(
-            f"The counts of {listing(stats.classes[moments.counts <= 1])} are one row or less"
-            + (", so they borrow the pooled covariance" if own_covariance else "")
-            + ". Check that these are real classes, and that sample weights are frequencies."
-        )
+    def _debiased(self, scorer: Scorer, held_out: LeaveOneOut) -> Scorer:
+        """Take off what the noise in each class's mean adds to the distances from it."""
+        moments = held_out.moments
+        if self.kind == "nb":
+            variances = covariances.pooled_variances(moments)
+            shrunk = held_out.target.shrink_variances(variances, self.alpha_)
+            distance = float(np.sum(variances / shrunk))
+        else:
+            distance = held_out.typical_distance(self.alpha_)
+        bias = 0.5 * _DEBIAS_SHARE * distance / np.maximum(moments.counts, 1)
+        if isinstance(scorer, LinearScorer):
+            return replace(scorer, bias=scorer.bias + bias)
+        return BlendScorer([scorer], np.ones(1), bias)

@@ -9,6 +9,7 @@ from scipy import linalg
 from skghofl._base.linalg import cholesky, whitener
 from skghofl._base.types import FloatArray
 from skghofl._heads.fisher import FisherSubspace
+from skghofl._heads.novelty import Typicality
 from skghofl._heads.scorers import (
     DiagonalScorer,
     LinearScorer,
@@ -16,9 +17,11 @@ from skghofl._heads.scorers import (
     QuadraticScorer,
     Scorer,
 )
-from skghofl._heads.shrinkage import Target
 from skghofl._stats import covariances
 from skghofl._stats.moments import Moments
+from skghofl._stats.shrinkage import Target
+
+_LEAST_DIAGONAL_ALPHA = 0.05  # or one nearly dead feature would outweigh all the others
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +31,27 @@ class GaussianClasses:
     moments: Moments
     target: Target
     alpha: float
-    pooling: float = 0.0
+    pooling: float | FloatArray = 0.0  # for QDA, it may differ by class
     rank: int | None = None
 
     @cached_property
     def pooled(self) -> FloatArray:
-        return self.target.shrink(covariances.pooled_covariance(self.moments), self.alpha)
+        return self.target.shrink(self._unshrunk_pooled, self.alpha)
+
+    @cached_property
+    def subspace(self) -> FisherSubspace:
+        """All directions that separate the classes; uncorrelated columns if no more is held."""
+        if self.moments.pooled is not None:
+            return FisherSubspace.of(self.moments, self.pooled, None)
+        return FisherSubspace.of(self.moments, self._pooled_variances, None)
+
+    def typicality(self) -> Typicality:
+        return Typicality.of(self.moments, self.subspace, self._pooled_variances)
+
+    @property
+    def _pooled_variances(self) -> FloatArray:
+        variances = covariances.pooled_variances(self.moments)
+        return self.target.shrink_variances(variances, max(self.alpha, _LEAST_DIAGONAL_ALPHA))
 
     def covariance(self, c: int) -> FloatArray:
         if self._is_low_rank:
@@ -42,10 +60,7 @@ class GaussianClasses:
         return self.target.shrink(self._blend(c), self.alpha)
 
     def lda(self) -> LinearScorer:
-        centre = self.moments.overall_mean
-        means = self.moments.means - centre
-        weights = linalg.cho_solve((cholesky(self.pooled), True), means.T, check_finite=False).T
-        return LinearScorer(centre, weights, -0.5 * (weights * means).sum(1))
+        return shared_covariance_scorer(self.moments.means, self.pooled, self.moments.overall_mean)
 
     def qda(self) -> Scorer:
         if self._is_low_rank:
@@ -91,11 +106,13 @@ class GaussianClasses:
         return self.rank is not None and self.rank < self.moments.means.shape[1]
 
     @cached_property
-    def _shared(self) -> FloatArray:
-        return self.pooling * covariances.pooled_covariance(self.moments)
+    def _unshrunk_pooled(self) -> FloatArray:
+        return covariances.pooled_covariance(self.moments)
 
     def _blend(self, c: int) -> FloatArray:
-        return (1 - self.pooling) * covariances.class_covariance(self.moments, c) + self._shared
+        share = np.broadcast_to(self.pooling, len(self._codes))[c]
+        own = covariances.class_covariance(self.moments, c)
+        return (1 - share) * own + share * self._unshrunk_pooled
 
     def _low_rank(self, c: int) -> tuple[FloatArray, FloatArray]:
         """The diagonal of D, and U of shape (d, rank), in the shrunk D + UUᵀ."""
@@ -121,3 +138,11 @@ class GaussianClasses:
             bias.append(-np.log(np.diag(factor)).sum())
         diagonal_part = DiagonalScorer(self.moments.means, np.array(variances))
         return LowRankScorer(diagonal_part, np.array(corrections), np.array(bias))
+
+
+def shared_covariance_scorer(
+    means: FloatArray, covariance: FloatArray, centre: FloatArray
+) -> LinearScorer:
+    means = means - centre
+    weights = linalg.cho_solve((cholesky(covariance), True), means.T, check_finite=False).T
+    return LinearScorer(centre, weights, -0.5 * (weights * means).sum(1))

@@ -9,6 +9,7 @@ import pandas as pd
 from skghofl._base.errors import InputError, listing
 from skghofl._base.names import as_name
 from skghofl._base.types import AnyArray, FloatArray
+from skghofl._stats.statistics import ClassStatistics
 
 
 def resolve_priors(priors: Any, classes: AnyArray, counts: FloatArray) -> FloatArray:
@@ -17,6 +18,14 @@ def resolve_priors(priors: Any, classes: AnyArray, counts: FloatArray) -> FloatA
         return counts / counts.sum()
     if isinstance(priors, str) and priors == "uniform":
         return np.full(len(classes), 1 / len(classes))
+    if isinstance(priors, ClassStatistics):
+        own = dict(zip(map(str, priors.classes), priors.counts, strict=True))
+        if strays := [label for label in own if label not in set(map(str, classes))]:
+            raise InputError(
+                f"The statistics for the priors have {listing(strays)}, but the model has "
+                f"{listing(classes)}. Give labelled statistics of the same classes."
+            )
+        priors = [own.get(str(label), 0) + 0.5 for label in classes]
     if isinstance(priors, Mapping | pd.Series):
         by_name = {as_name(label): prior for label, prior in priors.items()}
         if missing := [label for label in classes if str(label) not in by_name]:

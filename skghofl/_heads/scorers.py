@@ -48,6 +48,13 @@ class DiagonalScorer:
         rows = rows - centre
         return rows @ linear.T - rows**2 @ square.T + bias
 
+    @property
+    def log_determinants(self) -> FloatArray:
+        return np.log(self.variances).sum(1)
+
+    def distances(self, rows: FloatArray) -> FloatArray:
+        return np.maximum(-2 * self(rows) - self.log_determinants, 0)
+
     def expanded(self, centre: FloatArray | float) -> tuple[FloatArray, FloatArray, FloatArray]:
         """The weights of x - centre, of minus its square, and of 1: two matrix products."""
         means, precisions = self.means - centre, 1 / self.variances
@@ -70,13 +77,19 @@ class QuadraticScorer:
     whiteners: FloatArray  # (C, d, d), lower triangular
 
     def __call__(self, rows: FloatArray) -> FloatArray:
-        scores = np.empty((len(rows), len(self.means)))
+        return -0.5 * (self.distances(rows) + self.log_determinants)
+
+    @property
+    def log_determinants(self) -> FloatArray:
+        return -2 * np.log(np.einsum("cii->ci", self.whiteners)).sum(1)
+
+    def distances(self, rows: FloatArray) -> FloatArray:
+        distances = np.empty((len(rows), len(self.means)))
         for c, (mean, whitener) in enumerate(zip(self.means, self.whiteners, strict=True)):
             # Transposed views are in BLAS's column order, so nothing is copied.
             white = dtrmm(1.0, whitener.T, (rows - mean).T, trans_a=True, overwrite_b=True)
-            distances = np.einsum("ij,ij->j", white, white)
-            scores[:, c] = np.log(np.diag(whitener)).sum() - 0.5 * distances
-        return scores
+            distances[:, c] = np.einsum("ij,ij->j", white, white)
+        return distances
 
     def to_state(self) -> State:
         return {
@@ -120,6 +133,78 @@ class LowRankScorer:
             stored_array(state, "corrections", n_classes, rank, n_features),
             stored_array(state, "bias", n_classes),
         )
+
+
+@dataclass(frozen=True, eq=False)
+class StretchedScorer:
+    """The same for covariances I + stretch · m mᵀ, where m is the class's mean."""
+
+    means: FloatArray  # (C, k)
+    stretch: float
+
+    def __call__(self, rows: FloatArray) -> FloatArray:
+        return -0.5 * (self.distances(rows) + self.log_determinants)
+
+    @property
+    def log_determinants(self) -> FloatArray:
+        return np.log1p(self.stretch * np.square(self.means).sum(1))
+
+    def distances(self, rows: FloatArray) -> FloatArray:
+        lengths = np.square(self.means).sum(1)
+        along = rows @ self.means.T - lengths
+        plain = np.square(rows).sum(1)[:, None] - 2 * along - lengths
+        return np.maximum(plain - self.stretch * along**2 / (1 + self.stretch * lengths), 0)
+
+    def to_state(self) -> State:
+        return {"form": "stretched", **vars(self)}
+
+    @classmethod
+    def from_state(cls, state: State, n_classes: int, n_features: int) -> Self:
+        return cls(stored_array(state, "means", n_classes, n_features), float(state["stretch"]))
+
+
+@dataclass(frozen=True, eq=False)
+class StudentScorer:
+    """Log-likelihoods of Student-t classes that have the shapes of these Gaussians."""
+
+    shapes: DiagonalScorer | QuadraticScorer | StretchedScorer
+    dof: float
+    volume_weight: float = 1.0
+
+    def __call__(self, rows: FloatArray) -> FloatArray:
+        tails = (rows.shape[1] + self.dof) * np.log1p(self.shapes.distances(rows) / self.dof)
+        return -0.5 * (tails + self.volume_weight * self.shapes.log_determinants)
+
+    def to_state(self) -> State:
+        return {**vars(self), "form": "student", "shapes": self.shapes.to_state()}
+
+    @classmethod
+    def from_state(cls, state: State, n_classes: int, n_features: int) -> Self:
+        shapes = scorer_from_state(state["shapes"], n_classes, n_features)
+        if not isinstance(shapes, DiagonalScorer | QuadraticScorer | StretchedScorer):
+            raise NewerVersionError
+        return cls(shapes, float(state["dof"]), float(state["volume_weight"]))
+
+
+@dataclass(frozen=True, eq=False)
+class BlendScorer:
+    """A weighted sum of scorers, and a constant for each class."""
+
+    terms: Sequence["Scorer"]
+    weights: FloatArray
+    bias: FloatArray  # (C,)
+
+    def __call__(self, rows: FloatArray) -> FloatArray:
+        return np.tensordot(self.weights, [term(rows) for term in self.terms], 1) + self.bias
+
+    def to_state(self) -> State:
+        return {**vars(self), "form": "blend", "terms": [term.to_state() for term in self.terms]}
+
+    @classmethod
+    def from_state(cls, state: State, n_classes: int, n_features: int) -> Self:
+        terms = [scorer_from_state(term, n_classes, n_features) for term in state["terms"]]
+        weights = stored_array(state, "weights", len(terms))
+        return cls(terms, weights, stored_array(state, "bias", n_classes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +259,15 @@ class SubspaceScorer:
 
 
 Scorer = (
-    LinearScorer | DiagonalScorer | QuadraticScorer | LowRankScorer | CosineScorer | SubspaceScorer
+    LinearScorer
+    | DiagonalScorer
+    | QuadraticScorer
+    | LowRankScorer
+    | StretchedScorer
+    | StudentScorer
+    | BlendScorer
+    | CosineScorer
+    | SubspaceScorer
 )
 
 _FORMS: dict[str, type[Scorer]] = {
@@ -182,6 +275,9 @@ _FORMS: dict[str, type[Scorer]] = {
     "diagonal": DiagonalScorer,
     "quadratic": QuadraticScorer,
     "low rank": LowRankScorer,
+    "stretched": StretchedScorer,
+    "student": StudentScorer,
+    "blend": BlendScorer,
     "cosine": CosineScorer,
     "subspace": SubspaceScorer,
 }

@@ -10,10 +10,11 @@ from skghofl._base.params import check_choice, check_count, check_number, is_aut
 from skghofl._base.types import FloatArray
 from skghofl._heads.base import BaseHead
 from skghofl._heads.fisher import FisherSubspace, check_n_components
-from skghofl._heads.gaussian import warn_of_thin_classes
 from skghofl._heads.gaussian_classes import GaussianClasses
+from skghofl._heads.generative import warn_of_thin_classes
 from skghofl._heads.scorers import Scorer
-from skghofl._heads.shrinkage import Target
+from skghofl._heads.tuning import LeaveOneOut
+from skghofl._stats.shrinkage import Target
 from skghofl._stats.statistics import ClassStatistics
 
 COVARIANCES = ("pooled", "diag", "full")
@@ -74,7 +75,8 @@ class TrainedHead(BaseHead):
         moments = stats._summary.moments
         warn_of_thin_classes(stats, own_covariance=self.covariance != "pooled")
         target = Target.of(moments, "auto")
-        self.alpha_ = target.pooled_intensity(moments) if is_auto(self.alpha) else float(self.alpha)
+        held_out = LeaveOneOut(moments, target, moments.dof)
+        self.alpha_ = held_out.best_alpha() if is_auto(self.alpha) else float(self.alpha)
         classes = GaussianClasses(moments, target, self.alpha_)
         subspace = FisherSubspace.of(moments, classes.pooled, self.n_components)
         self.n_components_ = subspace.size

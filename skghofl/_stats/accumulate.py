@@ -50,6 +50,15 @@ def read_targets(y: Any, sample_weight: Any, n_rows: int) -> tuple[AnyArray, Flo
     return labels, read_weights(sample_weight, n_rows)
 
 
+def affordable_level(sample: Sample) -> str:
+    """The most moments of these rows that are within the size limit."""
+    shape = len(np.unique(sample.labels)), sample.values.shape[1]
+    for level in reversed(arithmetic.LEVELS):
+        if arithmetic.memory_bytes(level, *shape) <= arithmetic.MAX_BYTES:
+            break
+    return level
+
+
 def summarise(
     sample: Sample,
     level: str,

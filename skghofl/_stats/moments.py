@@ -153,10 +153,14 @@ def upload_bytes(level: str, n_classes: int, n_features: int, itemsize: int = 8)
     return 8 * n_classes + itemsize * (table + scatter[level])
 
 
+def memory_bytes(level: str, n_classes: int, n_features: int) -> int:
+    matrices = {"means": 0, "diag": 0, "pooled": 1, "full": n_classes + 1}[level]
+    return 8 * n_features * (n_classes * (1 + (level != "means")) + matrices * n_features)
+
+
 def check_size(level: str, n_classes: int, n_features: int, max_bytes: float) -> None:
     """Refuse statistics that would take more memory than ``max_bytes``."""
-    matrices = {"means": 0, "diag": 0, "pooled": 1, "full": n_classes + 1}[level]
-    size = 8 * n_features * (n_classes * (1 + (level != "means")) + matrices * n_features)
+    size = memory_bytes(level, n_classes, n_features)
     if size > max_bytes:
         lower = LEVELS[max(LEVELS.index(level) - 1, 0)]
         raise InputError(

@@ -1,10 +1,13 @@
 """Reading many uploads at the server."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.names import as_name
 from skghofl._base.types import PathLike
+from skghofl._io.container import read_metadata
 from skghofl._stats.federation import Federation, own_upload, read_statistics, summaries_of
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import LEVELS
@@ -31,16 +34,27 @@ def federate_files(
     paths: Sequence[PathLike],
     relabel: Mapping[str, str],
     needs: tuple[str, str] | None = None,
+    *,
+    allow_sums: bool = False,
 ) -> Federation:
-    """Gather files, keeping their clients apart."""
+    """Gather files, keeping their clients apart; a sum of several is refused, or counts as one."""
     uploads = list(_checked(paths, relabel, needs))
-    return Federation._of(own_upload(s) if client is None else (client, s) for client, s in uploads)
+    return Federation._of(
+        (client or summary.name, summary) if client or allow_sums else own_upload(summary)
+        for client, summary in uploads
+    )
 
 
 def lowest_moments(paths: Sequence[PathLike]) -> str:
-    """The moments that every upload holds."""
-    levels = {s.moments.level for path in paths for s in summaries_of(read_statistics(path))}
-    return min(levels, key=LEVELS.index)
+    """The moments that every upload holds, by the headers; reading in full verifies them."""
+    return min((level for path in paths for level in _stated_levels(path)), key=LEVELS.index)
+
+
+def _stated_levels(path: PathLike) -> list[str]:
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        state = json.loads(read_metadata(path)["state"])
+        return [LEVELS[LEVELS.index(part["moments"])] for part in state.get("uploads", [state])]
+    return [summary.moments.level for summary in summaries_of(read_statistics(path))]
 
 
 def check_relabelling(relabel: Mapping[str, str], labels: set[str]) -> None:

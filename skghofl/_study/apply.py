@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from skghofl._base.clients import client_name
+from skghofl._base.clients import client_name, with_clients
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.rows import feature_names_of
 from skghofl._base.types import IntArray, PathLike
+from skghofl._heads.personalized import PersonalizedClassifier
 from skghofl._io.inputs import open_source
 from skghofl._io.source import Batch, ReadOptions, Source
 from skghofl._io.tables import Table
-from skghofl._study.steps import Steps, split_model
+from skghofl._study.steps import PER_CLIENT, Steps, split_model
 from skghofl._study.stream import LeftOut, Survey, check_kind, embedded
 
 
@@ -57,13 +58,23 @@ class Application:
 
     def _check_clients(self, path: PathLike) -> None:
         named = self.survey.clients
+        if not any(isinstance(step, PER_CLIENT) for step in (*self._steps.aligners, self.head)):
+            return
+        if self._client is not None and (others := sorted(named - {self._client, ""})):
+            raise InputError(f"{path} has rows of {listing(others)}. Leave --client out.")
+        if self._client is None and "" in named:
+            raise InputError(f"{path} has rows with an empty client. Fill them in.")
         for aligner in self._steps.aligners:
-            if self._client is not None and (others := sorted(named - {self._client, ""})):
-                raise InputError(f"{path} has rows of {listing(others)}. Leave --client out.")
-            if self._client is None and "" in named:
-                raise InputError(f"{path} has rows with an empty client. Fill them in.")
             for client in [self._client] if self._client or not named else sorted(named):
                 aligner._map(client)
+        if isinstance(self.head, PersonalizedClassifier):
+            given = {self._client} if self._client else named
+            if unknown := sorted((given or {self.head._own_client or ""}) - {*self.head.clients_}):
+                warn(
+                    f"The model has heads for {listing(self.head.clients_)}, so rows of "
+                    f"{listing(filter(None, unknown)) or 'no named client'} get the global one. "
+                    "--client says whose rows these are."
+                )
 
     def rows(self, *, skip_unreadable: bool) -> Iterator[tuple[Batch, IntArray, Any]]:
         """Yield each batch, its usable positions, and those rows as the head takes them."""
@@ -79,6 +90,8 @@ class Application:
                 rows = np.asarray(rows) if names is None else pd.DataFrame(rows, columns=names)
                 clients = self._client or (None if batch.clients is None else batch.clients[kept])
                 rows = self._steps.transform(rows, clients)
+                if isinstance(self.head, PersonalizedClassifier) and clients is not None:
+                    rows = with_clients(rows, clients)
             yield batch, kept, rows
         if left_out.count:
             warn(str(left_out))

@@ -12,8 +12,9 @@ from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 
 from skghofl._base.errors import SkghoflWarning, file_size
+from skghofl._features.feature_map import FeatureMap
 from skghofl._features.timm_embedder import TimmEmbedder
-from skghofl._heads.gaussian import GaussianHeadClassifier
+from skghofl._heads.auto import AutoHeadClassifier
 from skghofl._stats.federation import Federation
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._study.collect import collect_stats
@@ -59,11 +60,12 @@ def run_demo(folder: Path, embedder: TimmEmbedder, say: Callable[[str], None]) -
     for number, (site, upload) in enumerate(uploads.items()):
         n_images = len(write_images(site, train[owners == number]))
         # The digits are public, so a class of one or two rows gives nothing away.
-        collect_stats(embedder, folder / site, client=site).save(upload, warn_small_classes=False)
+        stats = collect_stats(make_pipeline(embedder, FeatureMap()), folder / site, client=site)
+        stats.save(upload, warn_small_classes=False)
         say(f"{site} embedded {n_images} images into {upload.name} ({file_size(upload)})")
 
     federation = Federation(ClassStatistics.load(upload) for upload in uploads.values())
-    model = fit_from_stats(make_pipeline(embedder, GaussianHeadClassifier()), federation)
+    model = fit_from_stats(make_pipeline(embedder, FeatureMap(), AutoHeadClassifier()), federation)
     save_model(model, folder / "study.model")
     say(f"The server merged {len(federation)} uploads into study.model")
 
@@ -72,7 +74,7 @@ def run_demo(folder: Path, embedder: TimmEmbedder, say: Callable[[str], None]) -
     sizes = {site: upload.stat().st_size for site, upload in uploads.items()}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SkghoflWarning)  # a lone site's thin classes are the point
-        alone = {site: GaussianHeadClassifier().fit_stats(federation[site]) for site in SITES}
+        alone = {site: AutoHeadClassifier().fit_stats(federation[site]) for site in SITES}
     return [
         *(
             Result(f"{s} alone", federation[s], sizes[s], alone[s].score(rows, truth))

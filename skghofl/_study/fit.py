@@ -16,7 +16,7 @@ from skghofl._heads.base import BaseHead
 from skghofl._stats.affine import AffineMap
 from skghofl._stats.federation import map_uploads, summaries_of
 from skghofl._stats.moments import covers
-from skghofl._stats.summary import Summary
+from skghofl._stats.summary import Summary, lowest_level
 from skghofl._study.foreign import describe_foreign
 from skghofl._study.steps import Steps, split_model
 
@@ -27,7 +27,7 @@ def fit_from_stats(estimator: Model, stats: Any) -> Model:
     """Fit a head, an aligner, or a Pipeline that ends in one, from statistics alone.
 
     A Pipeline begins with the steps that the sites ran, which the statistics' provenance
-    proves. Any further ones must be affine (`OTAligner`, or a `FeatureMap` sketch): they are
+    proves. Any further ones must be affine (`OTAligner`, or a linear `FeatureMap`): they are
     fitted and applied to the statistics, with the result that ``fit`` gives on the pooled rows.
     An embedder that is given by name is not loaded, so the server needs neither its weights
     nor torch; they are checked when it first embeds.
@@ -54,18 +54,22 @@ def fit_from_stats(estimator: Model, stats: Any) -> Model:
         raise InputError(f"{estimator!r} has nothing to fit. End it with a head or an OTAligner.")
     first = summaries_of(stats)[0]
     remaining = bind(steps, first.provenance, first.n_features)
+    _name_columns(steps.transformers[: len(steps.transformers) - len(remaining)], first)
+    width, mapped = first.n_features, False
     for step in remaining:
-        if not isinstance(step, OTAligner | FeatureMap):
+        is_sketch = isinstance(step, FeatureMap) and step._is_linear(width)
+        if not (is_sketch or isinstance(step, OTAligner)):
             raise InputError(
                 f"The sites did not run {step!r}, and statistics can only go through an OTAligner "
-                "or a FeatureMap sketch. Leave it out, or collect the statistics through it."
+                "or a linear sketch, which is FeatureMap(power=1, normalize=False, "
+                "n_components=...). Leave it out, or collect the statistics through it."
             )
+        mapped |= changes_rows(step, width)
+        width = (is_sketch and step.n_components) or width
     if remaining:
-        needs = moments_needed(
-            head,
-            aligned=any(isinstance(s, OTAligner) for s in remaining),
-            mapped=any(map(changes_rows, remaining)),
-        )
+        aligned = any(isinstance(step, OTAligner) for step in remaining)
+        held = lowest_level(summaries_of(stats))
+        needs = moments_needed(head, held, aligned=aligned, mapped=mapped)
         stats = map_uploads(stats, lambda _, summary: summary.require(*needs))
     for step in remaining:
         if isinstance(step, FeatureMap):
@@ -77,6 +81,18 @@ def fit_from_stats(estimator: Model, stats: Any) -> Model:
     return estimator
 
 
+def _name_columns(site_steps: Sequence[Any], upload: Summary) -> None:
+    """A map that keeps its columns records no names, so it takes those of what follows it."""
+    features = upload.n_features, upload.feature_names
+    for step in reversed(site_steps):
+        if isinstance(step, FeatureMap) and step._new_width is None:
+            remember_features(step, *features)
+        elif hasattr(step, "n_features_in_"):
+            features = step.n_features_in_, feature_names_of(step)
+        else:
+            return
+
+
 def register(steps: Steps, stats: Any) -> None:
     """Register new clients with the aligner, after any sketch that the server applied before it."""
     aligner, first = steps.aligners[0], summaries_of(stats)[0]
@@ -86,27 +102,29 @@ def register(steps: Steps, stats: Any) -> None:
     aligner.register(stats)
 
 
-def moments_needed(head: BaseHead | None, *, aligned: bool, mapped: bool) -> tuple[str, str]:
+def moments_needed(
+    head: BaseHead | None, held: str, *, aligned: bool, mapped: bool
+) -> tuple[str, str]:
     """What uploads must hold if the server aligns or maps them, and what to call the reason."""
-    if head is None or (aligned and not covers(head.moments, "diag")):
+    if head is None:
         return "pooled", "Alignment"
-    name = " ".join(repr(head).split())
+    level, name = head._moments_given(held), " ".join(repr(head).split())
     if mapped and head._uses_class_variances:  # they do not survive an affine map
         return "full", f"{name}, after an alignment or a sketch,"
-    return head.moments, name
+    return ("pooled", "Alignment") if aligned and not covers(level, "pooled") else (level, name)
 
 
-def changes_rows(step: Any) -> bool:
-    return not isinstance(step, FeatureMap) or step._record(1, None) is not None
+def changes_rows(step: Any, n_features: int) -> bool:
+    return not isinstance(step, FeatureMap) or step._record(n_features, None) is not None
 
 
 def _sketch(step: FeatureMap, stats: Any) -> Any:
     first = summaries_of(stats)[0]
     record = step._record(first.n_features, first.feature_names)
-    matrix = step._matrix(first.n_features)
     remember_features(step, first.n_features, first.feature_names)
-    if matrix is None:
+    if record is None:
         return stats
+    matrix, _ = step._sketch(first.n_features)
     linear = AffineMap(np.zeros(len(matrix)), matrix, np.zeros(matrix.shape[1]))
 
     def sketch(_: str, summary: Summary) -> Summary:
@@ -125,13 +143,16 @@ def bind(steps: Steps, provenance: Mapping[str, str], n_features: int) -> Sequen
     if takes_final_rows and not any(record.startswith(ALIGNMENT_PREFIX) for record in records):
         return remaining
     for record in records if remaining or steps.embedder else ():
-        while remaining and not changes_rows(remaining[0]):
+        theirs = FeatureMap._from_record(record)
+        width = n_features if theirs is None else theirs.n_features_in_
+        while remaining and not changes_rows(remaining[0], width):
             remaining.pop(0)
         if not (remaining and _adopt(remaining.pop(0), record)):
+            hint = "" if theirs is None else f" ({' '.join(repr(theirs).split())})"
             raise InputError(
                 f"The sites transformed their rows by {listing(records)}, but the model does by "
                 f"{listing(steps.transformers) or 'no step'}. Give it the very steps that the "
-                "sites used, or collect the statistics through its own."
+                f"sites used{hint}, or collect the statistics through its own."
             )
     if steps.embedder is not None and "embedder" in provenance:
         steps.embedder._pin(without_steps(provenance))

@@ -11,13 +11,22 @@ from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.types import PathLike, State
 from skghofl._features.embedder import Embedder
 from skghofl._features.feature_map import FeatureMap
+from skghofl._heads.auto import AutoHeadClassifier
 from skghofl._heads.fedcof import FedCOFClassifier
 from skghofl._heads.fishermix import FisherMixClassifier
 from skghofl._heads.gaussian import GaussianHeadClassifier
+from skghofl._heads.personalized import PersonalizedClassifier
 from skghofl._heads.protohyper import ProtoHyperClassifier
 from skghofl._io.container import NewerVersionError, check_version, read_file, write_file
 from skghofl._study.fit import bind, changes_rows
-from skghofl._study.steps import EMBEDDERS, Steps, named_steps, recorded_embedder, split_model
+from skghofl._study.steps import (
+    EMBEDDERS,
+    PER_CLIENT,
+    Steps,
+    named_steps,
+    recorded_embedder,
+    split_model,
+)
 
 _VERSION = 1
 # A file can name these classes and no others, so opening it imports and runs nothing of its own.
@@ -26,6 +35,8 @@ _CLASSES: dict[str, Any] = {
     for cls in (
         FeatureMap,
         OTAligner,
+        AutoHeadClassifier,
+        PersonalizedClassifier,
         GaussianHeadClassifier,
         FisherMixClassifier,
         ProtoHyperClassifier,
@@ -47,8 +58,8 @@ def save_model(model: Any, path: PathLike, *, client: Any = None) -> None:
     model : head, OTAligner or Pipeline
     path : str or path-like
     client : str, default=None
-        Keep this client's alignment map alone, so that the file can go to that site without
-        the others' means and covariances. Rows with no ids then count as that client's.
+        Keep this client's alignment map and personal head alone, so that the file can go to
+        that site without the others'. Rows with no ids then count as that client's.
     """
     for _, step in named_steps(model):
         if type(step) not in (*_CLASSES.values(), *EMBEDDERS.values()):
@@ -66,15 +77,17 @@ def save_model(model: Any, path: PathLike, *, client: Any = None) -> None:
         # A Pipeline that was put together by hand has not been checked yet.
         before = [step for step in steps.transformers if step is not last]
         remaining = bind(Steps(embedder, before), last._provenance, last.n_features_in_)
-        if extra := [step for step in remaining if changes_rows(step)]:
+        if extra := [step for step in remaining if changes_rows(step, last.n_features_in_)]:
             raise InputError(f"{last!r} was fitted without {listing(extra)}. Use fit_from_stats.")
     stored = [
         {"name": name, "class": type(step).__name__, "state": _state_of(step, client)}
         for name, step in named_steps(model)
     ]
-    if client is None and any(len(aligner.clients_) > 1 for aligner in steps.aligners):
+    if client is None and any(
+        step._reveals_clients for step in (*steps.aligners, head) if isinstance(step, PER_CLIENT)
+    ):
         warn(
-            f"{path} reveals every client's overall mean and covariance. To send it to a site, "
+            f"{path} reveals every client's means and covariance. To send it to a site, "
             "save that site's part alone, with client= (--client)."
         )
     state = {"version": _VERSION, "pipeline": isinstance(model, Pipeline), "steps": stored}
@@ -134,7 +147,7 @@ def aligner_steps(model: Any, path: PathLike) -> Steps:
 def _state_of(step: Any, client: Any) -> State:
     if isinstance(step, Embedder):
         return _embedder_state(step)
-    return step._to_state(client) if isinstance(step, OTAligner) else step._to_state()
+    return step._to_state(client) if isinstance(step, PER_CLIENT) else step._to_state()
 
 
 def _embedder_state(embedder: Embedder) -> State:

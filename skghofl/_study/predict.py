@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.types import PathLike
+from skghofl._heads.generative import GenerativeHead
 from skghofl._io.spreadsheet import csv_rows
 from skghofl._study.apply import Application
 
@@ -21,7 +23,12 @@ class Tally:
 
 
 def predict_to_csv(
-    run: Application, output: PathLike, *, probabilities: bool, skip_unreadable: bool
+    run: Application,
+    output: PathLike,
+    *,
+    probabilities: bool,
+    typicality: bool,
+    skip_unreadable: bool,
 ) -> Tally:
     """Write one row for each input, in order; an input that is skipped has no prediction."""
     head = run.head
@@ -29,21 +36,29 @@ def predict_to_csv(
         raise InputError("This file holds an aligner and no head. Give a model from `skghofl fit`.")
     if probabilities and not head.probabilistic:
         raise InputError(f"{type(head).__name__} gives no probabilities. Leave that flag out.")
+    if typicality and not isinstance(head, GenerativeHead):
+        raise InputError(f"{type(head).__name__} gives no typicality. Leave that flag out.")
     classes = [str(label) for label in head.classes_]
     # Folders that bear no class's name are a way of filing images, not labels.
     labelled = not set(classes).isdisjoint(run.survey.labels)
 
     tally = Tally()
-    extra = [f"probability {label}" for label in classes] * probabilities
+    extra = [f"probability {label}" for label in classes] * probabilities + [
+        "typicality"
+    ] * typicality
     key = "path" if run.source.kind == "image" else "row"
     with csv_rows(output) as write:
         write([key, *["label"] * labelled, "prediction", *extra])
         for batch, kept, rows in run.rows(skip_unreadable=skip_unreadable):
             cells = np.full((len(batch.names), 1 + len(extra)), "", dtype=object)
             if len(kept):
-                cells[kept, 0] = [str(label) for label in head.predict(rows)]
-                if probabilities:
-                    cells[kept, 1:] = np.char.mod("%.6g", head.predict_proba(rows))
+                scores = head._scores(rows)
+                cells[kept, 0] = [classes[best] for best in scores.argmax(1)]
+                numbers = [softmax(scores, axis=1)] if probabilities else []
+                if typicality and isinstance(head, GenerativeHead):
+                    numbers.append(head.score_samples(rows))
+                if numbers:
+                    cells[kept, 1:] = np.char.mod("%.6g", np.column_stack(numbers))
             columns: list[Any] = [batch.names]
             if labelled and batch.labels is not None:
                 truth = np.array([str(label) for label in batch.labels], dtype=object)

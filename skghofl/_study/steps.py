@@ -17,10 +17,13 @@ from skghofl._features.feature_map import FeatureMap
 from skghofl._features.text_embedder import TextEmbedder
 from skghofl._features.timm_embedder import TimmEmbedder
 from skghofl._heads.base import BaseHead
+from skghofl._heads.personalized import PersonalizedClassifier
 from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
 from skghofl._study.foreign import describe_foreign
 
 EMBEDDERS: dict[str, type[Embedder]] = {"TimmEmbedder": TimmEmbedder, "TextEmbedder": TextEmbedder}
+
+PER_CLIENT = (OTAligner, PersonalizedClassifier)  # the steps that read client ids
 
 _STEP_NAMES = ((Embedder, "embed"), (FeatureMap, "map"), (OTAligner, "aligner"), (BaseHead, "clf"))
 

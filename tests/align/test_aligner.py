@@ -83,10 +83,12 @@ def test_class_variances_do_not_pretend_to_survive(sites, tmp_path):
         total.covariance("diag")
 
 
-def test_labels_play_no_part_in_the_maps(sites):
+def test_labels_play_no_part_in_the_marginal_maps(sites):
     X, y = sites
     label_free = OTAligner().fit_stats(Federation.from_data(X, None))
-    assert_allclose(label_free.transform(X), OTAligner().fit(X, y).transform(X))
+    assert_allclose(
+        label_free.transform(X), OTAligner(0.4, method="marginal").fit(X, y).transform(X)
+    )
 
 
 def test_without_ids_it_is_the_identity_and_warns(data):
@@ -183,8 +185,10 @@ def test_an_offset_changes_no_map(sites):
 def test_label_skew_is_warned_of_but_chance_is_not(data):
     X, y = data
     with pytest.warns(SkghoflWarning, match="class mixes differ"):
-        OTAligner().fit(with_clients(X, y), y)
-    OTAligner().fit(with_clients(X, y), np.random.default_rng(0).integers(20, size=60))
+        OTAligner(0.4, method="marginal").fit(with_clients(X, y), y)
+    OTAligner(0.4, method="marginal").fit(
+        with_clients(X, y), np.random.default_rng(0).integers(20, size=60)
+    )
 
 
 @pytest.mark.parametrize(

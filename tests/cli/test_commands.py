@@ -6,7 +6,15 @@ import pandas as pd
 import pytest
 
 from skghofl import ClassStatistics, Federation, GaussianHeadClassifier, load_model
-from tests.helpers import TINY, assert_same_stats, picture, read_csv, stats_of, write_images
+from tests.helpers import (
+    TINY,
+    assert_same_stats,
+    picture,
+    read_csv,
+    stats_of,
+    write_images,
+    write_weights,
+)
 
 
 @pytest.fixture
@@ -54,7 +62,7 @@ def test_arrays_go_through_and_the_size_is_said_first(cli):
         assert f"about {size}" in said
         assert f"({size}" in wrote
     assert_same_stats(ClassStatistics.load("s"), stats_of(X, y, "full"))
-    cli("fit", "s", "--alpha", "0.3", "--priors", "uniform", "-o", "m")
+    cli("fit", "s", "--head", "lda", "--alpha", "0.3", "--priors", "uniform", "-o", "m")
     cli("predict", "m", "new.npz", "-o", "out.csv")
     expected = GaussianHeadClassifier(alpha=0.3).fit(X, y).predict(X)
     assert [int(row["prediction"]) for row in read_csv("out.csv")] == expected.tolist()
@@ -177,9 +185,27 @@ def test_inspect_shows_all_that_leaves_the_site(cli, image_model, tmp_path):
 
 def test_the_default_head_suits_the_uploads(cli, tables):
     cli("stats", "oslo.csv", "--moments", "diag", "-o", "diag.stats")
-    assert ": lda" in cli("fit", "lima.stats", "-o", "m")
-    assert ": nb" in cli("fit", "lima.stats", "diag.stats", "-o", "m")
+    assert "hold the pooled covariance" in cli("fit", "lima.stats", "-o", "m")
+    assert "naive Bayes" in cli("fit", "lima.stats", "diag.stats", "-o", "m")
     assert "diag.stats holds" in cli("fit", "diag.stats", "--head", "lda", "-o", "m", status=1)
+
+
+def test_stats_says_what_full_moments_would_cost(cli):
+    np.savez("a.npz", X=np.random.default_rng(0).normal(size=(300, 200)), y=np.arange(300) % 3)
+    assert "--moments full at every site it would be about 476." in cli("stats", "a.npz", "-o", "s")
+    assert "would be" not in cli("stats", "a.npz", "--moments", "pooled", "-o", "s")
+
+
+def test_only_images_get_a_feature_map_by_default(cli, site):
+    weights = write_weights("wide.safetensors", "resnet10t")
+    cli("stats", site[0], "--encoder", "resnet10t", "--weights", weights, "-o", "s")
+    assert (
+        '"power": "auto", "normalize": true'
+        in ClassStatistics.load("s").provenance["feature_map_1"]
+    )
+    np.savez("wide.npz", X=np.random.default_rng(0).random((9, 200)), y=np.arange(9) % 3)
+    cli("stats", "wide.npz", "-o", "s")
+    assert not ClassStatistics.load("s").provenance
 
 
 @pytest.mark.parametrize(

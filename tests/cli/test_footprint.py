@@ -15,7 +15,7 @@ import skghofl
 from sklearn.pipeline import make_pipeline
 from skghofl._cli.app import app
 
-for command in ("merge s -o all", "inspect all", "fit all --head lda -o m", "inspect m"):
+for command in ("merge s -o all", "inspect all", "fit all -o m", "inspect m"):
     assert not app(command.split(), standalone_mode=False)
 pipe = make_pipeline(skghofl.TimmEmbedder({TINY!r}), skghofl.GaussianHeadClassifier())
 skghofl.save_model(skghofl.fit_from_stats(pipe, skghofl.Federation.load("all")), "m")
@@ -55,7 +55,7 @@ def test_memory_does_not_grow_with_the_number_of_images(tmp_path):
     assert large < 1.2 * small
 
 
-@pytest.mark.parametrize("command", [["fit", "--head", "lda"], ["merge", "--sum"]])
+@pytest.mark.parametrize("command", [["fit"], ["fit", "--head", "lda"], ["merge", "--sum"]])
 def test_a_server_adds_files_as_it_reads_them(cli, command):
     X, y = np.random.default_rng(0).normal(size=(6, 200)), np.arange(6) % 2
     for number in range(40):

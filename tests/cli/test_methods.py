@@ -6,12 +6,14 @@ from numpy.testing import assert_allclose
 from sklearn.pipeline import make_pipeline
 
 from skghofl import (
+    AutoHeadClassifier,
     FeatureMap,
     FedCOFClassifier,
     Federation,
     FisherMixClassifier,
     GaussianHeadClassifier,
     OTAligner,
+    PersonalizedClassifier,
     ProtoHyperClassifier,
     load_model,
 )
@@ -46,6 +48,13 @@ def assert_same_model(path, *steps):
 @pytest.mark.parametrize(
     ("flags", "head"),
     [
+        ("auto", AutoHeadClassifier()),
+        (
+            "auto --temperature 2 --param max-moments=pooled",
+            AutoHeadClassifier(max_moments="pooled", temperature=2),
+        ),
+        ("personalized --priors client", PersonalizedClassifier(priors="client")),
+        ("lda --param debias=true", GaussianHeadClassifier(debias=True)),
         ("lda --n-components 1", GaussianHeadClassifier(n_components=1)),
         ("qda --rank 1", GaussianHeadClassifier("qda", rank=1)),
         ("nb --priors counts", GaussianHeadClassifier("nb")),
@@ -67,8 +76,12 @@ def test_every_head_equals_its_python_twin(cli, flags, head, align):
     assert type(head).__name__ in cli("inspect", "m")
 
 
-def test_means_alone_give_fedcof_also_with_subsets(cli):
-    assert "fedcof" in cli("fit", *upload(cli, "--subsets", "3"), "-o", "m")
+def test_means_alone_give_a_head_also_with_subsets(cli):
+    files = upload(cli, "--subsets", "3")
+    assert "estimated from how" in cli("fit", *files, "-o", "m")
+    cli("merge", *files, "--sum", "-o", "total")
+    assert "nearest mean" in cli("fit", "total", "-o", "m")
+    cli("fit", *files, "--head", "fedcof", "-o", "m")
     expected = FedCOFClassifier().fit_stats(Federation.from_data(X, Y, moments="means", subsets=3))
     assert_allclose(load_model("m").coef_, expected.coef_)
     assert "no probabilities" in cli(
@@ -80,8 +93,46 @@ def test_a_sketch_at_the_sites_or_the_server(cli):
     cli("fit", *upload(cli), "--sketch", "3", "-o", "server")
     cli("fit", *upload(cli, "--sketch", "3"), "-o", "sites")
     for model in ("server", "sites"):
-        assert_same_model(model, FeatureMap(n_components=3), GaussianHeadClassifier())
+        assert_same_model(
+            model, FeatureMap(n_components=3), AutoHeadClassifier(max_moments="pooled")
+        )
         assert "Accuracy" in cli("predict", model, "all.csv", "-o", "out.csv")
+
+
+def test_a_feature_map_still_matches_a_tables_columns_by_name(cli):
+    cli("fit", *upload(cli, "--power", "0.5", "--normalize"), "-o", "m")
+    steps = FeatureMap(power=0.5, normalize=True), AutoHeadClassifier(max_moments="pooled")
+    assert_same_model("m", *steps)
+    X[list("dcba")].to_csv("reversed.csv", index=False)
+    assert "position" not in cli("predict", "m", "reversed.csv", "-o", "out.csv")
+    predictions = [row["prediction"] for row in read_csv("out.csv")]
+    assert predictions == load_model("m").predict(X).tolist()
+
+
+def test_a_personalized_model_serves_each_client_or_one_site(cli):
+    files = upload(cli)
+    assert "reveals every client" in cli("fit", *files, "--head", "personalized", "-o", "m")
+    expected = load_model("m").predict(X).astype(str).tolist()
+    cli("predict", "m", "all.csv", "-o", "all.out")
+    assert [row["prediction"] for row in read_csv("all.out")] == expected
+    assert "'limo' get the global" in cli("predict", "m", "lima.csv", "--client", "limo", "-o", "o")
+    assert "no named client" in cli("predict", "m", "lima.csv", "-o", "o")
+
+    cli("fit", *files, "--head", "personalized", "--client", "lima", "-o", "own")
+    assert b"oslo" not in Path("own").read_bytes()
+    assert "global" not in cli("predict", "own", "lima.csv", "-o", "lima.out")
+    assert [row["prediction"] for row in read_csv("lima.out")] == expected[:90]
+
+
+def test_a_site_predicts_with_its_own_priors_and_sees_typicality(cli):
+    cli("fit", *upload(cli), "-o", "m")
+    shares = ["--priors", "0=0", "--priors", "1=1", "--priors", "2=3"]
+    cli("predict", "m", "all.csv", *shares, "--probabilities", "--typicality", "-o", "out.csv")
+    rows, head = read_csv("out.csv"), load_model("m").with_priors([0, 1, 3])
+    assert_allclose([float(r["probability 2"]) for r in rows], head.predict_proba(X)[:, 2], 1e-5)
+    assert_allclose([float(r["typicality"]) for r in rows], head.score_samples(X), 1e-5)
+    assert "Accuracy" in cli("predict", "m", "all.csv", "--priors", "lima.stats", "-o", "o")
+    assert "no value for '2'" in cli("predict", "m", "all.csv", *shares[:4], "-o", "o", status=1)
 
 
 def test_an_aligned_model_takes_clients_from_a_flag_or_a_column(cli):
@@ -110,7 +161,9 @@ def test_the_two_round_route_equals_one_upload(cli):
         "fit", *upload(cli, suffix="raw"), "--aligner", "aligner", "-o", "m", status=1
     )
     cli("fit", *second, "--aligner", "aligner", "-o", "m")
-    assert_same_model("m", OTAligner(), GaussianHeadClassifier())
+    assert_same_model(
+        "m", OTAligner(0.4, method="marginal"), AutoHeadClassifier(max_moments="pooled")
+    )
 
     cli("align", *first, "--client", "oslo", "-o", "oslo.aligner")
     cli("transform", "oslo.aligner", "oslo.csv", "-o", "rows.npz")
@@ -122,7 +175,18 @@ def test_the_two_round_route_equals_one_upload(cli):
 
 @pytest.mark.parametrize("sketch", [[], ["--sketch", "4"]])
 def test_a_new_site_registers_from_unlabelled_rows(cli, sketch):
-    cli("fit", *upload(cli, sites=SITES[:2]), "--align", "--tau", "1", *sketch, "-o", "m")
+    cli(
+        "fit",
+        *upload(cli, sites=SITES[:2]),
+        "--align",
+        "--method",
+        "marginal",
+        "--tau",
+        "1",
+        *sketch,
+        "-o",
+        "m",
+    )
     Path("new.csv").write_text(
         "Export\n" + X[210:][list("dcba" if not sketch else "abcd")].to_csv(index=False)
     )

@@ -4,7 +4,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax
 from scipy.stats import multivariate_normal
 from sklearn import config_context
-from sklearn.covariance import oas
 from sklearn.datasets import load_wine
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
 from sklearn.metrics import pairwise_distances_argmin
@@ -72,12 +71,6 @@ def test_shrinkage_and_pooling_follow_their_formulas(data, kind, target):
         scores.append(multivariate_normal(X[y == c].mean(0), shrunk).logpdf(PROBE))
     head = Head(kind, alpha=0.2, pooling=0.3, target=target).fit(X, y)
     assert_allclose(head.predict_log_proba(PROBE), log_softmax(scores, axis=0).T, atol=1e-7)
-
-
-def test_the_automatic_alpha_is_oas():
-    X = np.random.default_rng(0).normal(size=(400, 30)) * np.linspace(1, 2, 30)
-    y = np.arange(400) % 2
-    assert Head().fit(X, y).alpha_ == pytest.approx(oas(X)[1], rel=0.03)
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])

@@ -60,7 +60,7 @@ def test_a_head_survives_its_file_exactly(data, path, kind, labels):
 def test_a_model_file_holds_no_upload(data, path):
     save_model(GaussianHeadClassifier().fit_stats(stats_of(*data, client="oslo")), path)
     assert b"oslo" not in path.read_bytes()
-    assert {key.split(".")[-1] for key in load_file(path)} == {
+    assert {key.split(".")[-1] for key in load_file(path) if "typicality" not in key} == {
         "centre",
         "weights",
         "bias",

@@ -12,6 +12,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import Normalizer
 
 from skghofl import (
+    AutoHeadClassifier,
     ClassStatistics,
     FeatureMap,
     FedCOFClassifier,
@@ -19,6 +20,7 @@ from skghofl import (
     FisherMixClassifier,
     GaussianHeadClassifier,
     OTAligner,
+    PersonalizedClassifier,
     ProtoHyperClassifier,
     SkghoflWarning,
     collect_stats,
@@ -32,6 +34,10 @@ from tests.helpers import design_card_search, shifted_sites, write_images
 X, Y = shifted_sites()
 CLIENTS = X.index.get_level_values("client")
 HEADS = [
+    (AutoHeadClassifier(), "full"),
+    (AutoHeadClassifier(max_moments="pooled"), "pooled"),
+    (PersonalizedClassifier(priors="client"), "pooled"),
+    (GaussianHeadClassifier("qda", debias=True, temperature=2), "full"),
     (GaussianHeadClassifier("lda"), "pooled"),
     (GaussianHeadClassifier("qda"), "full"),
     (GaussianHeadClassifier("qda", rank=1), "full"),
@@ -46,6 +52,7 @@ HEADS = [
 STEPS = {
     "plain": [],
     "aligned": [OTAligner()],
+    "marginal": [OTAligner(method="marginal")],
     "sketched": [FeatureMap(n_components=3)],
     "both": [FeatureMap(), FeatureMap(n_components=3), OTAligner(tau=1)],
 }
@@ -83,7 +90,8 @@ def test_a_sketch_is_the_same_at_the_sites_and_at_the_server(tmp_path):
 
 def test_two_rounds_equal_one_and_feed_any_method(tmp_path):
     one_round = fit_from_stats(
-        make_pipeline(OTAligner(), GaussianHeadClassifier()), uploads(tmp_path)
+        make_pipeline(OTAligner(0.4, method="marginal"), GaussianHeadClassifier()),
+        uploads(tmp_path),
     )
     aligner = OTAligner().fit_stats(uploads(tmp_path, labels=None))
     second = []
@@ -130,6 +138,8 @@ def test_an_aligned_model_says_what_it_reveals_and_can_keep_one_site(tmp_path):
             "--moments full",
         ),
         ([OTAligner(), FedCOFClassifier()], "means", "Alignment needs moments='pooled'"),
+        ([FeatureMap(power=0.5), GaussianHeadClassifier()], "full", "linear sketch"),
+        ([FeatureMap(n_random_features=9), GaussianHeadClassifier()], "full", "linear sketch"),
         ([FeatureMap()], "pooled", "nothing to fit"),
     ],
 )

@@ -7,7 +7,7 @@ import numpy as np
 
 from skghofl._base.linalg import oas_intensity
 from skghofl._base.types import FloatArray
-from skghofl._stats.covariances import class_variances, pooled_covariance, pooled_variances
+from skghofl._stats.covariances import class_variances, pooled_variances
 from skghofl._stats.moments import Moments
 
 TARGETS = ("auto", "sphere", "diag")
@@ -68,9 +68,6 @@ class Target:
         used = np.flatnonzero(self.shape)
         deviations = np.sqrt(self.shape[used])
         return oas_intensity(covariance[np.ix_(used, used)] / np.outer(deviations, deviations), dof)
-
-    def pooled_intensity(self, moments: Moments) -> float:
-        return self.intensity(pooled_covariance(moments), moments.dof)
 
     def diagonal_intensity(self, moments: Moments) -> float:
         """The share of the class variances' spread about the target that is sampling noise."""

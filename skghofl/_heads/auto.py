@@ -1,0 +1,180 @@
+"""The head that chooses its own model from what the uploads hold."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.params import check_choice, check_number, is_auto
+from skghofl._heads.gaussian_classes import GaussianClasses
+from skghofl._heads.generative import GenerativeHead, checked_temperature, warn_of_thin_classes
+from skghofl._heads.means_estimate import MeansEstimate
+from skghofl._heads.priors import resolve_priors
+from skghofl._heads.scorers import Scorer, StudentScorer
+from skghofl._heads.student import TAIL_DOF, StudentClasses
+from skghofl._heads.temperature import automatic_temperature
+from skghofl._heads.tuning import automatic_pooling
+from skghofl._stats.federation import Federation, Upload, summaries_of
+from skghofl._stats.moments import LEVELS, MAX_BYTES, Moments, covers, memory_bytes
+from skghofl._stats.shrinkage import Target
+from skghofl._stats.statistics import ClassStatistics
+from skghofl._stats.summary import Summary, add
+
+_REASONS = {
+    "blend": "The uploads hold each class's covariance, so classes are Student-t with their own, "
+    "{pooling:.0%} pooled, blended with the same model in the Fisher subspace.",
+    "fisher": "The uploads hold each class's covariance, but these differ too little or rest on "
+    "too few rows to use whole, so classes are Student-t in the Fisher subspace.",
+    "shared": "The uploads hold the pooled covariance, so classes are Student-t with that one. "
+    "With moments='full', each would have its own.",
+    "from means": "The uploads hold no covariance, so one is estimated from how the clients' "
+    "class means differ, as in FedCOF. moments='pooled' would give it exactly.",
+    "diagonal": "The uploads hold variances, and too few class means to estimate correlations "
+    "from, so this is naive Bayes. moments='pooled' is usually much better.",
+    "nearest mean": "The uploads hold class means alone, and too few to estimate a covariance "
+    "from, so the nearest mean wins. moments='pooled' is usually much better.",
+}
+
+
+class AutoHeadClassifier(GenerativeHead):
+    """The best head that the uploads allow, with nothing to tune.
+
+    It takes statistics at any ``moments``, needs no torch, and says in ``reason_`` what it
+    chose. On embeddings, put a `FeatureMap` before it. Later releases may choose better.
+
+    Parameters
+    ----------
+    max_moments : {"means", "diag", "pooled", "full"}, default="full"
+        The most to use. ``fit`` gathers these, or less where they would pass the size limit.
+        ``"pooled"`` gives a far smaller and faster model than ``"full"``.
+    alpha : float in [0, 1] or "auto", default="auto"
+        The shrinkage, as for `GaussianHeadClassifier`.
+    priors : None, "uniform", array-like of shape (n_classes,) or mapping, default=None
+        As for `GaussianHeadClassifier`. Rare classes are always corrected for their noise.
+    temperature : float or "auto", default="auto"
+        Divides the log-likelihoods. ``"auto"`` estimates it from the statistics.
+
+    Attributes
+    ----------
+    choice_ : {"blend", "fisher", "shared", "from means", "diagonal", "nearest mean"}
+    reason_ : str
+        The choice in words.
+    alpha_, temperature_ : float
+    classes_, priors_ : ndarray of shape (n_classes,)
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Set only where the columns have names.
+
+    Examples
+    --------
+    >>> from skghofl import collect_stats
+    >>> stats = collect_stats(None, [[0.0], [1.0], [8.0], [9.0]], ["cat", "cat", "dog", "dog"])
+    >>> head = AutoHeadClassifier().fit_stats(stats)
+    >>> head.choice_, head.predict([[7.0]]).tolist()
+    ('shared', ['dog'])
+    """
+
+    _stored_attributes = ("choice_", "reason_", "alpha_")
+
+    def __init__(
+        self,
+        *,
+        max_moments: str = "full",
+        alpha: float | str = "auto",
+        priors: Any = None,
+        temperature: float | str = "auto",
+    ) -> None:
+        self.max_moments = max_moments
+        self.alpha = alpha
+        self.priors = priors
+        self.temperature = temperature
+
+    @property
+    def moments(self) -> str:
+        """The most moments that this head uses."""
+        check_choice("max_moments", self.max_moments, LEVELS)
+        return self.max_moments
+
+    @property
+    def _uses_class_variances(self) -> bool:
+        return False
+
+    def _moments_given(self, held: str) -> str:
+        return min(held, self.moments, key=LEVELS.index)
+
+    def _needs_clients_given(self, level: str) -> bool:
+        return not covers(level, "pooled")
+
+    def _apart(self, stats: Any) -> list[Upload]:
+        if isinstance(stats, Mapping):
+            return super()._apart(stats)
+        return [(summary.name, summary) for summary in summaries_of(stats)]  # a sum will do
+
+    def build(self, stats: ClassStatistics | Federation) -> Scorer:
+        """Return the classes' log-likelihoods as a function of rows; `fit_stats` calls this."""
+        check_number("alpha", self.alpha, 0, 1, auto=True)
+        held = stats._uploads() if isinstance(stats, Federation) else self._apart(stats)
+        uploads = [summary for _, summary in held]
+        total = ClassStatistics(add(uploads))
+        self.priors_ = resolve_priors(self.priors, total.classes, total.counts)
+        if total.moments != "means":
+            warn_of_thin_classes(total, own_covariance=total.moments != "pooled")
+        gaussians, scorer, pooling = self._choose(total._summary.moments, uploads)
+        self.reason_ = _REASONS[self.choice_].format(pooling=pooling)
+        self.alpha_ = gaussians.alpha
+        self._typicality = gaussians.typicality()
+        self.temperature_ = (
+            automatic_temperature(self.choice_, scorer, gaussians.moments.means)
+            if is_auto(self.temperature)
+            else checked_temperature(self.temperature)
+        )
+        return scorer
+
+    def _choose(
+        self, total: Moments, uploads: list[Summary]
+    ) -> tuple[GaussianClasses, Scorer, float]:
+        if total.pooled is not None:
+            model = StudentClasses.of(total, total.dof, self.alpha)
+            if total.full is None:
+                self.choice_ = "shared"
+                return model.gaussians, model.shared(), 1.0
+            self.choice_ = "blend" if model.has_rows_to_blend else "fisher"
+            scorer = model.blend() if model.has_rows_to_blend else model.twin()
+            return model.gaussians, scorer, model.pooling
+        if estimated := _with_estimated_covariance(total, uploads):
+            self.choice_ = "from means"
+            model = StudentClasses.of(*estimated, self.alpha)
+            return model.gaussians, model.shared(), 1.0
+        if total.diag is None:
+            self.choice_ = "nearest mean"
+            # The spread between classes is the only scale there is.
+            spread = np.square(total.between).mean() * len(total.counts) / total.counts.sum()
+            diag = np.full_like(total.means, spread * total.dof / len(total.counts))
+            total = replace(total, diag=diag)
+            gaussians = GaussianClasses(total, Target.of(total, "sphere"), 1.0)
+            return gaussians, gaussians.subspace.lift(gaussians.subspace.lda()), 1.0
+        self.choice_ = "diagonal"
+        target = Target.of(total, "auto")
+        pooling = automatic_pooling(total, "nb", total.means.shape[1])
+        alpha = target.diagonal_intensity(total) if is_auto(self.alpha) else float(self.alpha)
+        gaussians = GaussianClasses(total, target, alpha, pooling)
+        return gaussians, StudentScorer(gaussians.naive_bayes(), TAIL_DOF), pooling
+
+
+def _with_estimated_covariance(
+    total: Moments, uploads: list[Summary]
+) -> tuple[Moments, float] | None:
+    """Pooled moments and their degrees of freedom, if the clients' means are enough for them."""
+    n_classes, n_features = total.means.shape
+    # Variances that are known exactly are worth more than a poor estimate of the correlations.
+    least_dof = 2 if total.diag is None else max(30, n_features / 8)
+    n_spare_means = sum(len(upload.classes) for upload in uploads) - n_classes
+    if n_spare_means < least_dof or memory_bytes("pooled", n_classes, n_features) > MAX_BYTES:
+        return None
+    estimate = MeansEstimate.of(uploads)
+    if estimate.dof < least_dof or not estimate.scatter.any():
+        return None
+    pooled = estimate.scatter * (total.dof / estimate.weight)
+    diag = np.outer(total.counts / total.counts.sum(), np.diag(pooled))
+    return replace(total, diag=diag, pooled=pooled, has_class_variances=False), estimate.dof

@@ -1,0 +1,97 @@
+"""Heads whose scores are a log-likelihood, over a temperature, plus a log-prior."""
+
+import copy
+from typing import Any, Self
+
+from sklearn.utils.validation import check_is_fitted
+
+from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.params import check_number
+from skghofl._base.rows import read_rows
+from skghofl._base.types import FloatArray, State
+from skghofl._heads.base import BaseHead
+from skghofl._heads.novelty import Typicality
+from skghofl._heads.priors import log_priors, resolve_priors
+from skghofl._io.container import stored_array
+from skghofl._stats.statistics import ClassStatistics
+
+
+class GenerativeHead(BaseHead):
+    """A subclass's ``build`` sets ``priors_``, ``temperature_`` and ``_typicality``."""
+
+    priors: Any
+    priors_: FloatArray
+    temperature_: float
+    _typicality: Typicality | None
+
+    def with_priors(self, priors: Any) -> Self:
+        """Return a copy of this fitted head with other class priors. Nothing is refitted.
+
+        Parameters
+        ----------
+        priors : "uniform", array-like of shape (n_classes,), mapping or ClassStatistics
+            A site's own statistics give its counts, plus half a row for every class, so that a
+            class that it has not seen stays possible.
+        """
+        check_is_fitted(self)
+        if priors is None:
+            raise InputError("Give priors: 'uniform', a number for each class, or statistics.")
+        head = copy.copy(self)
+        head.priors_ = resolve_priors(priors, self.classes_, self.priors_)
+        head.priors = priors if isinstance(priors, str) else head.priors_.tolist()
+        return head
+
+    def score_samples(self, X: Any) -> FloatArray:
+        """Return how typical each row is of the known classes; higher is more typical.
+
+        It is minus the relative Mahalanobis distance, and no density. Take a threshold for
+        "none of the above" from held-out rows.
+        """
+        check_is_fitted(self)
+        if self._typicality is None:
+            raise InputError("This model was saved without score_samples. Fit it again.")
+        return self._in_blocks(self._typicality, read_rows(self, X, reset=False).values)
+
+    @property
+    def _temperature(self) -> float:
+        return self.temperature_
+
+    def _class_offsets(self) -> FloatArray:
+        return log_priors(self.priors_)
+
+    def _to_state(self) -> State:
+        state = super()._to_state()
+        if self.priors is not None and not isinstance(self.priors, str):
+            state["params"]["priors"] = self.priors_.tolist()  # JSON has no keys but text
+        state["fitted"] |= {"priors_": self.priors_, "temperature_": self.temperature_}
+        return {**state, "typicality": self._typicality and self._typicality.to_state()}
+
+    @classmethod
+    def _from_state(cls, state: State) -> Self:
+        head = super()._from_state(state)
+        n_classes = len(head.classes_)
+        head.priors_ = stored_array(state["fitted"], "priors_", n_classes)
+        head.temperature_ = checked_temperature(state["fitted"].get("temperature_", 1.0))
+        stored = state.get("typicality")
+        head._typicality = stored and Typicality.from_state(stored, n_classes, head.n_features_in_)
+        return head
+
+
+def checked_temperature(temperature: Any) -> float:
+    check_number("temperature", temperature, 1e-6)
+    return float(temperature)
+
+
+def warn_of_thin_classes(stats: ClassStatistics, *, own_covariance: bool) -> None:
+    moments = stats._summary.moments
+    if not moments.scatter("diag").any():
+        warn(
+            "No class has two different rows, so there is no covariance to estimate and the "
+            "head picks the nearest class mean. Add rows for a better model."
+        )
+    elif (moments.counts <= 1).any():
+        warn(
+            f"The counts of {listing(stats.classes[moments.counts <= 1])} are one row or less"
+            + (", so they borrow the pooled covariance" if own_covariance else "")
+            + ". Check that these are real classes, and that sample weights are frequencies."
+        )

@@ -1,0 +1,108 @@
+"""Student-t classes, which AutoHeadClassifier builds. Its numbers come from held-out rows."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from skghofl._base.linalg import whitener
+from skghofl._base.rows import EMBEDDING_WIDTH
+from skghofl._base.types import FloatArray
+from skghofl._heads.fisher import FisherSubspace
+from skghofl._heads.gaussian_classes import GaussianClasses
+from skghofl._heads.scorers import (
+    BlendScorer,
+    QuadraticScorer,
+    Scorer,
+    StretchedScorer,
+    StudentScorer,
+)
+from skghofl._heads.tuning import LeaveOneOut, noise_share, prior_share
+from skghofl._stats.moments import Moments
+from skghofl._stats.shrinkage import Target
+
+TAIL_DOF = 20.0
+_STRETCH = 0.1
+_PRIOR_ROWS, _TWIN_PRIOR_ROWS = 3, 2  # the pooled covariance's weight, in rows a dimension
+_TWIN_SHARE = 0.7
+_VOLUME_DISCOUNT = 0.25
+_LEAST_OWN_SHARE = 0.02
+_RARE_BONUS = 0.05  # a rare class lacks the advantage of a covariance of its own
+
+
+@dataclass(frozen=True, eq=False)
+class StudentClasses:
+    """Shrunk covariances and denoised means, from which each recipe makes its scorer."""
+
+    gaussians: GaussianClasses
+    subspace: FisherSubspace
+    noise: FloatArray  # (C,), what a rare class's mean adds to distances, beyond a usual one's
+
+    @classmethod
+    def of(cls, moments: Moments, dof: float, alpha: float | str) -> Self:
+        target = Target.of(moments, "auto")
+        held_out = LeaveOneOut(moments, target, dof)
+        alpha = held_out.best_alpha() if isinstance(alpha, str) else float(alpha)
+        gaussians = GaussianClasses(moments, target, alpha)
+        subspace = gaussians.subspace
+        # James and Stein: a mean of few rows lies too far out, by its own noise.
+        noise = held_out.typical_distance(alpha) * np.maximum(
+            1 / np.maximum(moments.counts, 1) - 1 / moments.counts.mean(), 0
+        )
+        lengths = np.square(subspace.means).sum(1)
+        kept = np.maximum(1 - noise / np.maximum(lengths, 1e-12), 0.25)[:, None]
+        means = moments.means - (1 - kept) * (moments.means - subspace.centre)
+        return cls(
+            replace(gaussians, moments=replace(moments, means=means)),
+            replace(subspace, means=kept * subspace.means),
+            noise,
+        )
+
+    def shared(self) -> Scorer:
+        """One covariance for all classes, stretched along each one's mean."""
+        stretched = StretchedScorer(self.subspace.means, self._stretch)
+        return self.subspace.lift(StudentScorer(stretched, TAIL_DOF))
+
+    def twin(self) -> Scorer:
+        """Each class's own covariance in the Fisher subspace, pooled with the stretched one."""
+        subspace = self.subspace
+        pooling = prior_share(self.gaussians.moments.counts - 1, _TWIN_PRIOR_ROWS * subspace.size)
+        whiteners = []
+        for c, (mean, share) in enumerate(zip(subspace.means, pooling, strict=True)):
+            shared = np.eye(subspace.size) + self._stretch * np.outer(mean, mean)
+            own = subspace.project(self.gaussians.covariance(c))
+            whiteners.append(whitener((1 - share) * own + share * shared))
+        quadratic = QuadraticScorer(subspace.means, np.array(whiteners))
+        return subspace.lift(StudentScorer(quadratic, TAIL_DOF))
+
+    def blend(self) -> Scorer:
+        """Each class's own covariance in all directions, and its twin where rows are few."""
+        quadratic = replace(self.gaussians, pooling=self._poolings).qda()
+        assert isinstance(quadratic, QuadraticScorer)
+        # A class looks tighter on its own rows than it is, so its volume counts for less.
+        student = StudentScorer(quadratic, TAIL_DOF, 1 - _VOLUME_DISCOUNT * self.pooling)
+        twin_share = _TWIN_SHARE * self.pooling
+        shares = np.array([1 - twin_share, twin_share])
+        return BlendScorer([student, self.twin()], shares, _RARE_BONUS * self.noise)
+
+    @property
+    def pooling(self) -> float:
+        """The pooled covariance's mean share in `blend`."""
+        return float(self._poolings.mean())
+
+    @property
+    def has_rows_to_blend(self) -> bool:
+        return 1 - self.pooling >= _LEAST_OWN_SHARE
+
+    @cached_property
+    def _poolings(self) -> FloatArray:
+        moments = self.gaussians.moments
+        by_rows = prior_share(moments.counts - 1, _PRIOR_ROWS * len(self.subspace.centre))
+        return np.maximum(by_rows, noise_share(moments, self.gaussians.target))
+
+    @property
+    def _stretch(self) -> float:
+        # An embedding shows its class more or less strongly, so it varies most along the mean.
+        has_spread = self.gaussians.moments.scatter("diag").any()
+        return float(has_spread * _STRETCH * min(len(self.subspace.centre) / EMBEDDING_WIDTH, 1))

@@ -1,0 +1,181 @@
+"""Telling a client's domain from its class mix, by a model of each client's class means.
+
+A cell is one client's rows of one class. Its mean is class + site + interaction + noise, where
+all are independent, isotropic and Gaussian once the within-class covariance is whitened. The
+coordinates are replicates, so the three variances are well determined even by a few clients.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy import linalg, optimize, sparse
+
+from skghofl._base.labels import unite
+from skghofl._base.linalg import whitener
+from skghofl._base.types import AnyArray, FloatArray, IntArray
+from skghofl._stats.moments import Moments, merge
+from skghofl._stats.shrinkage import Target
+from skghofl._stats.summary import Summary
+
+# Sites differ most where rows vary most, so whitening all the way hides their differences.
+_WHITENING_ALPHA = 0.8
+_LOG_BOUNDS = (-18.0, 18.0)
+_USUAL_SHARE = 0.25  # of the classes' variance; sites get no more unless the means demand it
+_LEAST_EVIDENCE = 12.0  # twice the log-likelihood ratio; chance passes it once in a thousand
+_NO_SHIFT, _CLEAR_SHIFT = 0.02, 0.2  # the sites' share of the variance between cells
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Every client's class means, laid end to end."""
+
+    classes: AnyArray
+    sites: IntArray  # (n_cells,)
+    codes: IntArray  # (n_cells,), of the classes
+    counts: FloatArray  # (n_cells,)
+    means: FloatArray  # (n_cells, d)
+
+    @classmethod
+    def of(cls, clients: Sequence[Summary]) -> Self:
+        classes, codes = unite([client.classes for client in clients])
+        sites = np.repeat(np.arange(len(clients)), [len(client.classes) for client in clients])
+        counts = np.concatenate([client.moments.counts for client in clients])
+        return cls(
+            classes, sites, codes, counts, np.concatenate([c.moments.means for c in clients])
+        )
+
+    def table(self, values: FloatArray) -> FloatArray:
+        """One value a cell, as (n_sites, n_classes), with zero where a site lacks a class."""
+        return sparse.coo_array((values, (self.sites, self.codes))).toarray()
+
+    def skew(self) -> float:
+        """How well a row's class tells its client, from 0 to 1 (Goodman and Kruskal's tau)."""
+        table = self.table(self.counts / self.counts.sum())
+        by_chance = np.square(table.sum(1)).sum()
+        return float((np.sum(table**2 / table.sum(0)) - by_chance) / max(1 - by_chance, 1e-12))
+
+
+@dataclass(frozen=True, eq=False)
+class Effects:
+    """The posterior means of the effects, at given variances."""
+
+    variances: FloatArray  # of class, site and interaction, where one row's noise has 1
+    of_classes: FloatArray  # (C, d), with the overall mean
+    of_sites: FloatArray  # (K, d)
+    of_cells: FloatArray  # (n_cells, d)
+    deviance: float  # -2 log-likelihood of one coordinate, up to a constant
+    slopes: FloatArray  # its derivatives by the log-variances
+
+    @classmethod
+    def of(cls, cells: Cells, variances: FloatArray) -> Self:
+        """Solve for K + C unknowns, by eliminating the sites, whose block is diagonal."""
+        by_class, by_site, by_cell = variances
+        weights = 1 / (by_cell + 1 / cells.counts)
+        table, centre = cells.table(weights), cells.means.mean(0)
+        values, (n_sites, n_classes) = cells.means - centre, table.shape
+        class_sums, site_sums = (
+            sparse.csr_array((weights, (index, np.arange(len(index))))) @ values
+            for index in (cells.codes, cells.sites)
+        )
+        site_precisions = table.sum(1) + 1 / by_site
+        shares = table / site_precisions[:, None]
+        centring = np.eye(n_classes) - 1 / n_classes  # the overall mean is free
+        schur = np.diag(table.sum(0)) + centring / by_class - table.T @ shares
+        class_covariance = np.linalg.inv(schur)
+        of_classes = class_covariance @ (class_sums - shares.T @ site_sums)
+        of_sites = (site_sums - table @ of_classes) / site_precisions[:, None]
+        values -= of_classes[cells.codes]
+        values -= of_sites[cells.sites]
+
+        misfits = np.einsum("ij,ij->i", values, values) / values.shape[1]
+        class_size = of_classes.var(0).mean() * n_classes / by_class
+        site_size = np.square(of_sites).mean() * n_sites / by_site
+        sizes = np.array([n_classes - 1, n_sites, 0])
+        deviance = weights @ misfits + class_size + site_size + sizes @ np.log(variances)
+        deviance += np.linalg.slogdet(schur)[1] + np.log(site_precisions).sum()
+        deviance -= np.log(weights).sum()
+
+        cross = shares @ class_covariance
+        site_doubts = 1 / site_precisions + (cross * shares).sum(1)
+        cell_doubts = site_doubts[cells.sites] + np.diag(class_covariance)[cells.codes]
+        cell_doubts -= 2 * cross[cells.sites, cells.codes]
+        slopes = sizes - [
+            class_size + np.sum(centring * class_covariance) / by_class,
+            site_size + site_doubts.sum() / by_site,
+            by_cell * (weights**2 @ (misfits + cell_doubts) - weights.sum()),
+        ]
+        values *= by_cell * weights[:, None]
+        return cls(variances, of_classes + centre, of_sites, values, float(deviance), slopes)
+
+
+@dataclass(frozen=True, eq=False)
+class SiteModel:
+    """The model, fitted by restricted maximum likelihood."""
+
+    cells: Cells
+    within: Moments  # the sum, with the scatter within cells in place of that within classes
+    dof: float  # of that scatter
+    variances: FloatArray
+    evidence: float  # twice the log-likelihood ratio against there being no site effects
+
+    @classmethod
+    def of(cls, clients: Sequence[Summary]) -> Self:
+        cells = Cells.of(clients)
+        total = merge([client.moments.reduced("means") for client in clients], cells.codes)
+        dof = float(np.maximum(cells.counts - 1, 0).sum())
+        scatter = sum(
+            (client.moments.scatter("pooled") for client in clients[1:]),
+            clients[0].moments.scatter("pooled"),
+        ) * (total.dof / max(dof, 1))
+        diag = np.outer(total.counts / total.counts.sum(), np.diag(scatter))
+        within = replace(total, diag=diag, pooled=scatter, has_class_variances=False)
+        if len(clients) < 2 or not scatter.any():
+            return cls(cells, within, dof, np.array([1, 1e-8, 1e-8]), 0.0)
+        white, n_replicates = _whitened(cells, within)
+        no_sites = _most_likely(white, n_replicates, sites=False)
+        best = _most_likely(white, n_replicates, sites=True)
+        evidence = n_replicates * (no_sites.deviance - best.deviance)
+        return cls(cells, within, dof, best.variances, evidence)
+
+    @property
+    def shift(self) -> float:
+        """How clearly the sites differ beyond their class mixes, from 0 to 1."""
+        if self.evidence < _LEAST_EVIDENCE:
+            return 0.0
+        share = self.variances[1:].sum() / self.variances.sum()
+        return float(np.clip((share - _NO_SHIFT) / (_CLEAR_SHIFT - _NO_SHIFT), 0, 1))
+
+    @cached_property
+    def effects(self) -> Effects:
+        # They are weighted sums of cells, so they need no whitening.
+        return Effects.of(self.cells, self.variances)
+
+
+def _whitened(cells: Cells, within: Moments) -> tuple[Cells, float]:
+    """Cells where a row's noise has a mean variance of 1, and their independent coordinates."""
+    covariance = within.scatter("pooled") / within.dof
+    matrix = whitener(Target.of(within, "auto").shrink(covariance, _WHITENING_ALPHA))
+    noise = matrix @ covariance @ matrix.T
+    means = (cells.means - within.overall_mean) @ matrix.T / np.sqrt(np.diag(noise).mean())
+    return replace(cells, means=means), float((np.trace(noise) / linalg.norm(noise)) ** 2)
+
+
+def _most_likely(cells: Cells, n_replicates: float, *, sites: bool) -> Effects:
+    def objective(logs: FloatArray) -> tuple[float, FloatArray]:
+        effects = Effects.of(cells, np.exp(logs))
+        # Where no two clients share a class, the means cannot tell a class from its site. This
+        # weak prior then credits the class.
+        excess = np.maximum(logs[1:] - logs[0] - np.log(_USUAL_SHARE), 0)
+        penalty = np.r_[-excess.sum(), excess] / n_replicates
+        value = effects.deviance + excess @ excess / (2 * n_replicates)
+        return value / len(cells.counts), (effects.slopes + penalty) / len(cells.counts)
+
+    low = _LOG_BOUNDS[0]
+    start = np.log(max(cells.means.var(0).mean(), 1e-6) * np.array([1, 0.1, 0.1]))
+    bounds = [_LOG_BOUNDS] + [_LOG_BOUNDS if sites else (low, low)] * 2
+    start = np.clip(start, *np.transpose(bounds))
+    found = optimize.minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B")
+    return Effects.of(cells, np.exp(found.x))
