@@ -13,6 +13,7 @@ from skghofl._align import marginal
 from skghofl._align.label_aware import SiteReference
 from skghofl._base.clients import client_groups, client_name, keep_clients
 from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.kernels import using
 from skghofl._base.labels import as_labels
 from skghofl._base.linalg import pack_triangle
 from skghofl._base.params import check_choice, check_number, is_auto
@@ -55,6 +56,8 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         clients that have few rows a feature.
     handle_unknown : {"error", "identity"}, default="error"
         What happens to rows of a client that was neither fitted nor registered.
+    device : {"cpu", "auto", "cuda", "cuda:N"}, default="cpu"
+        Where to compute the barycenter and the maps.
 
     Attributes
     ----------
@@ -89,11 +92,13 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         method: str = "auto",
         shrinkage: float | str = "auto",
         handle_unknown: str = "error",
+        device: str = "cpu",
     ) -> None:
         self.tau = tau
         self.method = method
         self.shrinkage = shrinkage
         self.handle_unknown = handle_unknown
+        self.device = device
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Gather each client's statistics and fit the maps."""
@@ -109,7 +114,10 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             check_choice("shrinkage", self.shrinkage, ("auto", "oas"))
         else:
             check_number("shrinkage", self.shrinkage, 0, 1)
-        clients = _by_client(stats)
+        with using(self.device):
+            return self._fit_clients(_by_client(stats))
+
+    def _fit_clients(self, clients: dict[str, Summary]) -> Self:
         usable = {name: s for name, s in clients.items() if marginal.is_mappable(s.moments)}
         first = next(iter(clients.values()))
         method = self._choose_method(clients)
@@ -180,7 +188,8 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         clients = {name: self._conform(summary) for name, summary in _by_client(stats).items()}
         if known := [name for name in clients if name in self._maps]:
             raise InputError(f"{listing(known)} has a map already. Fit again to replace it.")
-        self._maps = self._maps | self._maps_of(clients, {})
+        with using(self.device):
+            self._maps = self._maps | self._maps_of(clients, {})
         self._fitted_without_ids = False
         return self
 
@@ -299,7 +308,9 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             maps = {own_client: self._map(own_client)}
         return {
             "version": _VERSION,
-            "params": self.get_params(),
+            "params": {
+                name: value for name, value in self.get_params().items() if name != "device"
+            },
             "tau": self.tau_,
             "method": self.method_,
             "n_features": self.n_features_in_,

@@ -1,11 +1,12 @@
 """Provenance: named lines of text that say how rows were made."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from skghofl._base.errors import InputError
 
+PRECISION = "precision"  # recorded where it is not float32
 _STEP = re.compile(r"(feature_map|alignment|transform)_\d+")
 
 
@@ -46,5 +47,14 @@ def describe_field(provenance: Mapping[str, str], key: str) -> str:
 
 
 def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
-    """The first field in which two provenances disagree."""
-    return next((key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)), None)
+    """The first field in which two provenances disagree; precisions may differ."""
+    keys = (key for key in {**ours, **theirs} if key != PRECISION)
+    return next((key for key in keys if ours.get(key) != theirs.get(key)), None)
+
+
+def joint_provenance(provenances: Sequence[Mapping[str, str]]) -> Mapping[str, str]:
+    """The provenance of a sum, which lists every precision that went into it."""
+    used = {name for each in provenances for name in each.get(PRECISION, "float32").split(", ")}
+    if used == {"float32"}:
+        return provenances[0]
+    return {**provenances[0], PRECISION: ", ".join(sorted(used))}

@@ -24,6 +24,10 @@ class Rows:
     feature_names: tuple[str, ...] | None
     clients: AnyArray | None
 
+    def take(self, index: Any) -> "Rows":
+        clients = None if self.clients is None else self.clients[index]
+        return Rows(self.values[index], self.feature_names, clients)
+
 
 def read_rows(estimator: Any, X: Any, *, reset: bool, first_row: int = 0) -> Rows:
     """Validate X, against the estimator's features unless ``reset``. The estimator is untouched."""
@@ -44,6 +48,9 @@ def read_rows(estimator: Any, X: Any, *, reset: bool, first_row: int = 0) -> Row
 def check_finite(
     values: FloatArray, names: Sequence[str] | None = None, *, first_row: int = 0, of: str = "X"
 ) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):
+        if values.itemsize > 2 and np.isfinite(values.sum()):  # one pass, and no copy
+            return
     finite = np.isfinite(values)
     if not finite.all():
         row, column = divmod(int(np.argmin(finite)), finite.shape[1])

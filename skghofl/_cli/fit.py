@@ -62,7 +62,7 @@ def fit(
     rank: Annotated[str | None, head_option(help="Of qda, or protohyper's residual.")] = None,
     covariance: Annotated[str | None, head_option(help="Of draws: pooled, diag or full.")] = None,
     gamma: Annotated[str | None, head_option(help="fedcof's shrinkage, or auto.")] = None,
-    device: Annotated[str | None, head_option(help="Where to train.")] = None,
+    device: Annotated[str | None, head_option(help="Where to compute, such as cuda.")] = None,
     param: Annotated[
         list[str] | None,
         head_option(metavar="NAME=VALUE", help="Any other parameter, such as tau=0.9. Repeatable."),
@@ -98,7 +98,7 @@ def fit(
         raise InputError("--method, --tau and --handle-unknown set the aligner. Add --align.")
     further = [
         sketch and FeatureMap(**LINEAR, n_components=sketch),
-        OTAligner(**settings) if align else None,
+        OTAligner(**settings, device=device or "cpu") if align else None,
     ]
 
     needs = moments_needed(classifier, lowest_moments(files), aligned=align, mapped=any(further))

@@ -55,7 +55,14 @@ Weights = Annotated[
     Path | None, encoder_option(help="A local copy of the encoder's weights, for use offline.")
 ]
 Device = Annotated[str, encoder_option(help="auto, cpu, cuda, cuda:N or mps.")]
-BatchSize = Annotated[int, encoder_option(min=1, help="Inputs embedded at once.")]
+BatchSize = Annotated[
+    int | None,
+    encoder_option(min=1, help="Inputs embedded at once.", show_default="32, or 128 on a GPU"),
+]
+Precision = Annotated[
+    Literal["auto", "float32", "float16", "bfloat16"],
+    encoder_option(help="auto is float16 on CUDA. bfloat16 is quicker on CPUs that have it."),
+]
 Cache = Annotated[
     Path | None,
     encoder_option(help="A folder that keeps embeddings, so that an interrupted run resumes."),

@@ -91,10 +91,8 @@ def stats(
     ] = None,
     max_length: Annotated[int | None, opt.encoder_option(help="The most tokens to read.")] = None,
     device: opt.Device = "auto",
-    precision: Annotated[
-        Literal["float32", "float16", "bfloat16"], opt.encoder_option(help="Of the encoder.")
-    ] = "float32",
-    batch_size: opt.BatchSize = 32,
+    precision: opt.Precision = "auto",
+    batch_size: opt.BatchSize = None,
     cache: opt.Cache = None,
     skip_unreadable: opt.SkipUnreadable = False,
     label_column: opt.LabelColumn = None,
@@ -136,7 +134,7 @@ def stats(
     if moments is None and level == "pooled" and len(classes) > 1:
         say(
             f"With --moments full at every site it would be about {size('full')}, and reveal each "
-            "class's covariance. On our benchmarks that gains 2 to 5 points of accuracy with a "
+            "class's covariance. On our benchmarks that gains 2 to 6 points of accuracy with a "
             "hundred rows a class or more in the whole study, and at most 2 with twenty."
         )
 

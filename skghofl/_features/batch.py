@@ -1,15 +1,18 @@
 """Embedding one batch: from the cache where possible, and else through the encoder."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from joblib import Parallel, delayed
+from joblib import effective_n_jobs
 
 from skghofl._base.errors import InputError
 from skghofl._base.types import FloatArray
 from skghofl._features.cache import EmbeddingCache
+
+NOT_FINITE = "the encoder gives NaN or infinity for it, even in float32"
 
 
 @dataclass
@@ -66,9 +69,7 @@ class BatchRun:
             self.rows[ready] = self.forward([prepared[position] for position in ready])
         for position in ready:
             if not np.isfinite(self.rows[position]).all():
-                self.problems[position] = (
-                    "the encoder gives NaN or infinity for it, even in float32"
-                )
+                self.problems[position] = NOT_FINITE
             elif self.cache is not None:
                 self.cache.put(self._keys[position], self.rows[position])
 
@@ -81,5 +82,5 @@ class BatchRun:
             except InputError as reason:
                 self.problems[position] = str(reason)
 
-        if positions:
-            Parallel(n_jobs=self.n_jobs, backend="threading")(map(delayed(attempt), positions))
+        with ThreadPoolExecutor(effective_n_jobs(self.n_jobs)) as threads:
+            list(threads.map(attempt, positions))

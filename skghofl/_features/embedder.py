@@ -1,10 +1,10 @@
 """What embedders share: a lazily loaded encoder, a record of it, batching and the cache."""
 
 from abc import ABCMeta, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,9 @@ from skghofl._base.types import FloatArray, PathLike
 from skghofl._features.batch import BatchRun
 from skghofl._features.cache import EmbeddingCache
 
-PRECISIONS = ("float32", "float16", "bfloat16")
+T = TypeVar("T")
+
+PRECISIONS = ("auto", "float32", "float16", "bfloat16")
 
 
 class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator, metaclass=ABCMeta):
@@ -39,7 +41,7 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
     weights: PathLike | None
     device: str
     precision: str
-    batch_size: int
+    batch_size: int | None
     cache: PathLike | None
     progress: bool | str
 
@@ -84,14 +86,17 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
         inputs = self._inputs(X, reset=False)
         rows = np.empty((len(inputs), self._encoder().probe_row.shape[1]), dtype=np.float32)
         with self._running(), progress_bar(len(inputs), self._kind, self.progress) as advance:
-            for batch in gen_batches(len(inputs), self.batch_size):
-                items = [inputs[row] for row in range(batch.start, batch.stop)]
-                rows[batch], problems = self._embed(items)
+            batches = (
+                (block, [inputs[row] for row in range(block.start, block.stop)])
+                for block in gen_batches(len(inputs), self._batch_size)
+            )
+            for block, found, problems in self._embed_all(batches, len(inputs)):
                 if problems:
                     position = min(problems)
-                    name = self._name(items[position], batch.start + position)
+                    name = self._name(inputs[block.start + position], block.start + position)
                     raise InputError(f"Cannot embed {name}: {problems[position]}. Mend or drop it.")
-                advance(len(items))
+                rows[block] = found
+                advance(len(found))
         return keep_clients(rows, X)
 
     def _running(self) -> AbstractContextManager[None]:
@@ -101,14 +106,29 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
     def _local_weights(self) -> PathLike | None:
         return self.weights
 
+    @property
+    def _batch_size(self) -> int:
+        return self.batch_size or (32 if self._encoder().device == "cpu" else 128)
+
+    @property
+    def _precision(self) -> str:
+        return self._loaded[1].best_precision if self.precision == "auto" else self.precision
+
+    def _embed_all(
+        self, batches: Iterable[tuple[T, Sequence[Any]]], n_inputs: int
+    ) -> Iterator[tuple[T, FloatArray, dict[int, str]]]:
+        """Embed tagged batches in order; it may read some ahead."""
+        for tag, items in batches:
+            yield tag, *self._embed(items)
+
     def _embed(self, items: Sequence[Any]) -> tuple[FloatArray, dict[int, str]]:
         """Embed a batch. Inputs that fail keep a row of NaN, and are returned with the reasons."""
         encoder = self._encoder()
         rows = np.full((len(items), encoder.probe_row.shape[1]), np.nan, dtype=np.float32)
         cache = None
         if self.cache is not None:
-            cache = EmbeddingCache(self.cache, encoder.fingerprint + self.precision, rows.shape[1])
-        forward = partial(encoder.forward, precision=self.precision)
+            cache = EmbeddingCache(self.cache, encoder.fingerprint + self._precision, rows.shape[1])
+        forward = partial(encoder.forward, precision=self._precision)
         n_jobs = getattr(self, "n_jobs", 1)
         batch = BatchRun(items, rows, self._content_key, self._prepare, forward, cache, n_jobs)
         batch.run()
@@ -140,7 +160,7 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
 
     def _check_params(self) -> None:
         check_choice("precision", self.precision, PRECISIONS)
-        check_count("batch_size", self.batch_size)
+        check_count("batch_size", self.batch_size, optional=True)
 
     def _encoder(self) -> Any:
         self._check_params()

@@ -3,24 +3,24 @@
 import copy
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import timm
 import torch
-from PIL import Image
-from timm.data.config import resolve_model_data_config
-from timm.data.transforms_factory import create_transform
 
 from skghofl._base.devices import resolve_device
 from skghofl._base.errors import InputError, listing
-from skghofl._base.types import FloatArray, PathLike
-from skghofl._features.networks import run, weights_hash
-
-Preprocess = Callable[[Image.Image], Any]
-
-_CROP_MODES = {"squash": "squash", "pad": "border"}
+from skghofl._base.types import AnyArray, FloatArray, PathLike
+from skghofl._features.folding import folded
+from skghofl._features.networks import Runner, weights_hash
+from skghofl._features.preprocessing import (
+    CheckpointPreprocessing,
+    OwnPreprocessing,
+    Preprocess,
+    probe_picture,
+)
 
 
 class ImageEncoder:
@@ -41,43 +41,60 @@ class ImageEncoder:
         else:
             network, name = _own_network(model, weights), f"module:{type(model).__name__}"
             digest = weights_hash(network, structure=repr(network))
-        if preprocess is None:
-            self._preprocess, described = _checkpoint_preprocessing(network, resize)
-        else:
-            self._preprocess, described = preprocess, _describe(preprocess)
+        self.preprocessing = (
+            CheckpointPreprocessing(network, resize)
+            if preprocess is None
+            else OwnPreprocessing(preprocess)
+        )
         self.provenance = {
             "encoder": name,
             "weights": digest,
             "resize": resize,
-            "preprocessing": described,
+            "preprocessing": self.preprocessing.description,
         }
-        self._network = network.eval().requires_grad_(False).to(self.device)
-        # Faster convolutions, but a user's module may call view() on what they return.
-        is_timm = isinstance(model, str) and preprocess is None
-        self._layout = torch.channels_last if is_timm else torch.contiguous_format
-        if is_timm:
-            self._network.to(memory_format=self._layout)
-        probe = self.prepare(_probe_picture())
+        self.probe = self.preprocessing.prepare(probe_picture(), exact=True)
+        network = network.eval().requires_grad_(False)
+        # A user's module may call view() on its activations, which channels-last would break.
+        self._is_timm = isinstance(model, str) and preprocess is None
+        if self._is_timm:
+            network = folded(network, self.preprocessing.finish(torch.tensor(self.probe[None])))
+            network.to(memory_format=torch.channels_last)
+        self.network = network.to(self.device)
+        self._copies = torch.cuda.Stream(self.device) if self.device.startswith("cuda") else None
+        self._runner = Runner(self._rows, self.device)
         # The width comes from the output: a model's num_features is not always its width.
-        self.probe_row = self.forward([probe], "float32")
-        self.fingerprint = (
-            f"{self.provenance} {hashlib.sha256(probe.numpy().tobytes()).hexdigest()}"
-        )
+        self.probe_row = self.forward([self.probe], "float32")
+        self.best_precision = self._runner.best_precision(self.stage(self.probe[None].copy()))
+        self.fingerprint = f"{self.provenance} {hashlib.sha256(self.probe.tobytes()).hexdigest()}"
 
-    def prepare(self, picture: Image.Image) -> torch.Tensor:
-        return torch.as_tensor(self._preprocess(picture), dtype=torch.float32)
+    def stage(self, batch: AnyArray) -> torch.Tensor:
+        """Copy a batch to the device, beside any work that is under way there."""
+        if self._copies is None:
+            return torch.tensor(batch, device=self.device)
+        pinned = torch.empty(batch.shape, dtype=torch.from_numpy(batch).dtype, pin_memory=True)
+        pinned.numpy()[:] = batch
+        with torch.cuda.stream(self._copies):
+            staged = pinned.to(self.device, non_blocking=True)
+        self._copies.synchronize()
+        return staged
 
-    def forward(self, tensors: Sequence[torch.Tensor], precision: str) -> FloatArray:
-        if len({tensor.shape for tensor in tensors}) > 1:
-            raise InputError("preprocess gave tensors of several shapes. Make it resize pictures.")
-        batch = torch.stack(list(tensors)).to(self.device, memory_format=self._layout)
+    def forward(self, inputs: Sequence[AnyArray] | torch.Tensor, precision: str) -> FloatArray:
+        """Embed prepared pictures, or a batch that is staged already."""
+        if not isinstance(inputs, torch.Tensor):
+            if len({array.shape for array in inputs}) > 1:
+                raise InputError(
+                    "preprocess gave tensors of several shapes. Make it resize pictures."
+                )
+            inputs = self.stage(np.stack(inputs))
+        return self._runner(inputs, precision)
+
+    def _rows(self, batch: torch.Tensor) -> torch.Tensor:
         # On a CPU, activations of a few images a thread stay in its caches.
         size = 4 * torch.get_num_threads() if self.device == "cpu" else len(batch)
-
-        def forward() -> torch.Tensor:
-            return torch.cat([_flat(self._network(part)) for part in batch.split(size)])
-
-        return run(forward, self.device, precision)
+        parts = map(self.preprocessing.finish, batch.split(size))
+        return torch.cat(
+            [_flat(self.network(p if self._is_timm else p.contiguous())) for p in parts]
+        )
 
 
 def _flat(output: Any) -> torch.Tensor:
@@ -142,46 +159,3 @@ def _load_weights(
     if missing or extra:
         found = f"lacks {listing(missing, 3)}" if missing else f"also has {listing(extra, 3)}"
         raise InputError(f"{path} holds no weights of {name}: it {found}. {cure}")
-
-
-def _checkpoint_preprocessing(network: torch.nn.Module, resize: str) -> tuple[Preprocess, str]:
-    if not hasattr(network, "pretrained_cfg"):
-        raise InputError(
-            "A module that is not timm's needs preprocess, a function from a PIL image to a tensor."
-        )
-    config = resolve_model_data_config(network)
-    if resize in _CROP_MODES:
-        config.update(crop_mode=_CROP_MODES[resize], crop_pct=1.0)
-    transform = create_transform(**config)
-    channels, height, width = config["input_size"]
-    described = (
-        f"{height}x{width} {config['interpolation']}, {config['crop_mode']} crop "
-        f"{config['crop_pct']:g}, mean {_numbers(config['mean'])}, std {_numbers(config['std'])}"
-    )
-    return (
-        lambda picture: transform(picture.convert("L"))
-    ) if channels == 1 else transform, described
-
-
-def _describe(preprocess: Preprocess) -> str:
-    """Describe a function by what it does to a fixed picture, since its name proves nothing."""
-    first, *again = (np.asarray(preprocess(_probe_picture()), dtype=np.float64) for _ in range(5))
-    if not all(np.array_equal(first, other) for other in again):
-        raise InputError(
-            "preprocess is random. Give the evaluation transform, not the training one."
-        )
-    # Few digits, so that another machine's rounding does not make it another preprocessing.
-    thirds = [part.mean() for part in np.array_split(first.ravel(), 3)]
-    signature = _numbers([*thirds, first.std(), np.abs(np.diff(first.ravel())).mean()], digits=3)
-    return f"custom, shape {'x'.join(map(str, first.shape))}, signature {signature}"
-
-
-def _numbers(values: Sequence[float], digits: int = 6) -> str:
-    return " ".join(f"{value:.{digits}g}" for value in values)
-
-
-def _probe_picture() -> Image.Image:
-    """A lopsided, finely textured picture, on which crops and filters all differ."""
-    y, x, channel = np.indices((243, 317, 3))
-    texture = (x * x * 7 + y * y * 13 + x * y * channel) % 61
-    return Image.fromarray((x * y // 600 + 30 * channel + texture).astype(np.uint8))

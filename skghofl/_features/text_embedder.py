@@ -56,8 +56,8 @@ class TextEmbedder(Embedder):
         pooling: str = "auto",
         max_length: int | None = None,
         device: str = "auto",
-        precision: str = "float32",
-        batch_size: int = 32,
+        precision: str = "auto",
+        batch_size: int | None = None,
         cache: PathLike | None = None,
         progress: bool | str = "auto",
     ) -> None:

@@ -13,8 +13,8 @@ from transformers.utils import cached_file
 
 from skghofl._base.devices import resolve_device
 from skghofl._base.errors import InputError, listing
-from skghofl._base.types import FloatArray, PathLike
-from skghofl._features.networks import run, weights_hash
+from skghofl._base.types import PathLike
+from skghofl._features.networks import Runner, weights_hash
 
 _PROBE = "Café? An UPPER-case probe, 2 lines\nlong: 東京."
 _NO_LIMIT = 10**6  # tokenizers with no stated limit report a huge one
@@ -61,13 +61,15 @@ class TextEncoder:
         }
         self.fingerprint = str(self.provenance)
         self._network = network.eval().requires_grad_(False).to(self.device)
+        self.forward = Runner(self._rows, self.device)
         self.probe_row = self.forward([_PROBE], "float32")
+        self.best_precision = self.forward.best_precision([_PROBE])
 
     def count_cut(self, texts: Sequence[str]) -> None:
         tokens = self._tokenizer(list(texts), truncation=True, max_length=self.max_length + 1)
         self.n_cut += sum(len(ids) > self.max_length for ids in tokens["input_ids"])
 
-    def forward(self, texts: Sequence[str], precision: str) -> FloatArray:
+    def _rows(self, texts: Sequence[str]) -> torch.Tensor:
         batch = self._tokenizer(
             list(texts),
             padding=True,
@@ -75,15 +77,11 @@ class TextEncoder:
             max_length=self.max_length,
             return_tensors="pt",
         ).to(self.device)
-
-        def pooled() -> torch.Tensor:
-            states = self._network(**batch).last_hidden_state.float()
-            if self._pooling == "cls":
-                return states[:, 0]
-            real = batch["attention_mask"][..., None].bool()
-            return states.masked_fill(~real, 0).sum(1) / real.sum(1)
-
-        return run(pooled, self.device, precision)
+        states = self._network(**batch).last_hidden_state.float()
+        if self._pooling == "cls":
+            return states[:, 0]
+        real = batch["attention_mask"][..., None].bool()
+        return states.masked_fill(~real, 0).sum(1) / real.sum(1)
 
 
 def _load(location: str) -> tuple[Any, Any]:

@@ -1,22 +1,25 @@
 """Images to rows, through a frozen timm model."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+from joblib import effective_n_jobs
 
 from skghofl._base.clients import split_clients
 from skghofl._base.errors import InputError
 from skghofl._base.params import check_choice
 from skghofl._base.rows import read_rows, remember_features
-from skghofl._base.types import PathLike
+from skghofl._base.types import FloatArray, PathLike
 from skghofl._features import images
-from skghofl._features.embedder import Embedder
+from skghofl._features.batch import NOT_FINITE
+from skghofl._features.embedder import Embedder, T
 
 DEFAULT_MODEL = "resnet18.a1_in1k"
 RESIZES = ("checkpoint", "squash", "pad")
+_MOST_WORKERS = 32
 
 
 class TimmEmbedder(Embedder):
@@ -39,11 +42,14 @@ class TimmEmbedder(Embedder):
         Most checkpoints crop the centre, which keeps under half of a wide frame. The other
         two keep the whole picture, by distorting it or by adding borders.
     device : {"auto", "cpu", "cuda", "cuda:N", "mps"}, default="auto"
-    precision : {"float32", "float16", "bfloat16"}, default="float32"
-        A batch that overflows half precision is redone in float32.
-    batch_size : int, default=32
+    precision : {"auto", "float32", "float16", "bfloat16"}, default="auto"
+        ``"auto"`` is float16 on CUDA, if that moves a test picture's row by under 1% of its
+        length, and otherwise float32. Half precision also resizes by a quicker method, and a
+        batch that overflows it is redone. Sites that differ in precision still merge.
+    batch_size : int, default=None
+        By default 32 on a CPU and 128 on a GPU, which takes smaller parts if its memory is short.
     n_jobs : int, default=-1
-        Threads that decode images; -1 is one a core.
+        Workers that decode images; -1 is one a core.
     cache : path, default=None
         A folder for embeddings, keyed by each image's content and the encoder. It serves
         every fit of a grid search, and lets an interrupted run resume.
@@ -79,8 +85,8 @@ class TimmEmbedder(Embedder):
         preprocess: Callable[[Any], Any] | None = None,
         resize: str = "checkpoint",
         device: str = "auto",
-        precision: str = "float32",
-        batch_size: int = 32,
+        precision: str = "auto",
+        batch_size: int | None = None,
         n_jobs: int | None = -1,
         cache: PathLike | None = None,
         image_shape: Sequence[int] | None = None,
@@ -164,7 +170,35 @@ class TimmEmbedder(Embedder):
         return images.content_key(_image_of(item), self._range())
 
     def _prepare(self, item: Any) -> Any:
-        return self._loaded[1].prepare(images.decode(_image_of(item), self._range()))
+        picture = images.decode(_image_of(item), self._range())
+        return self._loaded[1].preprocessing.prepare(picture, exact=self._precision == "float32")
+
+    def _embed_all(
+        self, batches: Iterable[tuple[T, Sequence[Any]]], n_inputs: int
+    ) -> Iterator[tuple[T, FloatArray, dict[int, str]]]:
+        if not self._decodes_ahead():
+            yield from super()._embed_all(batches, n_inputs)
+            return
+        from skghofl._features.feeder import staged_batches
+
+        encoder = self._encoder()
+        for tag, staged, problems in staged_batches(
+            batches,
+            self._prepare,
+            encoder.stage,
+            batch_shape=(self._batch_size, *encoder.probe.shape),
+            n_inputs=n_inputs,
+            n_workers=min(effective_n_jobs(self.n_jobs), _MOST_WORKERS),
+        ):
+            rows = (
+                encoder.forward(staged, self._precision) if len(staged) else encoder.probe_row[:0]
+            )
+            broken = np.flatnonzero(~np.isfinite(rows).all(1)).tolist()
+            yield tag, rows, dict.fromkeys(broken, NOT_FINITE) | problems
+
+    def _decodes_ahead(self) -> bool:
+        """On a CPU, decoding would only take cores from the network."""
+        return self._encoder().device != "cpu" and self.cache is None and self.preprocess is None
 
     def _name(self, item: Any, row: int) -> str:
         item = _image_of(item)

@@ -54,6 +54,8 @@ class AutoHeadClassifier(GenerativeHead):
         As for `GaussianHeadClassifier`. Rare classes are always corrected for their noise.
     temperature : float or "auto", default="auto"
         Divides the log-likelihoods. ``"auto"`` estimates it from the statistics.
+    device : {"cpu", "auto", "cuda", "cuda:N"}, default="cpu"
+        As for `GaussianHeadClassifier`.
 
     Attributes
     ----------
@@ -84,11 +86,17 @@ class AutoHeadClassifier(GenerativeHead):
         alpha: float | str = "auto",
         priors: Any = None,
         temperature: float | str = "auto",
+        device: str = "cpu",
     ) -> None:
         self.max_moments = max_moments
         self.alpha = alpha
         self.priors = priors
         self.temperature = temperature
+        self.device = device
+
+    @property
+    def _device(self) -> object:
+        return self.device
 
     @property
     def moments(self) -> str:

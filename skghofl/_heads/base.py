@@ -4,10 +4,11 @@ import copy
 from abc import ABCMeta, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
@@ -17,10 +18,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.clients import client_groups
 from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.kernels import active, using
 from skghofl._base.labels import as_labels, unite
-from skghofl._base.rows import feature_names_of, read_rows, remember_features
+from skghofl._base.rows import Rows, feature_names_of, read_rows, remember_features
 from skghofl._base.types import AnyArray, FloatArray, State
-from skghofl._heads.scorers import LinearScorer, scorer_from_state
+from skghofl._heads.scorers import LinearScorer, Scorer, scorer_from_state
 from skghofl._io.container import check_version
 from skghofl._stats.accumulate import Sample, affordable_level, extend
 from skghofl._stats.federation import Federation, Upload, as_federation, split_sample, summaries_of
@@ -29,6 +31,7 @@ from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary, add, lowest_level
 
 _VERSION = 1
+_CPU_BLOCK, _DEVICE_BLOCK = 1024, 16384  # rows
 
 
 def _is_probabilistic(head: "BaseHead") -> bool:
@@ -144,7 +147,8 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
 
     def _fit_sample(self, sample: Sample) -> Self:
         level = self._moments_given(affordable_level(sample))
-        return self._fit_uploads(split_sample(self._as_needed(sample, level), level, {}))
+        with using(self._device):
+            return self._fit_uploads(split_sample(self._as_needed(sample, level), level, {}))
 
     def _as_needed(self, sample: Sample, level: str) -> Sample:
         return sample if self._needs_clients_given(level) else replace(sample, clients=None)
@@ -172,8 +176,9 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         classes, _ = unite([summary.classes for _, summary in uploads])
         draft = copy.copy(self)  # so that a failed fit changes nothing
         apart = self._needs_clients_given(first.moments.level)
-        built = draft.build(Federation._of(uploads) if apart else ClassStatistics(first))
-        scorer = built if callable(built) else _linear_scorer(built, len(classes), first.n_features)
+        with using(self._device):
+            built = draft.build(Federation._of(uploads) if apart else ClassStatistics(first))
+        scorer = _as_scorer(built, len(classes), first.n_features)
         if len(classes) == 1:
             warn(f"There is only one class, {listing(classes)}, so it is always predicted.")
         self.__dict__.update(vars(draft))
@@ -195,25 +200,45 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         """What divides the scorer's output."""
         return 1.0
 
-    def _scores(self, X: Any) -> FloatArray:
-        check_is_fitted(self)
-        scores = self._in_blocks(self._scorer, read_rows(self, X, reset=False).values)
-        return scores / self._temperature + self._class_offsets()
+    @property
+    def _device(self) -> object:
+        """Where the kernels run."""
+        return "cpu"
 
-    def _in_blocks(self, scorer: Callable[[FloatArray], Any], rows: FloatArray) -> FloatArray:
-        row_bytes = 8 * 4 * (rows.shape[1] + len(self.classes_))  # a scorer makes a few copies
-        block_size = min(max(int(get_config()["working_memory"] * 2**20 // row_bytes), 1), 2048)
-        with np.errstate(over="ignore", invalid="ignore"):
-            scores = np.concatenate(
-                [
-                    scorer(rows[block].astype(np.float64, copy=False))
-                    for block in gen_batches(len(rows), block_size)
-                ]
-            )
-        if not np.isfinite(scores).all():
-            row = np.argwhere(~np.isfinite(scores))[0, 0]
-            raise InputError(f"The scores of row {row} overflow. Check the scale of its values.")
-        return scores
+    def _score_block(self, rows: Rows) -> FloatArray:
+        return self._scorer(rows.values) / self._temperature + self._class_offsets()
+
+    def _scores(self, X: Any) -> FloatArray:
+        return self._in_blocks(X, self._score_block)
+
+    def _in_blocks(
+        self,
+        X: Any,
+        score: Callable[[Rows], FloatArray],
+        finish: Callable[[FloatArray], AnyArray] = lambda scores: scores,
+    ) -> AnyArray:
+        """Score a block of rows at a time, and keep only what ``finish`` makes of each."""
+        check_is_fitted(self)
+        rows = read_rows(self, X, reset=False)
+        row_bytes = 8 * 4 * (self.n_features_in_ + len(self.classes_))  # a scorer makes copies
+        most_rows = max(int(get_config()["working_memory"] * 2**20 // row_bytes), 1)
+        found = None
+        with using(self._device), np.errstate(over="ignore", invalid="ignore"):
+            quickest = _CPU_BLOCK if active().device == "numpy" else _DEVICE_BLOCK
+            for block in gen_batches(len(rows.values), min(most_rows, quickest)):
+                scores = score(rows.take(block))
+                best = scores.reshape(len(scores), -1).max(1)  # a prior of zero gives -inf
+                if not np.isfinite(best).all():
+                    row = block.start + np.argmin(np.isfinite(best))
+                    raise InputError(
+                        f"The scores of row {row} overflow. Check the scale of its values."
+                    )
+                part = finish(scores)
+                if found is None:
+                    found = np.empty((len(rows.values), *part.shape[1:]), part.dtype)
+                found[block] = part
+        assert found is not None
+        return found
 
     def decision_function(self, X: Any) -> FloatArray:
         """Score each class: (n_samples, n_classes), or the second's lead where there are two."""
@@ -222,18 +247,18 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
 
     def predict(self, X: Any) -> AnyArray:
         """Return the class with the highest score."""
-        best = self._scores(X).argmax(1)
+        best = self._in_blocks(X, self._score_block, lambda scores: scores.argmax(1))
         return self.classes_[best]
 
     @available_if(_is_probabilistic)
     def predict_log_proba(self, X: Any) -> FloatArray:
         """Return log-probabilities, of shape (n_samples, n_classes)."""
-        return log_softmax(self._scores(X), axis=1)
+        return self._in_blocks(X, self._score_block, partial(log_softmax, axis=1))
 
     @available_if(_is_probabilistic)
     def predict_proba(self, X: Any) -> FloatArray:
         """Return probabilities, of shape (n_samples, n_classes)."""
-        return np.exp(self.predict_log_proba(X))
+        return self._in_blocks(X, self._score_block, partial(softmax, axis=1))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy, matching labels by name as `fit` does."""
@@ -291,7 +316,13 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         return head
 
 
-def _linear_scorer(built: Any, n_classes: int, n_features: int) -> LinearScorer:
+def _in_float64(function: Callable[[FloatArray], FloatArray], rows: FloatArray) -> FloatArray:
+    return function(rows.astype(np.float64, copy=False))
+
+
+def _as_scorer(built: Any, n_classes: int, n_features: int) -> Any:
+    if callable(built):
+        return built if isinstance(built, Scorer) else partial(_in_float64, built)
     if not (isinstance(built, tuple) and np.shape(built[0]) == (n_classes, n_features)):
         raise TypeError(
             f"build must return a function, or (coef, intercept) with coef of shape "

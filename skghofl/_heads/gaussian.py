@@ -57,6 +57,8 @@ class GaussianHeadClassifier(GenerativeHead):
     rank : int, default=None
         For QDA: keep this many leading directions of each covariance, and the diagonal of the
         rest. The model is smaller and predicts faster.
+    device : {"cpu", "auto", "cuda", "cuda:N"}, default="cpu"
+        Where to accumulate, and to fit and apply QDA. The fitted head is NumPy all the same.
 
     Attributes
     ----------
@@ -97,6 +99,7 @@ class GaussianHeadClassifier(GenerativeHead):
         temperature: float = 1.0,
         n_components: float | None = None,
         rank: int | None = None,
+        device: str = "cpu",
     ) -> None:
         self.kind = kind
         self.alpha = alpha
@@ -107,6 +110,11 @@ class GaussianHeadClassifier(GenerativeHead):
         self.temperature = temperature
         self.n_components = n_components
         self.rank = rank
+        self.device = device
+
+    @property
+    def _device(self) -> object:
+        return self.device
 
     @property
     def moments(self) -> str:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
+from skghofl._base.kernels import active
 from skghofl._base.linalg import cholesky, whitener
 from skghofl._base.types import FloatArray
 from skghofl._heads.fisher import FisherSubspace
@@ -65,10 +66,16 @@ class GaussianClasses:
     def qda(self) -> Scorer:
         if self._is_low_rank:
             return self._low_rank_qda()
-        whiteners = np.empty_like(self.moments.scatter("full"))
-        for c in self._codes:
-            whiteners[c] = whitener(self.covariance(c))
-        return QuadraticScorer(self.moments.means, whiteners)
+        moments, kept = self.moments, 1 - self.alpha
+        # A class of one row borrows the pooled covariance.
+        shares = np.where(moments.counts > 1, self.pooling, 1.0)
+        own, pooled = (1 - shares) / np.maximum(moments.counts - 1, 1), self._unshrunk_pooled
+        variances = own[:, None] * moments.scatter("diag") + np.outer(shares, np.diag(pooled))
+        diagonals = self.target.shrink_variances(variances, self.alpha)
+        whiteners = active().whiteners(
+            moments.scatter("full"), kept * own, kept * shares, pooled, diagonals
+        )
+        return QuadraticScorer(moments.means, whiteners)
 
     def naive_bayes(self) -> DiagonalScorer:
         own = covariances.class_variances(self.moments)

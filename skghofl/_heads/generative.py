@@ -7,7 +7,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.params import check_number
-from skghofl._base.rows import read_rows
 from skghofl._base.types import FloatArray, State
 from skghofl._heads.base import BaseHead
 from skghofl._heads.novelty import Typicality
@@ -48,9 +47,9 @@ class GenerativeHead(BaseHead):
         "none of the above" from held-out rows.
         """
         check_is_fitted(self)
-        if self._typicality is None:
+        if (typicality := self._typicality) is None:
             raise InputError("This model was saved without score_samples. Fit it again.")
-        return self._in_blocks(self._typicality, read_rows(self, X, reset=False).values)
+        return self._in_blocks(X, lambda rows: typicality(rows.values))
 
     @property
     def _temperature(self) -> float:

@@ -8,7 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 from skghofl._base.clients import client_groups, client_name
 from skghofl._base.errors import InputError, listing
 from skghofl._base.params import check_choice, check_number, is_auto
-from skghofl._base.rows import read_rows
+from skghofl._base.rows import Rows
 from skghofl._base.types import FloatArray, State
 from skghofl._heads.gaussian_classes import GaussianClasses, shared_covariance_scorer
 from skghofl._heads.generative import GenerativeHead, checked_temperature, warn_of_thin_classes
@@ -130,13 +130,11 @@ class PersonalizedClassifier(GenerativeHead):
         head._mixes = {}
         return head
 
-    def _scores(self, X: Any) -> FloatArray:
-        check_is_fitted(self)
-        rows = read_rows(self, X, reset=False)
+    def _score_block(self, rows: Rows) -> FloatArray:
         scores = np.empty((len(rows.values), len(self.classes_)))
         for client, index in client_groups(rows.clients).items():
             name = client or self._own_client or ""
-            own = self._in_blocks(self._heads.get(name) or self._scorer, rows.values[index])
+            own = (self._heads.get(name) or self._scorer)(rows.values[index])
             scores[index] = own / self.temperature_ + log_priors(
                 self._mixes.get(name, self.priors_)
             )

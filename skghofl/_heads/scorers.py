@@ -3,13 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from scipy.linalg.blas import dtrmm
 
+from skghofl._base.kernels import Distances, active
 from skghofl._base.linalg import pack_triangle, unpack_triangle
+from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import FloatArray, State
 from skghofl._io.container import NewerVersionError, stored_array
+
+# Whiteners in another type or on a device. They are kept apart so that a scorer still pickles.
+_PREPARED: WeakKeyDictionary[object, dict[object, Distances]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,12 +89,13 @@ class QuadraticScorer:
         return -2 * np.log(np.einsum("cii->ci", self.whiteners)).sum(1)
 
     def distances(self, rows: FloatArray) -> FloatArray:
-        distances = np.empty((len(rows), len(self.means)))
-        for c, (mean, whitener) in enumerate(zip(self.means, self.whiteners, strict=True)):
-            # Transposed views are in BLAS's column order, so nothing is copied.
-            white = dtrmm(1.0, whitener.T, (rows - mean).T, trans_a=True, overwrite_b=True)
-            distances[:, c] = np.einsum("ij,ij->j", white, white)
-        return distances
+        kernels = active()
+        # As in scikit-learn, float32 rows are worked on in float32; narrow ones cost little anyway.
+        is_single = rows.dtype != np.float64 and rows.shape[1] >= EMBEDDING_WIDTH
+        key = kernels.device, np.float32 if is_single else np.float64
+        if key not in (prepared := _PREPARED.setdefault(self, {})):
+            prepared[key] = kernels.distances(self.means, self.whiteners, key[1])
+        return prepared[key](rows)
 
     def to_state(self) -> State:
         return {

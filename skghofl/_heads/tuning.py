@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import log_ndtr
 
+from skghofl._base.kernels import active
 from skghofl._base.types import FloatArray, IntArray
 from skghofl._stats.covariances import pooled_covariance
 from skghofl._stats.moments import Moments
@@ -60,7 +61,7 @@ class LeaveOneOut:
         used = np.flatnonzero(self.target.shape)
         units = np.sqrt(self.target.shape[used])
         covariance = pooled_covariance(self.moments)[np.ix_(used, used)] / np.outer(units, units)
-        values, vectors = np.linalg.eigh(covariance)
+        values, vectors = active().eigh(covariance)
         size = max(values.mean(), self.target.floor)
         means = (self.moments.means - self.moments.overall_mean)[:, used] / units
         return np.maximum(values, 0) / size, means @ vectors / np.sqrt(size)

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.clients import keep_clients
 from skghofl._base.errors import InputError
+from skghofl._base.kernels import using
 from skghofl._base.params import check_number
 from skghofl._base.provenance import as_provenance
 from skghofl._base.rows import Rows, read_rows, remember_features
@@ -42,6 +43,8 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         where it is equal.
     max_bytes : int, default=8 GiB
         Refuse statistics that would take more memory than this.
+    device : {"cpu", "auto", "cuda", "cuda:N"}, default="cpu"
+        Where to multiply, in float64. A GPU pays off for batches of thousands of rows.
 
     Attributes
     ----------
@@ -66,24 +69,27 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         part: str | None = None,
         provenance: Mapping[str, str] | None = None,
         max_bytes: float = MAX_BYTES,
+        device: str = "cpu",
     ) -> None:
         self.moments = moments
         self.client = client
         self.part = part
         self.provenance = provenance
         self.max_bytes = max_bytes
+        self.device = device
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Gather the statistics of these rows alone. Weights are frequencies."""
         if self.max_bytes != math.inf:
             check_number("max_bytes", self.max_bytes)
-        summary = summarise(
-            Sample.of(read_rows(self, X, reset=True), y, sample_weight),
-            self.moments,
-            contribution=Contribution.new(self.client, self.part),
-            provenance=as_provenance(self.provenance),
-            max_bytes=self.max_bytes,
-        )
+        with using(self.device):
+            summary = summarise(
+                Sample.of(read_rows(self, X, reset=True), y, sample_weight),
+                self.moments,
+                contribution=Contribution.new(self.client, self.part),
+                provenance=as_provenance(self.provenance),
+                max_bytes=self.max_bytes,
+            )
         return self._hold(summary)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -96,7 +102,8 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
                 f"{self.stats_.moments!r}. Set it back, or start again with fit."
             )
         sample = Sample.of(read_rows(self, X, reset=False), y, sample_weight)
-        return self._hold(extend(self.stats_._summary, sample, self.max_bytes))
+        with using(self.device):
+            return self._hold(extend(self.stats_._summary, sample, self.max_bytes))
 
     def transform(self, X: Any) -> Any:
         """Return the rows unchanged; a ``client`` column becomes an index level."""

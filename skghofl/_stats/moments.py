@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from sklearn.utils import gen_batches
 
 from skghofl._base.errors import InputError, byte_size, counted
+from skghofl._base.kernels import active
 from skghofl._base.types import FloatArray, IntArray
+from skghofl._stats.scatters import Scatters
 
 LEVELS = ("means", "diag", "pooled", "full")
 MAX_BYTES = 8 * 2**30
+_DEVICE_VALUES = 2**26  # of rows on a device at once
 
 
 def covers(level: str, needed: str) -> bool:
@@ -78,9 +83,22 @@ class Moments:
 
 def of_rows(rows: FloatArray, weights: FloatArray, codes: IntArray, level: str) -> Moments:
     """Moments of rows with positive weights, whose classes are numbered 0 to C - 1."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        moments = _summarise(rows, weights, np.ones(len(rows)), codes, level, within=())
-    return _finite(moments)
+    kernels: Any = active()
+    if kernels.device == "numpy":
+        return _finite(_summarise(rows, weights, np.ones(len(rows)), codes, level))
+    from skghofl._stats.torch_moments import means_and_scatters
+
+    parts, part_codes = [], []
+    for block in gen_batches(len(rows), max(_DEVICE_VALUES // rows.shape[1], 1)):
+        held, own = np.unique(codes[block], return_inverse=True)
+        arrays: Any = means_and_scatters(kernels, rows[block], weights[block], own, level)
+        counts: Any = np.bincount(own, weights[block])
+        parts.append(Moments(counts, np.bincount(own) * 1.0, *arrays))
+        part_codes.append(held)
+        if len(parts) > 1:
+            held, joint = np.unique(np.concatenate(part_codes), return_inverse=True)
+            parts, part_codes = [merge(parts, joint)], [held]
+    return _finite(parts[0])
 
 
 def merge(parts: Sequence[Moments], codes: IntArray) -> Moments:
@@ -93,50 +111,35 @@ def merge(parts: Sequence[Moments], codes: IntArray) -> Moments:
         np.concatenate([getattr(part, name) for part in parts])
         for name in ("means", "counts", "n_rows")
     )
-    with np.errstate(over="ignore", invalid="ignore"):
-        moments = _summarise(means, counts, n_rows, codes, level, within=parts)
+    moments = _summarise(means, counts, n_rows, codes, level, within=parts)
     exact = level == "means" or all(part.has_class_variances for part in parts)
     return _finite(replace(moments, has_class_variances=exact))
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _summarise(
     points: FloatArray,
     weights: FloatArray,
     sizes: FloatArray,
     codes: IntArray,
     level: str,
-    within: Sequence[Moments],
+    within: Sequence[Moments] = (),
 ) -> Moments:
     counts, n_rows = (np.bincount(codes, each).astype(np.float64) for each in (weights, sizes))
-    order = np.argsort(codes, kind="stable")
-    bounds = np.cumsum(np.bincount(codes))[:-1]
-    deviations = points[order].astype(np.float64, copy=False)
-    blocks = np.split(deviations, bounds)  # views, one a class
-    means = np.empty((len(counts), points.shape[1]))
-    for c, (block, weight) in enumerate(zip(blocks, np.split(weights[order], bounds), strict=True)):
-        # Measuring from a member keeps a constant column exactly constant.
-        anchor = block[0].copy()
-        block -= anchor
-        shift = weight @ block / counts[c]
-        means[c] = anchor + shift
-        block -= shift
-        block *= np.sqrt(weight)[:, None]
+    sums = Scatters(level, len(counts), points.shape[1], len(points))
+    means = sums.add_points(points, weights, codes)
     if level == "means":
         return Moments(counts, n_rows, means)
-
     per_class = "full" if level == "full" else "diag"
-    scatters = np.empty(means.shape + means.shape[1:] * (level == "full"))
-    for c, block in enumerate(blocks):
-        scatters[c] = block.T @ block if level == "full" else np.einsum("ij,ij->j", block, block)
     inner = (scatter for part in within for scatter in part.scatter(per_class))
     for code, scatter in zip(codes, inner, strict=False):  # rows have no scatter of their own
-        scatters[code] += scatter
+        sums.per_class[code] += scatter
     if level == "full":
-        return Moments.from_full(counts, n_rows, means, scatters)
+        return Moments.from_full(counts, n_rows, means, sums.per_class)
     if level == "diag":
-        return Moments(counts, n_rows, means, scatters)
-    pooled = sum((part.scatter("pooled") for part in within), deviations.T @ deviations)
-    return Moments(counts, n_rows, means, scatters, pooled)
+        return Moments(counts, n_rows, means, sums.per_class)
+    pooled = sum((part.scatter("pooled") for part in within), sums.pooled())
+    return Moments(counts, n_rows, means, sums.per_class, pooled)
 
 
 def _finite(moments: Moments) -> Moments:

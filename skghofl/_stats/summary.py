@@ -8,6 +8,7 @@ import numpy as np
 
 from skghofl._base.errors import InputError
 from skghofl._base.labels import renamed, unite
+from skghofl._base.provenance import joint_provenance
 from skghofl._base.types import AnyArray
 from skghofl._stats import moments as arithmetic
 from skghofl._stats.contribution import Contribution
@@ -68,6 +69,7 @@ def add(summaries: Sequence[Summary]) -> Summary:
     return replace(
         summaries[0],
         classes=classes,
+        provenance=joint_provenance([summary.provenance for summary in summaries]),
         moments=arithmetic.merge([summary.moments for summary in summaries], codes),
         contributions=tuple(dict.fromkeys(c for s in summaries for c in s.contributions)),
     )

@@ -20,7 +20,8 @@ from skghofl._study.steps import Steps
 from skghofl._study.stream import LeftOut, Survey, check_kind, embedded
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
-_ROWS_PER_UPDATE = 256  # each update copies the scatters, so small batches wait for company
+# Each update copies the scatters, so small batches wait for company.
+_ROWS_PER_UPDATE, _ROWS_PER_FULL_UPDATE = 512, 4096
 
 
 class Collection:
@@ -71,7 +72,8 @@ class Collection:
             self._contribution, self._level, self._provenance, subsets, self._max_bytes
         )
         left_out = LeftOut()
-        for sample in _gathered(self._samples(left_out, skip_unreadable)):
+        least = _ROWS_PER_FULL_UPDATE if self._level == "full" else _ROWS_PER_UPDATE
+        for sample in _gathered(self._samples(left_out, skip_unreadable), least):
             running.add(sample)
         if left_out.count:
             warn(str(left_out))
@@ -98,11 +100,11 @@ class Collection:
             start += len(batch.names)
 
 
-def _gathered(samples: Iterator[Sample]) -> Iterator[Sample]:
+def _gathered(samples: Iterator[Sample], least: int) -> Iterator[Sample]:
     waiting: list[Sample] = []
     for sample in samples:
         waiting += [sample] * bool(len(sample.values))
-        if sum(len(part.values) for part in waiting) >= _ROWS_PER_UPDATE:
+        if sum(len(part.values) for part in waiting) >= least:
             yield _joined(waiting)
             waiting = []
     if waiting:

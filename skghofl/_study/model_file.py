@@ -115,7 +115,7 @@ def load_model(
     encoder, preprocess : default=None
         The module and the function, if the sites used their own.
     device, cache
-        As for `TimmEmbedder`.
+        As for `TimmEmbedder`. The head leaves the CPU only for a device that is named.
 
     Returns
     -------
@@ -124,6 +124,9 @@ def load_model(
     own = {"weights": weights, "model": encoder, "preprocess": preprocess}
     own = {name: value for name, value in own.items() if value is not None}
     model = read_file(path, {"model": _model_from_state})
+    for _, step in named_steps(model):
+        if device != "auto" and "device" in step.get_params():
+            step.set_params(device=device)
     embedder = split_model(model)[0].embedder
     if embedder is not None:
         embedder.set_params(device=device, cache=cache, **own)

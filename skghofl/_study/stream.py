@@ -82,21 +82,24 @@ def embedded(
     skip_unreadable: bool,
 ) -> Iterator[tuple[Batch, IntArray, Any]]:
     """Yield each batch, the positions of its usable rows, and those rows as features."""
-    size = max(2**21 // (source.n_features or 512), 1) if embedder is None else embedder.batch_size
+    size = max(2**21 // (source.n_features or 512), 1) if embedder is None else embedder._batch_size
+    usable = map(_usable, source.batches(size))
+    stream: Iterator[tuple[Any, Any, dict[int, str]]] = (
+        ((tag, rows, {}) for tag, rows in usable)
+        if embedder is None
+        else embedder._embed_all(usable, n_rows)
+    )
     start = 0
     running = nullcontext() if embedder is None else embedder._running()
     show = getattr(embedder, "progress", "auto")
     with running, progress_bar(n_rows, unit_of(source), show) as advance:
-        for batch in source.batches(size):
+        for (batch, kept), rows, problems in stream:
             for reason in batch.dropped.values():
                 left_out.add(reason)
-            kept = np.delete(np.arange(len(batch.names)), list(batch.dropped))
-            rows = take_rows(batch.inputs, kept) if batch.dropped else batch.inputs
-            if embedder is not None and len(kept):
-                items = rows
-                rows, problems = embedder._embed(items)
+            if embedder is not None and problems:
                 for position, problem in sorted(problems.items()):
-                    reason = f"{embedder._name(items[position], start + kept[position])}: {problem}"
+                    row = int(kept[position])
+                    reason = f"{embedder._name(batch.inputs[row], start + row)}: {problem}"
                     if not skip_unreadable:
                         raise InputError(
                             f"Cannot embed {reason}. Mend or remove it, or skip such inputs with "
@@ -107,3 +110,8 @@ def embedded(
             yield batch, kept, rows
             start += len(batch.names)
             advance(len(batch.names))
+
+
+def _usable(batch: Batch) -> tuple[tuple[Batch, IntArray], Any]:
+    kept = np.delete(np.arange(len(batch.names)), list(batch.dropped))
+    return (batch, kept), take_rows(batch.inputs, kept) if batch.dropped else batch.inputs

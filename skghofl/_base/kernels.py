@@ -1,0 +1,99 @@
+"""The heavy linear algebra, in NumPy or on the device that an estimator has put in use."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from scipy.linalg import get_blas_funcs
+
+from skghofl._base.devices import resolve_device
+from skghofl._base.linalg import whitener
+from skghofl._base.types import FloatArray
+
+Distances = Callable[[FloatArray], FloatArray]
+
+
+class Kernels:
+    """NumPy's. `TorchKernels` has the same methods; all take and return NumPy arrays."""
+
+    device = "numpy"
+
+    def eigh(self, matrix: FloatArray) -> tuple[FloatArray, FloatArray]:
+        return np.linalg.eigh(matrix)
+
+    def mean_power(
+        self, factor: FloatArray, matrices: FloatArray, weights: FloatArray, exponent: float
+    ) -> FloatArray:
+        """Σ_k w_k (Lᵀ M_k L) ** exponent, for positive definite M_k."""
+        total = np.zeros_like(factor)
+        for weight, matrix in zip(weights, matrices, strict=True):
+            values, vectors = np.linalg.eigh(factor.T @ matrix @ factor)
+            vectors *= np.maximum(values, np.finfo(np.float64).eps * values[-1]) ** (exponent / 2)
+            total += weight * (vectors @ vectors.T)
+        return total
+
+    def whiteners(
+        self,
+        scatters: FloatArray,
+        own: FloatArray,
+        shared: FloatArray,
+        pooled: FloatArray,
+        diagonals: FloatArray,
+    ) -> FloatArray:
+        """Whiten each own[c] · scatters[c] + shared[c] · pooled, whose diagonal is diagonals[c]."""
+        whiteners = np.empty_like(scatters)
+        for c, scatter in enumerate(scatters):
+            covariance = own[c] * scatter
+            covariance += shared[c] * pooled
+            np.fill_diagonal(covariance, diagonals[c])
+            whiteners[c] = whitener(covariance)
+        return whiteners
+
+    def distances(self, means: FloatArray, whiteners: FloatArray, dtype: Any) -> Distances:
+        """A function from rows to |W_c (x - m_c)|² for each class, computed in ``dtype``."""
+        centre = means.mean(0)
+        offsets, factors = (means - centre).astype(dtype), whiteners.astype(dtype, copy=False)
+        multiply = get_blas_funcs("trmm", dtype=dtype)
+
+        def distances(rows: FloatArray) -> FloatArray:
+            centred = (rows - centre).astype(dtype, copy=False)
+            found, buffer = np.empty((len(means), len(rows))), np.empty(rows.shape, dtype)
+            for c, (offset, factor) in enumerate(zip(offsets, factors, strict=True)):
+                np.subtract(centred, offset, out=buffer)
+                # Transposed views are in BLAS's column order, so nothing is copied.
+                white = multiply(1.0, factor.T, buffer.T, trans_a=True, overwrite_b=True).T
+                found[c] = np.vecdot(white, white)
+            return found.T
+
+        return distances
+
+
+_NUMPY = Kernels()
+_active: ContextVar[Kernels] = ContextVar("kernels", default=_NUMPY)
+
+
+def active() -> Kernels:
+    return _active.get()
+
+
+@contextmanager
+def using(device: object) -> Iterator[None]:
+    """Compute on this device meanwhile. A ``torch.device`` selects torch even on the CPU."""
+    token = _active.set(_kernels_for(device))
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def _kernels_for(device: object) -> Kernels:
+    if isinstance(device, str) and device == "cpu":  # so a server never imports torch
+        return _NUMPY
+    name = resolve_device(device)
+    if name == "mps" or (name == "cpu" and isinstance(device, str)):  # MPS has no float64
+        return _NUMPY
+    from skghofl._base.torch_kernels import TorchKernels
+
+    return TorchKernels(name)

@@ -1,0 +1,62 @@
+"""Summing the scatters of points about their class means, without copying all the points."""
+
+import numpy as np
+
+from skghofl._base.types import FloatArray, IntArray
+
+_BUFFER_ROWS = 2048  # enough for BLAS's full speed, and few enough to stay in the CPU's cache
+
+
+class Scatters:
+    """Points pass through one float64 buffer, a piece of a class at a time."""
+
+    def __init__(self, level: str, n_classes: int, n_features: int, n_points: int) -> None:
+        self._level = level
+        shape = {"means": (0,), "full": (n_features, n_features)}.get(level, (n_features,))
+        self.per_class = np.zeros((n_classes, *shape))
+        self._pooled = np.zeros((n_features, n_features) if level == "pooled" else 0)
+        self._buffer, self._filled = np.empty((min(n_points, _BUFFER_ROWS), n_features)), 0
+
+    def add_points(self, points: FloatArray, weights: FloatArray, codes: IntArray) -> FloatArray:
+        """Add the scatter of each class's points, and return their means."""
+        members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+        means = np.empty((len(members), points.shape[1]))
+        for c, rows in enumerate(members):
+            means[c] = self._add_class(c, points, weights, rows)
+        return means
+
+    def pooled(self) -> FloatArray:
+        if self._level == "pooled":
+            waiting = self._buffer[: self._filled]
+            self._pooled += waiting.T @ waiting
+        self._filled = 0
+        return self._pooled
+
+    def _add_class(
+        self, c: int, points: FloatArray, weights: FloatArray, rows: IntArray
+    ) -> FloatArray:
+        if len(rows) <= _BUFFER_ROWS:
+            return self._add_piece(c, points[rows], weights[rows])
+        # Chan's formula: the pieces' own scatters, and then that of their means.
+        pieces = np.array_split(rows, -(-len(rows) // _BUFFER_ROWS))
+        means = np.array([self._add_piece(c, points[piece], weights[piece]) for piece in pieces])
+        totals = np.array([weights[piece].sum() for piece in pieces])
+        return self._add_class(c, means, totals, np.arange(len(pieces)))
+
+    def _add_piece(self, c: int, points: FloatArray, weights: FloatArray) -> FloatArray:
+        if self._level != "pooled" or self._filled + len(points) > len(self._buffer):
+            self.pooled()
+        block = self._buffer[self._filled : self._filled + len(points)]
+        self._filled += len(points)
+        block[:] = points
+        # Measuring from a member keeps a constant column exactly constant.
+        anchor = block[0].copy()
+        block -= anchor
+        shift = weights @ block / weights.sum()
+        if self._level != "means":
+            block -= shift
+            if (weights != 1).any():
+                block *= np.sqrt(weights)[:, None]
+            is_full = self._level == "full"
+            self.per_class[c] += block.T @ block if is_full else np.einsum("ij,ij->j", block, block)
+        return anchor + shift
