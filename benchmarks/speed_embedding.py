@@ -67,16 +67,17 @@ def on_cpu(scale: float) -> Iterator[Result]:
             for precision in ("float32", "bfloat16")
         )
         square = np.ones((max(int(4096 * scale), 64),) * 2, np.float32)
-        other = square.copy()
-        ours, plain, in_numpy, in_torch, rows, expected, *_ = race(
+        other, packed = square.copy(), torch.from_numpy(square).to_mkldnn()
+        ours, plain, *products, rows, expected, _, _, _ = race(
             lambda: exact.transform(paths),
             lambda: plain_loop(model, loader, "cpu"),
             lambda: square @ other,
             lambda: torch.from_numpy(square) @ torch.from_numpy(other),
+            lambda: torch.nn.functional.linear(packed, packed),  # oneDNN, as convolutions use
         )
         work = f"Embedding {len(paths):,} JPEGs"
         yield Result(work, "A plain timm loop", ours, plain, 1.7, row_error(rows, expected, 1e-4))
-        rate = 2e-9 * len(square) ** 3 / min(in_numpy, in_torch)
+        rate = 2e-9 * len(square) ** 3 / min(products)
         limit = len(paths) * GFLOP / rate
         yield Result(work, f"The limit, at {rate:.0f} GFLOP/s", ours, limit, 0.8, "")
         if torch.ops.mkldnn._is_mkldnn_bf16_supported():

@@ -81,10 +81,11 @@ def qda_on_device(train: Split, test: Split, device: Any) -> Iterator[Result]:
 
 
 def naive_bayes(train: Split, test: Split) -> Iterator[Result]:
-    head = GaussianHeadClassifier("nb", alpha=0, pooling=0).fit(train.X, train.y)
-    peer = GaussianNB().fit(train.X, train.y)
+    head = GaussianHeadClassifier("nb", alpha=ALPHA, target="sphere", pooling=0)
+    head, peer = head.fit(train.X, train.y), GaussianNB().fit(train.X, train.y)
+    peer.var_ += ALPHA * (peer.var_.mean(1, keepdims=True) - peer.var_)  # the same shrinkage
     ours, theirs, found, expected = race(lambda: head.predict(test.X), lambda: peer.predict(test.X))
-    error = differing(found, expected, 0.01)
+    error = differing(found, expected, 0.001)
     yield Result("Naive Bayes predict", "`GaussianNB`", ours, theirs, 20, error)
 
 

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
-from scipy.linalg import get_blas_funcs
+from scipy.linalg import get_blas_funcs, lapack
 
 from skghofl._base.devices import resolve_device
 from skghofl._base.linalg import whitener
@@ -43,12 +43,21 @@ class Kernels:
         diagonals: FloatArray,
     ) -> FloatArray:
         """Whiten each own[c] · scatters[c] + shared[c] · pooled, whose diagonal is diagonals[c]."""
-        whiteners = np.empty_like(scatters)
-        for c, scatter in enumerate(scatters):
-            covariance = own[c] * scatter
-            covariance += shared[c] * pooled
+        whiteners, draft = np.empty(scatters.shape), np.empty_like(pooled)
+
+        def blend(c: int) -> FloatArray:
+            covariance = np.multiply(scatters[c], own[c], out=whiteners[c])
+            covariance += np.multiply(pooled, shared[c], out=draft)
             np.fill_diagonal(covariance, diagonals[c])
-            whiteners[c] = whitener(covariance)
+            return covariance
+
+        for c in range(len(scatters)):
+            # The transpose is in LAPACK's column order, so both steps work in place.
+            upper, failed = lapack.dpotrf(blend(c).T, overwrite_a=True)
+            if failed:
+                whiteners[c] = whitener(blend(c))
+            else:
+                lapack.dtrtri(upper, overwrite_c=True)
         return whiteners
 
     def distances(self, means: FloatArray, whiteners: FloatArray, dtype: Any) -> Distances:

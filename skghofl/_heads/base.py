@@ -31,7 +31,7 @@ from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary, add, lowest_level
 
 _VERSION = 1
-_CPU_BLOCK, _DEVICE_BLOCK = 1024, 16384  # rows
+_CPU_BLOCK, _DEVICE_BLOCK = 512, 16384  # rows
 
 
 def _is_probabilistic(head: "BaseHead") -> bool:

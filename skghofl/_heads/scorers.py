@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,12 @@ from skghofl._io.container import NewerVersionError, stored_array
 
 # Whiteners in another type or on a device. They are kept apart so that a scorer still pickles.
 _PREPARED: WeakKeyDictionary[object, dict[object, Distances]] = WeakKeyDictionary()
+_MOST_CANCELLED = 1e4  # float32 then errs by about 0.001 in a score
+
+
+def _is_single(rows: FloatArray) -> bool:
+    """As in scikit-learn, float32 rows are worked on in float32; narrow ones cost little anyway."""
+    return rows.dtype != np.float64 and rows.shape[1] >= EMBEDDING_WIDTH
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +55,26 @@ class DiagonalScorer:
     variances: FloatArray  # (C, d)
 
     def __call__(self, rows: FloatArray) -> FloatArray:
-        centre = self.means.mean(0)
-        linear, square, bias = self.expanded(centre)
+        centre, linear, square, bias = self._in_single if _is_single(rows) else self._in_double
         rows = rows - centre
-        return rows @ linear.T - rows**2 @ square.T + bias
+        scores = rows @ linear.T
+        scores -= np.square(rows, out=rows) @ square.T
+        return scores + bias
+
+    @cached_property
+    def _in_double(self) -> tuple[FloatArray, ...]:
+        centre = self.means.mean(0)
+        return centre, *self.expanded(centre)
+
+    @cached_property
+    def _in_single(self) -> tuple[FloatArray, ...]:
+        """The same in float32, unless the two products are so large that they would cancel."""
+        centre = self.means.mean(0).astype(np.float32)
+        linear, square, bias = self.expanded(centre)
+        largest = (linear * (self.means - centre)).sum(1).max()
+        if not (largest < _MOST_CANCELLED and 1e-20 < square.min() <= square.max() < 1e20):
+            return self._in_double
+        return centre, linear.astype(np.float32), square.astype(np.float32), bias
 
     @property
     def log_determinants(self) -> FloatArray:
@@ -67,7 +90,7 @@ class DiagonalScorer:
         return means * precisions, 0.5 * precisions, bias
 
     def to_state(self) -> State:
-        return {"form": "diagonal", **vars(self)}
+        return {"form": "diagonal", "means": self.means, "variances": self.variances}
 
     @classmethod
     def from_state(cls, state: State, n_classes: int, n_features: int) -> Self:
@@ -90,9 +113,7 @@ class QuadraticScorer:
 
     def distances(self, rows: FloatArray) -> FloatArray:
         kernels = active()
-        # As in scikit-learn, float32 rows are worked on in float32; narrow ones cost little anyway.
-        is_single = rows.dtype != np.float64 and rows.shape[1] >= EMBEDDING_WIDTH
-        key = kernels.device, np.float32 if is_single else np.float64
+        key = kernels.device, np.float32 if _is_single(rows) else np.float64
         if key not in (prepared := _PREPARED.setdefault(self, {})):
             prepared[key] = kernels.distances(self.means, self.whiteners, key[1])
         return prepared[key](rows)

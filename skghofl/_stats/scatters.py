@@ -5,6 +5,7 @@ import numpy as np
 from skghofl._base.types import FloatArray, IntArray
 
 _BUFFER_ROWS = 2048  # enough for BLAS's full speed, and few enough to stay in the CPU's cache
+_POOLED_ROWS = 3 * _BUFFER_ROWS  # a product also costs a pass over the scatter, so make fewer
 
 
 class Scatters:
@@ -15,7 +16,9 @@ class Scatters:
         shape = {"means": (0,), "full": (n_features, n_features)}.get(level, (n_features,))
         self.per_class = np.zeros((n_classes, *shape))
         self._pooled = np.zeros((n_features, n_features) if level == "pooled" else 0)
-        self._buffer, self._filled = np.empty((min(n_points, _BUFFER_ROWS), n_features)), 0
+        n_rows = min(n_points, _POOLED_ROWS if level == "pooled" else _BUFFER_ROWS)
+        self._buffer, self._filled = np.empty((n_rows, n_features)), 0
+        self._last_class = -1
 
     def add_points(self, points: FloatArray, weights: FloatArray, codes: IntArray) -> FloatArray:
         """Add the scatter of each class's points, and return their means."""
@@ -48,15 +51,19 @@ class Scatters:
             self.pooled()
         block = self._buffer[self._filled : self._filled + len(points)]
         self._filled += len(points)
-        block[:] = points
         # Measuring from a member keeps a constant column exactly constant.
-        anchor = block[0].copy()
-        block -= anchor
+        anchor = points[0].astype(np.float64)
+        np.subtract(points, anchor, out=block)
         shift = weights @ block / weights.sum()
         if self._level != "means":
             block -= shift
             if (weights != 1).any():
                 block *= np.sqrt(weights)[:, None]
-            is_full = self._level == "full"
-            self.per_class[c] += block.T @ block if is_full else np.einsum("ij,ij->j", block, block)
+            if self._level != "full":
+                self.per_class[c] += np.einsum("ij,ij->j", block, block)
+            elif c == self._last_class:
+                self.per_class[c] += block.T @ block
+            else:
+                np.matmul(block.T, block, out=self.per_class[c])
+        self._last_class = c
         return anchor + shift
