@@ -17,13 +17,16 @@ from skghofl._heads.fishermix import FisherMixClassifier
 from skghofl._heads.gaussian import GaussianHeadClassifier
 from skghofl._heads.personalized import PersonalizedClassifier
 from skghofl._heads.protohyper import ProtoHyperClassifier
+from skghofl._privacy.keys import create_key
+from skghofl._privacy.noising import add_noise
 from skghofl._stats.accumulator import StatsAccumulator
 from skghofl._stats.federation import Federation
 from skghofl._stats.statistics import ClassStatistics
-from skghofl._study.collect import collect_stats, collect_subset_means
+from skghofl._study.collect import collect_stats, collect_subset_means, private_stats
 from skghofl._study.fit import fit_from_stats
 from skghofl._study.model_file import load_model, save_model
 from skghofl._study.simulation import dirichlet_clients, domain_label_skew
+from skghofl._study.study import Study
 
 __all__ = [
     "AutoHeadClassifier",
@@ -39,15 +42,19 @@ __all__ = [
     "ProtoHyperClassifier",
     "SkghoflWarning",
     "StatsAccumulator",
+    "Study",
     "TextEmbedder",
     "TimmEmbedder",
     "__version__",
+    "add_noise",
     "collect_stats",
     "collect_subset_means",
+    "create_key",
     "dirichlet_clients",
     "domain_label_skew",
     "fit_from_stats",
     "load_model",
+    "private_stats",
     "save_model",
     "with_clients",
 ]

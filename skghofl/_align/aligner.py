@@ -23,6 +23,7 @@ from skghofl._base.types import FloatArray, State
 from skghofl._io.container import check_version, stored_array
 from skghofl._stats.accumulate import UNLABELLED, Sample
 from skghofl._stats.affine import AffineMap
+from skghofl._stats.denoising import as_fewer_rows
 from skghofl._stats.federation import Federation, as_federation, map_uploads, split_sample
 from skghofl._stats.ledger import in_columns
 from skghofl._stats.site_effects import SiteModel
@@ -358,7 +359,7 @@ def _stored_map(state: State, size: int) -> AffineMap:
 
 def _by_client(stats: Any) -> dict[str, Summary]:
     return {
-        name: add([part.require("pooled", "Alignment") for part in parts])
+        name: as_fewer_rows(add([part.require("pooled", "Alignment") for part in parts]))
         for name, parts in as_federation(stats)._parts.items()
     }
 

@@ -79,6 +79,13 @@ def as_client_ids(values: Any) -> AnyArray:
     return np.array([client_name(value) for value in distinct], dtype=object)[codes]
 
 
+def as_subjects(values: Any) -> AnyArray:
+    """Return subjects' ids as text; a missing one is empty."""
+    codes, distinct = pd.factorize(np.asarray(values, dtype=object).ravel())
+    names = [client_name(value).strip() if str(value).strip() else "" for value in distinct]
+    return np.array([*names, ""])[codes]
+
+
 def client_name(value: object) -> str:
     # A column of whole numbers turns into floats whenever pandas has seen a gap in it.
     if isinstance(value, float | np.floating) and float(value).is_integer():

@@ -42,3 +42,11 @@ def check_count(name: str, value: Any, low: int = 1, *, optional: bool = False) 
         return
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
         raise InputError(f"{name} must be a whole number of at least {low}, not {value!r}.")
+
+
+def check_positive(name: str, value: Any, high: float = math.inf) -> None:
+    """Require a finite number above 0 and below ``high``."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and 0 < value < high):
+        span = "" if high == math.inf else f" and below {high:g}"
+        raise InputError(f"{name} must be a number above 0{span}, not {value!r}.")

@@ -7,6 +7,7 @@ from typing import Any
 from skghofl._base.errors import InputError
 
 PRECISION = "precision"  # recorded where it is not float32
+BOUNDS = "bounds"  # on what one row or subject can add, as differential privacy needs
 _STEP = re.compile(r"(feature_map|alignment|transform)_\d+")
 
 
@@ -41,9 +42,14 @@ def field_name(key: str) -> str:
     return (step[1] if step else key).replace("_", " ")
 
 
+def abridged(record: str) -> str:
+    """Cut the long lists of numbers in a record down to their start."""
+    return re.sub(r"\[((?:[-+.\de]+, ){3})[-+.\de, ]{200,}\]", r"[\1...]", record)
+
+
 def describe_field(provenance: Mapping[str, str], key: str) -> str:
     words = field_name(key)
-    return f"{words} {provenance[key]}" if key in provenance else f"no {words} on record"
+    return f"{words} {abridged(provenance[key])}" if key in provenance else f"no {words} on record"
 
 
 def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:

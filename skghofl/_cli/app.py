@@ -9,9 +9,11 @@ from skghofl._cli.align import align
 from skghofl._cli.console import reporting, say
 from skghofl._cli.demo import demo
 from skghofl._cli.fit import fit
+from skghofl._cli.init import init
 from skghofl._cli.inspect import inspect
 from skghofl._cli.merge import merge
 from skghofl._cli.predict import predict
+from skghofl._cli.roster import keygen, roster
 from skghofl._cli.stats import stats
 from skghofl._cli.transform import transform
 
@@ -38,5 +40,5 @@ def _main(
     """One-shot federated learning: sites upload class statistics once, a server fits a model."""
 
 
-for command in (demo, stats, inspect, merge, fit, predict, align, transform):
+for command in (demo, init, roster, keygen, stats, inspect, merge, fit, predict, align, transform):
     app.command()(reporting(command))

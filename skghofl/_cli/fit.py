@@ -13,25 +13,14 @@ from skghofl._cli.console import say
 from skghofl._features.feature_map import LINEAR, FeatureMap
 from skghofl._heads.auto import AutoHeadClassifier
 from skghofl._heads.base import BaseHead
-from skghofl._heads.fedcof import FedCOFClassifier
-from skghofl._heads.fishermix import FisherMixClassifier
-from skghofl._heads.gaussian import GaussianHeadClassifier
 from skghofl._heads.personalized import PersonalizedClassifier
-from skghofl._heads.protohyper import ProtoHyperClassifier
+from skghofl._privacy.noising import describe_guarantee
 from skghofl._stats.federation import summaries_of
 from skghofl._stats.statistics import ClassStatistics
-from skghofl._stats.uploads import federate_files, lowest_moments, sum_files
-from skghofl._study.fit import fit_from_stats, moments_needed
-from skghofl._study.model_file import aligner_steps, load_model, save_model
-from skghofl._study.steps import Steps, assemble
+from skghofl._study.model_file import save_model
+from skghofl._study.server import fit_files, named_head
+from skghofl._study.study import Study
 
-_HEADS: dict[str, Any] = {
-    "auto": AutoHeadClassifier,
-    "personalized": PersonalizedClassifier,
-    "fishermix": FisherMixClassifier,
-    "protohyper": ProtoHyperClassifier,
-    "fedcof": FedCOFClassifier,
-}
 _REPORTED = ("alpha", "gamma", "n_components", "temperature")
 
 head_option = opt.panel("Head (by default, as in Python)")
@@ -48,6 +37,7 @@ def fit(
             "its own. The papers' are lda, qda, nb, fishermix, protohyper and fedcof.",
         ),
     ] = "auto",
+    study: opt.StudyFile = None,
     relabel: opt.Relabel = None,
     sketch: opt.Sketch = None,
     alpha: Annotated[str | None, head_option(help="Shrinkage: 0 to 1, or auto.")] = None,
@@ -77,7 +67,7 @@ def fit(
     client: opt.OnlyClient = None,
 ) -> None:
     """At the server: build a model from uploads, which are files from `stats` or `merge`."""
-    opt.check_output(output, [*files, aligner])
+    opt.check_output(output, [*files, aligner, study])
     named = {
         "alpha": alpha,
         "target": target,
@@ -96,46 +86,38 @@ def fit(
     settings = opt.aligner_settings(method, tau, handle_unknown)
     if settings and not align:
         raise InputError("--method, --tau and --handle-unknown set the aligner. Add --align.")
-    further = [
-        sketch and FeatureMap(**LINEAR, n_components=sketch),
-        OTAligner(**settings, device=device or "cpu") if align else None,
-    ]
-
-    needs = moments_needed(classifier, lowest_moments(files), aligned=align, mapped=any(further))
-    mapping, apart = opt.parse_relabel(relabel), align or classifier.needs_clients
-    stats = (
-        federate_files(files, mapping, needs, allow_sums=not apart)
-        if apart or classifier._needs_clients_given(needs[0])
-        else sum_files(files, mapping, needs)
+    further: list[Any] = [FeatureMap(**LINEAR, n_components=sketch)] if sketch else []
+    further += [OTAligner(**settings, device=device or "cpu")] if align else []
+    model, stats = fit_files(
+        files,
+        classifier,
+        study=Study.load(study) if study else None,
+        relabel=opt.parse_relabel(relabel),
+        further=further,
+        aligner=aligner,
     )
+    save_model(model, output, client=client)
+
     uploads = summaries_of(stats)
-    sites = (
-        Steps.recorded(uploads[0].provenance)
-        if aligner is None
-        else aligner_steps(load_model(aligner), aligner)
-    )
-    if aligner is not None and sites.aligners[-1]._record() not in uploads[0].provenance.values():
-        raise InputError(f"{files[0]} was not collected through {aligner}. Use `stats --aligner`.")
-    model = assemble(sites.embedder, *sites.transformers, *further, classifier)
-    save_model(fit_from_stats(model, stats), output, client=client)
-
     n_rows = sum(upload.moments.counts.sum() for upload in uploads)
     clients = {name for upload in uploads for name in ClassStatistics(upload).clients}
     say(
         f"Wrote {output}: {head} ({_choices(classifier)}) for "
-        f"{counted(len(classifier.classes_), 'class', 'classes')}, from {counted(n_rows, 'row')} "
-        f"of {counted(len(clients), 'client')}."
+        f"{counted(len(classifier.classes_), 'class', 'classes')}, "
+        f"from {counted(round(n_rows), 'row')} of {counted(len(clients), 'client')}."
     )
     if isinstance(classifier, AutoHeadClassifier):
         say(classifier.reason_)
     if isinstance(classifier, PersonalizedClassifier) and not classifier.shift_:
         say("The clients show no domain shift, so they all have the global head.")
-    if isinstance(own := further[-1], OTAligner):
-        say(describe_alignment(own))
+    if align:
+        say(describe_alignment(further[-1]))
+    if guarantee := describe_guarantee(uploads):
+        say(guarantee)
 
 
 def _make_head(name: str, settings: dict[str, str]) -> BaseHead:
-    head = _HEADS[name]() if name in _HEADS else GaussianHeadClassifier(name)
+    head = named_head(name)
     known = [key for key in head.get_params() if key != "kind"]
     params = {key.replace("-", "_"): opt.parse_value(text) for key, text in settings.items()}
     if unknown := [key for key in params if key not in known]:

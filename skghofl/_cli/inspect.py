@@ -1,5 +1,6 @@
 """``skghofl inspect``"""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,9 +9,13 @@ import typer
 from safetensors import safe_open
 
 from skghofl._base.errors import counted, file_size, listing
+from skghofl._base.provenance import abridged
 from skghofl._cli.console import say, show_table
 from skghofl._features.embedder import Embedder
-from skghofl._io.container import read_metadata
+from skghofl._io.container import kind_of, read_metadata
+from skghofl._privacy.keys import Key, fingerprint
+from skghofl._privacy.noising import describe_guarantee
+from skghofl._privacy.secure_sum import MaskedUpload
 from skghofl._stats.federation import Federation, read_statistics
 from skghofl._stats.moments import covers
 from skghofl._stats.state import small_classes
@@ -24,6 +29,7 @@ _MEANINGS = {
     "diagonal_scatters": "how much each feature varies in each class",
     "pooled_scatter": "how features vary together, over all classes",
     "class_scatters": "how features vary together, in each class",
+    "noise.sums": "the variance of the noise in each class's sum",
 }
 
 
@@ -31,8 +37,9 @@ def inspect(
     file: Annotated[Path, typer.Argument(help="A file from `stats`, `merge` or `fit`.")],
 ) -> None:
     """Show all that a file holds, and so what would leave the site."""
-    if read_metadata(file).get("kind") == "model":
-        _show_model(file)
+    others = {"model": _show_model, "masked": _show_masked, "key": _show_key}
+    if show := others.get(kind_of(file)):
+        show(file)
         return
     contents = read_statistics(file)
     if not isinstance(contents, Federation):
@@ -62,8 +69,10 @@ def _show_statistics(summary: Summary) -> None:
     if summary.feature_names is not None:
         facts.append(("feature names", ", ".join(summary.feature_names)))
     say()
-    show_table(["", ""], [*facts, *summary.provenance.items()], n_text=2)
+    show_table(["", ""], [*facts, *_origin(summary.provenance)], n_text=2)
     say()
+    if guarantee := describe_guarantee([summary]):
+        say(f"{guarantee} Every number is noised, the counts too.\n")
     rows = [*zip(summary.classes, moments.counts, strict=True)] * summary.labelled
     rows.append(("(all)" if summary.labelled else "(no labels)", moments.counts.sum()))
     show_table(["Class", "Rows"], [(label, f"{count:,.10g}") for label, count in rows])
@@ -75,12 +84,41 @@ def _show_statistics(summary: Summary) -> None:
             "whose features can be worked out from this file.\n",
             "bold yellow",
         )
-    if covers(moments.level, "pooled") and moments.dof < summary.n_features:
+    if not guarantee and covers(moments.level, "pooled") and moments.dof < summary.n_features:
         say(
             "Caution: there are fewer rows than features, so whoever has the features of a "
             "candidate row can test whether it is one of them.\n",
             "yellow",
         )
+
+
+def _origin(provenance: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(key, abridged(text)) for key, text in provenance.items()]
+
+
+def _show_masked(file: Path) -> None:
+    upload = MaskedUpload.load(file)
+    header = upload.header
+    _show_heading(file, "a masked upload")
+    facts = [("contributor", f"{c}, upload id {c.id}") for c in header.contributions]
+    facts += [("round", str(upload.round.number)), ("moments", upload.level)]
+    facts += [(f"key of {site}", fingerprint(key)) for site, key in upload.round.roster.items()]
+    facts += [("public labels", ", ".join(header.classes)), ("features", str(header.n_features))]
+    if header.feature_names is not None:
+        facts.append(("feature names", ", ".join(header.feature_names)))
+    say()
+    show_table(["", ""], [*facts, *_origin(header.provenance)], n_text=2)
+    say(
+        f"\nThe rest is {sum(map(len, upload.segments)):,} numbers that are uniformly random to "
+        "anyone without the keys. They hide the counts, and which classes the site holds."
+    )
+
+
+def _show_key(file: Path) -> None:
+    key = Key.load(file)
+    _show_heading(file, "a private key, which must never leave this site")
+    say(f"Public key: {key.public}\nFingerprint: {fingerprint(key.public)}")
+    say(f"It has masked {counted(len(key.masked), 'round')}.")
 
 
 def _show_arrays(file: Path, prefix: str) -> None:
@@ -120,5 +158,5 @@ def _facts(step: Any) -> list[tuple[str, str]]:
             )
             facts.append((name.strip("_").replace("_", " "), text))
     if "embedder" not in (provenance := getattr(step, "_provenance", {})):
-        facts += provenance.items()
+        facts += _origin(provenance)
     return facts

@@ -1,14 +1,16 @@
 """``skghofl merge``"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from skghofl._base.errors import counted, file_size, listing
+from skghofl._base.errors import InputError, counted, file_size, listing
 from skghofl._cli import options as opt
 from skghofl._cli.console import say
-from skghofl._stats.federation import Federation
-from skghofl._stats.uploads import federate_files, sum_files
+from skghofl._privacy.noising import USUAL_DELTA, add_noise, check_budget, describe_guarantee
+from skghofl._stats.federation import Federation, summaries_of
+from skghofl._study.server import gather, warn_if_unnoised
+from skghofl._study.study import Study
 
 
 def merge(
@@ -17,13 +19,32 @@ def merge(
     total_only: Annotated[
         bool, typer.Option("--sum", help="Keep the total alone, not each client's statistics.")
     ] = False,
+    study: opt.StudyFile = None,
     relabel: opt.Relabel = None,
     dtype: opt.Dtype = "float64",
+    epsilon: opt.Epsilon = None,
+    delta: opt.Delta = None,
+    classes: opt.Classes = None,
 ) -> None:
     """At the server: check uploads against each other, and put them in one file."""
     loses_nothing = not total_only and not relabel and dtype == "float64"
-    opt.check_output(output, [] if loses_nothing else files)
-    merged = (sum_files if total_only else federate_files)(files, opt.parse_relabel(relabel))
+    opt.check_output(output, [study] if loses_nothing else [study, *files])
+    plan = Study.load(study) if study else None
+    labels = opt.parse_classes(classes) or list(plan.labels if plan else ())
+    budget: dict[str, Any] = {"epsilon": epsilon, "delta": USUAL_DELTA if delta is None else delta}
+    if epsilon is None and (delta is not None or classes):
+        raise InputError("--delta and --classes set differential privacy. Give --epsilon too.")
+    if epsilon is not None:
+        if not total_only:
+            raise InputError("The server's noise goes on the sum. Add --sum.")
+        if plan and plan.epsilon:
+            raise InputError(f"{study} fixes --epsilon. Leave the flag out.")
+        check_budget(labels, **budget)
+
+    merged = gather(files, plan, opt.parse_relabel(relabel), apart=not total_only)
+    if epsilon is not None:
+        merged = add_noise(merged, classes=labels, **budget)
+    warn_if_unnoised(merged)
     # Each site was warned of its own small classes; the sum is a new disclosure.
     merged.save(output, dtype=dtype, warn_small_classes=total_only)
     clients = list(merged if isinstance(merged, Federation) else merged.clients)
@@ -32,3 +53,5 @@ def merge(
         f"{'the sum' if total_only else 'a federation'} of {counted(len(clients), 'client')}, "
         f"{listing(clients)}."
     )
+    if guarantee := describe_guarantee(summaries_of(merged)):
+        say(guarantee)

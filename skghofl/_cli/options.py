@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import csv
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,13 +19,15 @@ def panel(title: str) -> Any:
 
 
 encoder_option = panel("Encoder")
-disclosure_option = panel("Disclosure")
+privacy_option = panel("Privacy")
+map_option = panel("Feature map (the same at every site)")
 align_option = panel("Alignment")
 table_option = panel("Tables")
 
 Input = Annotated[Path, typer.Argument(help="A folder of images, a CSV or an .npz.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 Uploads = Annotated[list[Path], typer.Argument(help="Files from `stats` or `merge`.")]
+StudyFile = Annotated[Path | None, typer.Option(help="The study's file, from `init`.")]
 Relabel = Annotated[
     list[str] | None,
     typer.Option(metavar="OLD=NEW", help="Rename a class, or join it to another. Repeatable."),
@@ -84,6 +87,76 @@ Decimal = Annotated[
 DropIncomplete = Annotated[
     bool, table_option("--drop-incomplete", help="Skip, list and count rows that lack a value.")
 ]
+
+
+# The settings of a study, which `stats` also takes one by one.
+Moments = Annotated[
+    Literal["means", "diag", "pooled", "full"] | None,
+    typer.Option(
+        metavar="LEVEL",
+        help="How much to upload: means, diag, pooled or full. More is more accurate.",
+        show_default="pooled",
+    ),
+]
+Classes = Annotated[
+    list[str] | None, typer.Option(metavar="A,B,...", help="The public list of labels. Repeatable.")
+]
+Encoder = Annotated[
+    str | None,
+    encoder_option(
+        help="A timm or Hugging Face model; for features, the name of what made them.",
+        show_default="ResNet-18, or DistilBERT",
+    ),
+]
+Resize = Annotated[
+    Literal["checkpoint", "squash", "pad"] | None,
+    encoder_option(help="Crop as the checkpoint does, or keep the whole picture."),
+]
+TextPooling = Annotated[
+    Literal["cls", "mean"] | None, encoder_option(help="If not the model's usual.")
+]
+MaxLength = Annotated[int | None, encoder_option(help="The most tokens to read.")]
+Power = Annotated[
+    str | None, map_option(help="A signed power, or auto.", show_default="auto for images, else 1")
+]
+Normalize = Annotated[
+    bool | None, map_option(help="Scale rows to unit length.", show_default="for images")
+]
+Center = Annotated[
+    str | None,
+    map_option(
+        metavar="row|FILE",
+        help="Subtract each row's own mean, or that of a file from `stats` on public data. "
+        "It pays under --epsilon.",
+    ),
+]
+RandomFeatures = Annotated[
+    int | None, map_option(min=1, help="Lift the rows to this many random ReLU features.")
+]
+MinCount = Annotated[
+    int | None,
+    privacy_option(min=1, help="The fewest rows a class may have, or subjects if named."),
+]
+SmallClasses = Annotated[
+    Literal["refuse", "drop"] | None,
+    privacy_option(help="What --min-count does to a smaller class.", show_default="refuse"),
+]
+Epsilon = Annotated[float | None, privacy_option(help="Add noise, for differential privacy.")]
+Delta = Annotated[float | None, privacy_option(help="Its delta.", show_default="1e-5")]
+MaxNorm = Annotated[
+    float | None,
+    privacy_option(
+        help="Bound each row's length, as noise needs.", show_default="1 with --epsilon"
+    ),
+]
+MaxRowsPerSubject = Annotated[
+    int | None, privacy_option(min=1, help="Cap each subject's rows, to protect whole subjects.")
+]
+
+
+def parse_classes(values: Sequence[str] | None) -> list[str]:
+    rows = csv.reader(values or (), skipinitialspace=True)
+    return [label.strip() for row in rows for label in row if label.strip()]
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,24 +5,17 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from skghofl._base.errors import InputError
-from skghofl._cli.options import given
-from skghofl._features.embedder import Embedder
-from skghofl._features.text_embedder import TextEmbedder
-from skghofl._features.timm_embedder import TimmEmbedder
+from skghofl._cli.options import given, parse_classes, parse_value
 from skghofl._io.source import ReadOptions
+from skghofl._stats.uploads import sum_files
 from skghofl._study.apply import Application
 from skghofl._study.model_file import load_model
 from skghofl._study.steps import split_model
+from skghofl._study.study_file import SECTIONS
 
 Flags = Mapping[str, Any]
 
 _MACHINE = ("weights", "device", "precision", "batch_size", "cache")
-# The flags that decide what rows an encoder makes, with the parameters that they set.
-_SHAPING = {
-    "image": {"encoder": "model", "resize": "resize"},
-    "text": {"encoder": "model", "text_pooling": "pooling", "max_length": "max_length"},
-}
 
 
 def read_options(flags: Flags) -> ReadOptions:
@@ -35,22 +28,17 @@ def machine_settings(flags: Flags) -> dict[str, Any]:
     return given({name: flags.get(name) for name in _MACHINE})
 
 
-def new_embedder(kind: str, flags: Flags) -> Embedder | None:
-    """The embedder for this kind of input; features need none."""
-    refuse_shaping(flags, f"{flags['input']}", allowed=[*_SHAPING.get(kind, ["encoder"])])
-    if kind not in _SHAPING:
-        if flags["weights"] is not None:
-            raise InputError(f"--weights does not apply to {flags['input']}. Leave it out.")
-        return None
-    params = given({param: flags[flag] for flag, param in _SHAPING[kind].items()})
-    return (TimmEmbedder if kind == "image" else TextEmbedder)(**params, **machine_settings(flags))
-
-
-def refuse_shaping(flags: Flags, what: str, allowed: list[str]) -> None:
-    """A flag that would do nothing is refused, lest a user think that it did something."""
-    for flag in dict.fromkeys(flag for each in _SHAPING.values() for flag in each):
-        if flags[flag] is not None and flag not in allowed:
-            raise InputError(f"--{flag.replace('_', '-')} does not apply to {what}. Leave it out.")
+def study_settings(flags: Flags) -> dict[str, Any]:
+    """The settings of a `Study` that flags of the same names give."""
+    names = ("moments", *(name for section in SECTIONS.values() for name in section))
+    settings = given({name: flags.get(name) for name in names})
+    if "power" in settings:
+        settings["power"] = parse_value(settings["power"])
+    if settings.get("center", "row") != "row":
+        settings["center"] = sum_files([settings["center"]], {})._summary.moments.overall_mean
+    if flags["classes"]:
+        settings["labels"] = parse_classes(flags["classes"])
+    return settings
 
 
 def open_model(path: Path, flags: Flags) -> Any:

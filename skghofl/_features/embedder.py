@@ -16,7 +16,7 @@ from skghofl._base.errors import InputError, listing
 from skghofl._base.names import locate
 from skghofl._base.params import check_choice, check_count
 from skghofl._base.progress import progress_bar
-from skghofl._base.provenance import describe_field, first_difference
+from skghofl._base.provenance import PRECISION, describe_field, first_difference
 from skghofl._base.types import FloatArray, PathLike
 from skghofl._features.batch import BatchRun
 from skghofl._features.cache import EmbeddingCache
@@ -113,6 +113,10 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
     @property
     def _precision(self) -> str:
         return self._loaded[1].best_precision if self.precision == "auto" else self.precision
+
+    def _precision_record(self) -> dict[str, str]:
+        self._encoder()
+        return {} if self._precision == "float32" else {PRECISION: self._precision}
 
     def _embed_all(
         self, batches: Iterable[tuple[T, Sequence[Any]]], n_inputs: int

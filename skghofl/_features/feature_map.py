@@ -10,7 +10,15 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.clients import keep_clients
-from skghofl._base.params import check_count, check_flag, check_number, is_auto
+from skghofl._base.errors import InputError
+from skghofl._base.params import (
+    check_choice,
+    check_count,
+    check_flag,
+    check_number,
+    check_positive,
+    is_auto,
+)
 from skghofl._base.rows import (
     EMBEDDING_WIDTH,
     check_finite,
@@ -35,8 +43,8 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     become more Gaussian, and narrower rows are left alone. For a wide table whose columns have
     their own units, leave the map out.
 
-    With ``power=1, normalize=False`` and no lift the map is linear, and then `fit_from_stats`
-    can also apply it to statistics that were made without it.
+    With ``power=1, normalize=False`` and no other step but the sketch, the map is linear, and
+    then `fit_from_stats` can also apply it to statistics that were made without it.
 
     Parameters
     ----------
@@ -46,10 +54,16 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         make up a quarter of the row's mass.
     normalize : bool or "auto", default="auto"
         Scale each row to unit length. ``"auto"`` does so for embeddings.
+    center : "row", array-like of shape (n_features,) or None, default=None
+        Subtract each row's own mean, or a public mean of mapped rows, and scale to unit length
+        again if ``normalize`` says so. Under differential privacy this spends the bound on what
+        tells rows apart.
     n_random_features : int, default=None
         Lift the rows to this many features ``max(x R, 0)``, where R is Gaussian.
     n_components : int, default=None
         Sketch the rows down to this many features ``x R``, for a smaller upload.
+    max_norm : float, default=None
+        Scale longer rows down to this length, as differential privacy needs.
     random_state : int, default=0
         The public seed. None is refused, because sites must agree.
 
@@ -72,14 +86,18 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         *,
         power: float | str = "auto",
         normalize: bool | str = "auto",
+        center: Any = None,
         n_random_features: int | None = None,
         n_components: int | None = None,
+        max_norm: float | None = None,
         random_state: int = 0,
     ) -> None:
         self.power = power
         self.normalize = normalize
         self.n_random_features = n_random_features
+        self.center = center
         self.n_components = n_components
+        self.max_norm = max_norm
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -101,10 +119,17 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
                 mapped = _signed_power(mapped, power)
             if normalize:
                 mapped = _unit_length(mapped)
+            if self.center is not None:
+                by_row = isinstance(self.center, str)
+                mapped -= mapped.mean(1, keepdims=True) if by_row else self._centre(n_features)
+                mapped = _unit_length(mapped) if normalize else mapped
             if self.n_random_features is not None:
                 mapped = np.maximum(mapped @ self._lift(n_features)[0], 0)
             if self.n_components is not None:
                 mapped = mapped @ self._sketch(n_features)[0]
+            if self.max_norm is not None:
+                long = np.linalg.norm(mapped, axis=1) > self.max_norm
+                mapped[long] = self.max_norm * _unit_length(mapped[long])
         check_finite(mapped, of="X after the feature map")
         return keep_clients(mapped, X, None if self._new_width else rows.feature_names)
 
@@ -121,6 +146,10 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         check_flag("normalize", self.normalize, auto=True)
         check_count("n_random_features", self.n_random_features, optional=True)
         check_count("n_components", self.n_components, optional=True)
+        if isinstance(self.center, str):
+            check_choice("center", self.center, ("row",))
+        if self.max_norm is not None:
+            check_positive("max_norm", self.max_norm)
         check_count("random_state, which all sites must share,", self.random_state, 0)
 
     @property
@@ -139,7 +168,20 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def _is_linear(self, n_features: int) -> bool:
         self._check_params()
-        return self._resolved(n_features) == (1, False) and self.n_random_features is None
+        bends = (self.center, self.n_random_features, self.max_norm)
+        return self._resolved(n_features) == (1, False) and all(bend is None for bend in bends)
+
+    def _gives_unit_rows(self, n_features: int) -> bool:
+        return self._resolved(n_features)[1] and self._new_width is None
+
+    def _centre(self, n_features: int) -> FloatArray:
+        centre = np.asarray(self.center)
+        is_vector = centre.dtype.kind in "iuf" and centre.shape == (n_features,)
+        if not (is_vector and np.isfinite(centre).all()):
+            raise InputError(
+                f"center must be 'row', or one number for each of {n_features} features."
+            )
+        return centre.astype(np.float64)
 
     def _lift(self, n_features: int) -> tuple[FloatArray, str]:
         size = int(self.n_random_features or 0)
@@ -154,6 +196,11 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         record: dict[str, Any] = {}
         if not self._is_linear(n_features):
             record["power"], record["normalize"] = self._resolved(n_features)
+        if self.center is not None:
+            by_row = isinstance(self.center, str)
+            record["center"] = self.center if by_row else self._centre(n_features).tolist()
+        if self.max_norm is not None:
+            record["max_norm"] = float(self.max_norm)
         if self.n_random_features is not None:
             record["n_random_features"] = int(self.n_random_features)
             record["lift"] = f"sha256:{self._lift(n_features)[1]}"

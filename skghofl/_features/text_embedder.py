@@ -1,7 +1,6 @@
 """Texts to rows, through a frozen transformers model."""
 
 import hashlib
-import importlib.util
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 from sklearn.utils import Tags
 
 from skghofl._base.errors import InputError, counted, warn
+from skghofl._base.extras import require_extra
 from skghofl._base.names import as_name
 from skghofl._base.params import check_choice, check_count
 from skghofl._base.types import FloatArray, PathLike
@@ -77,10 +77,7 @@ class TextEmbedder(Embedder):
         check_count("max_length", self.max_length, optional=True)
 
     def _load(self) -> Any:
-        if importlib.util.find_spec("transformers") is None:
-            raise InputError(
-                'Embedding text needs transformers. In the source folder: pip install ".[text]"'
-            )
+        require_extra("text", "Embedding text")
         from skghofl._features.text_encoder import TextEncoder
 
         model = os.fspath(self.model)

@@ -184,5 +184,4 @@ def _with_estimated_covariance(
     if estimate.dof < least_dof or not estimate.scatter.any():
         return None
     pooled = estimate.scatter * (total.dof / estimate.weight)
-    diag = np.outer(total.counts / total.counts.sum(), np.diag(pooled))
-    return replace(total, diag=diag, pooled=pooled, has_class_variances=False), estimate.dof
+    return Moments.from_pooled(total.counts, total.means, pooled), estimate.dof

@@ -25,6 +25,7 @@ from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.scorers import LinearScorer, Scorer, scorer_from_state
 from skghofl._io.container import check_version
 from skghofl._stats.accumulate import Sample, affordable_level, extend
+from skghofl._stats.denoising import denoised
 from skghofl._stats.federation import Federation, Upload, as_federation, split_sample, summaries_of
 from skghofl._stats.state import stored_classes, stored_names
 from skghofl._stats.statistics import ClassStatistics
@@ -177,7 +178,9 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         draft = copy.copy(self)  # so that a failed fit changes nothing
         apart = self._needs_clients_given(first.moments.level)
         with using(self._device):
-            built = draft.build(Federation._of(uploads) if apart else ClassStatistics(first))
+            built = draft.build(
+                Federation._of(uploads) if apart else ClassStatistics(denoised(first))
+            )
         scorer = _as_scorer(built, len(classes), first.n_features)
         if len(classes) == 1:
             warn(f"There is only one class, {listing(classes)}, so it is always predicted.")

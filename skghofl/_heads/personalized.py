@@ -16,10 +16,12 @@ from skghofl._heads.priors import log_priors, resolve_priors
 from skghofl._heads.scorers import LinearScorer
 from skghofl._heads.tuning import LeaveOneOut
 from skghofl._io.container import stored_array
+from skghofl._stats.denoising import as_fewer_rows, denoised
 from skghofl._stats.federation import Federation
 from skghofl._stats.moments import Moments
 from skghofl._stats.shrinkage import TARGETS, Target
 from skghofl._stats.site_effects import SiteModel
+from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import add
 
 _PRIOR_ROWS = 1  # the weight of all clients' covariance in each one's, in rows a feature
@@ -90,7 +92,7 @@ class PersonalizedClassifier(GenerativeHead):
         check_number("alpha", self.alpha, 0, 1, auto=True)
         check_choice("target", self.target, TARGETS)
         self.temperature_ = checked_temperature(self.temperature)
-        total = stats.merged()
+        total = ClassStatistics(denoised(stats.merged()._summary))
         by_client = isinstance(self.priors, str) and self.priors == "client"
         self.priors_ = resolve_priors(
             None if by_client else self.priors, total.classes, total.counts
@@ -103,7 +105,7 @@ class PersonalizedClassifier(GenerativeHead):
         overall = GaussianClasses(moments, target, self.alpha_)
         self._typicality = overall.typicality()
 
-        clients = {name: add(parts) for name, parts in stats._parts.items()}
+        clients = {name: as_fewer_rows(add(parts)) for name, parts in stats._parts.items()}
         model = SiteModel.of(list(clients.values()))
         self.shift_, self._own_client = model.shift, None
         self._heads = {

@@ -11,18 +11,18 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from skghofl._base.clients import as_client_ids
+from skghofl._base.clients import as_client_ids, as_subjects
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.labels import as_labels
 from skghofl._base.rows import check_finite, read_weights
 from skghofl._base.types import AnyArray
 from skghofl._io.source import Batch, ReadOptions
 
-_KNOWN = ("X", "y", "sample_weight", "client")
+_KNOWN = ("X", "y", "sample_weight", "client", "subject")
 
 
 class ArrayFile:
-    """Arrays ``X`` and ``y``, and optionally ``sample_weight`` and ``client``."""
+    """Arrays ``X`` and ``y``, and optionally ``sample_weight``, ``client`` and ``subject``."""
 
     kind = "features"
 
@@ -70,7 +70,9 @@ class ArrayFile:
                 check_finite(rows, first_row=start, of=f"X in {self._path}")
             except InputError as error:
                 raise InputError(f"{error} --drop-incomplete drops such rows.") from None
-        y, weights, clients = (blocks[n].ravel() if n in blocks else None for n in _KNOWN[1:])
+        y, weights, clients, subjects = (
+            blocks[n].ravel() if n in blocks else None for n in _KNOWN[1:]
+        )
         try:
             return Batch(
                 [str(row) for row in range(start, start + n_rows)],
@@ -79,6 +81,7 @@ class ArrayFile:
                 None if weights is None else read_weights(weights, n_rows),
                 None if clients is None else as_client_ids(clients),
                 dropped,
+                None if subjects is None else as_subjects(subjects),
             )
         except InputError as error:
             raise InputError(f"{self._path}, counting rows from {start}: {error}") from None

@@ -5,6 +5,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,13 +26,13 @@ def check_destination(path: PathLike) -> Path:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
+def replacing(path: PathLike, *, private: bool = False) -> Iterator[BinaryIO]:
     """Open a file that takes the place of ``path`` only once it is complete and on disk."""
     target = check_destination(path)
     draft = target.with_name(f".skghofl-{secrets.token_hex(8)}.tmp")
     try:
-        with open(draft, "xb") as file:
-            if target.exists():
+        with open(draft, "xb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
+            if target.exists() and not private:
                 shutil.copymode(target, draft)
             yield file
             file.flush()

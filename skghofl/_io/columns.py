@@ -25,6 +25,7 @@ class Columns:
     label: int | None
     weight: int | None
     client: int | None
+    subject: int | None
     unnamed: list[int]  # these must stay empty, or a row has slipped sideways
 
 
@@ -71,6 +72,8 @@ def _assign(records: Records, options: ReadOptions) -> Columns:
 
     label, weight = find(options.label_column, "label"), find(options.weight_column)
     client = find(None, CLIENT)
+    is_feature = "subject" in map(folded, options.feature_names or ())
+    subject = find(options.subject_column, None if is_feature else "subject")
     sources = {
         "image": find(options.path_column, "path"),
         "text": find(options.text_column, "text"),
@@ -79,7 +82,7 @@ def _assign(records: Records, options: ReadOptions) -> Columns:
         _require(records, ["label"])
     kind = options.kind or _kind_of(records, sources, options)
     if kind == "features":
-        taken = (label, weight, client, *sources.values())
+        taken = (label, weight, client, subject, *sources.values())
         inputs = _features(
             records, [(i, n) for i, n in enumerate(names) if i not in taken], options
         )
@@ -91,7 +94,7 @@ def _assign(records: Records, options: ReadOptions) -> Columns:
     input_names = list(options.feature_names or [header[position] for position in inputs])
     # An unnamed first column is the row index that pandas and R write.
     unnamed = [position for position, name in enumerate(header) if position and not name]
-    return Columns(kind, inputs, input_names, label, weight, client, unnamed)
+    return Columns(kind, inputs, input_names, label, weight, client, subject, unnamed)
 
 
 def _kind_of(records: Records, sources: dict[str, int | None], options: ReadOptions) -> str:

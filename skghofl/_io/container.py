@@ -23,6 +23,9 @@ _KINDS = {
     "statistics": "statistics, which ClassStatistics.load opens",
     "federation": "a federation, which Federation.load opens",
     "model": "a model, which load_model and `skghofl predict` open",
+    "masked": "a masked upload, which only `skghofl merge --sum` and `fit` open, with all the rest",
+    "key": "a site's private key, which must never leave the site",
+    "evaluation": "an evaluation, which Evaluation.load opens",
 }
 
 T = TypeVar("T")
@@ -32,7 +35,7 @@ class NewerVersionError(Exception):
     """A stored state comes from a later release."""
 
 
-def write_file(path: PathLike, kind: str, state: State) -> None:
+def write_file(path: PathLike, kind: str, state: State, *, private: bool = False) -> None:
     arrays: dict[str, AnyArray] = {}
     metadata = {
         "format": "skghofl",
@@ -43,7 +46,7 @@ def write_file(path: PathLike, kind: str, state: State) -> None:
         "sha256": _BLANK_CHECKSUM,
     }
     before, after = _around_checksum(safetensors.numpy.save(arrays, metadata), _BLANK_CHECKSUM)
-    with replacing(path) as file:
+    with replacing(path, private=private) as file:
         file.writelines([before, _checksum(before, after).encode(), after])
 
 
@@ -59,7 +62,8 @@ def read_file(path: PathLike, builders: Mapping[str, Callable[[State], T]]) -> T
         if kind not in _KINDS:
             raise NewerVersionError
         if kind not in builders:
-            raise InputError(f"{path} holds {_KINDS[kind]}. Give a {' or '.join(builders)} file.")
+            wanted = " or ".join(builders)
+            raise InputError(f"{path} holds {_KINDS[kind]}. Give a file of the kind: {wanted}.")
         arrays = safetensors.numpy.load(content)
         del content
         state = json.loads(
@@ -68,14 +72,12 @@ def read_file(path: PathLike, builders: Mapping[str, Callable[[State], T]]) -> T
         )
         return builders[kind](state)
     except NewerVersionError:
-        raise InputError(
-            f"{path} was written in a newer format than skghofl {__version__} reads. "
-            "Upgrade skghofl to open it."
-        ) from None
+        raise _newer(path) from None
     except InputError:
         raise
     except (
         ValueError,
+        ArithmeticError,
         LookupError,
         TypeError,
         AttributeError,
@@ -95,7 +97,7 @@ def read_metadata(path: PathLike) -> dict[str, str]:
         header = file.read(length) if fits else b""
     try:
         metadata = json.loads(header)["__metadata__"]
-        ours = metadata["format"] == "skghofl"
+        ours, version = metadata["format"] == "skghofl", int(metadata["format_version"])
     except (ValueError, LookupError, TypeError, RecursionError):
         ours = False
     if not ours:
@@ -103,8 +105,21 @@ def read_metadata(path: PathLike) -> dict[str, str]:
             f"{path} is not a skghofl file, or is damaged or incomplete. "
             "Give a file written by skghofl, or copy it again."
         )
-    check_version(int(metadata["format_version"]), FORMAT_VERSION)
+    if version > FORMAT_VERSION:
+        raise _newer(path)
     return metadata
+
+
+def kind_of(path: PathLike) -> str:
+    """What the header says that a file holds; reading it in full verifies that."""
+    return str(read_metadata(path).get("kind"))
+
+
+def _newer(path: PathLike) -> InputError:
+    return InputError(
+        f"{path} was written in a newer format than skghofl {__version__} reads. "
+        "Upgrade skghofl to open it."
+    )
 
 
 def check_version(found: int, supported: int) -> None:

@@ -1,10 +1,13 @@
 """What every reader of a site's data offers."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from skghofl._base.types import AnyArray, FloatArray
+import numpy as np
+
+from skghofl._base.rows import take_rows
+from skghofl._base.types import AnyArray, FloatArray, IntArray
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,23 @@ class Batch:
     labels: AnyArray | None = None
     weights: FloatArray | None = None
     clients: AnyArray | None = None
-    dropped: dict[int, str] = field(default_factory=dict)
+    dropped: dict[int, str] = field(default_factory=dict)  # the reason; empty if it is by rule
+    subjects: AnyArray | None = None
+
+    @property
+    def usable(self) -> IntArray:
+        return np.delete(np.arange(len(self.names)), list(self.dropped))
+
+    def split(self, size: int) -> Iterator["Batch"]:
+        for start in range(0, len(self.names), size):
+            rows = np.arange(start, min(start + size, len(self.names)))
+            columns: dict[str, Any] = {
+                name: None if values is None else take_rows(values, rows)
+                for name, values in vars(self).items()
+                if name != "dropped"
+            }
+            dropped = {at - start: why for at, why in self.dropped.items() if at in rows}
+            yield replace(self, **columns, dropped=dropped)
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,7 @@ class ReadOptions:
     path_column: str | None = None
     text_column: str | None = None
     weight_column: str | None = None
+    subject_column: str | None = None
     ignore: Sequence[str] = ()
     encoding: str = "utf-8"
     decimal: str | None = None

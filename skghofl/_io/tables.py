@@ -79,6 +79,7 @@ class Table:
             weights,
             None if columns.client is None else np.array([*map(as_name, texts(columns.client))]),
             dropped,
+            None if columns.subject is None else np.array([*map(as_name, texts(columns.subject))]),
         )
 
     def _check_cells(self, cells: list[str], line: int) -> None:

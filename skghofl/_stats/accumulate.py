@@ -87,6 +87,10 @@ def extend(summary: Summary, sample: Sample, max_bytes: float = arithmetic.MAX_B
     """Add further rows of the same contributors, which may bring new classes."""
     if not len(sample.values):
         return summary
+    if summary.moments.noise is not None:
+        raise InputError(
+            "These statistics carry noise, which new rows would lack. Release them apart."
+        )
     level = summary.moments.level
     classes, _ = unite([summary.classes, np.unique(sample.labels)])
     arithmetic.check_size(level, len(classes), summary.n_features, max_bytes)

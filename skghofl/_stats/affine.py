@@ -1,11 +1,11 @@
 """Affine maps, which apply to statistics as exactly as to rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from skghofl._base.types import FloatArray
-from skghofl._stats.moments import Moments
+from skghofl._stats.moments import Moments, Noise
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,15 +27,17 @@ class AffineMap:
             for c, scatter in enumerate(moments.full):
                 full[c] = self._congruent(scatter)
             return Moments.from_full(counts, n_rows, means, full)
+        # Noise is taken to stay alike in all directions, and grows by the map's mean gain.
+        gain, noise = float(np.square(self.matrix).sum(0).mean()), moments.noise
+        noise = noise and Noise(gain * noise.sums, gain**2 * noise.scatter)
         if moments.pooled is None:
-            return Moments(counts, n_rows, means)
-        # The classes' own variances are lost; their sum is not, and is all that LDA reads.
-        pooled = self._congruent(moments.pooled)
-        diag = np.outer(counts / counts.sum(), np.diag(pooled))
-        return Moments(counts, n_rows, means, diag, pooled, has_class_variances=False)
+            return Moments(counts, n_rows, means, noise=noise)
+        pooled = self._congruent(moments.pooled, definite=noise is None)
+        return replace(Moments.from_pooled(counts, means, pooled, noise), n_rows=n_rows)
 
-    def _congruent(self, scatter: FloatArray) -> FloatArray:
+    def _congruent(self, scatter: FloatArray, *, definite: bool = True) -> FloatArray:
         mapped = self.matrix.T @ scatter @ self.matrix
         mapped = (mapped + mapped.T) / 2
-        np.fill_diagonal(mapped, np.maximum(np.diag(mapped), 0))
+        if definite:
+            np.fill_diagonal(mapped, np.maximum(np.diag(mapped), 0))
         return mapped

@@ -9,6 +9,15 @@ from skghofl._base.names import as_name
 
 
 @dataclass(frozen=True)
+class Release:
+    """One draw of differential privacy's noise, which may cover several contributions."""
+
+    epsilon: float
+    delta: float
+    id: str
+
+
+@dataclass(frozen=True)
 class Contribution:
     """One batch of a client's rows. Its random id follows it through renaming and merging."""
 
@@ -16,6 +25,7 @@ class Contribution:
     part: str | None
     id: str
     file: str | None = field(default=None, compare=False)  # for messages; never saved
+    release: Release | None = None
 
     @classmethod
     def new(cls, client: object = None, part: object = None) -> "Contribution":

@@ -188,6 +188,8 @@ def split_sample(
     max_bytes: float = MAX_BYTES,
 ) -> list[Upload]:
     """Summarise each client's rows."""
+    if not len(sample.values):
+        raise InputError("Every sample weight is zero. Give some rows a positive weight.")
     uploads: list[Upload] = []
     for client, index in client_groups(sample.clients).items():
         running = RunningStatistics(Contribution.new(client), level, provenance, subsets, max_bytes)

@@ -22,6 +22,14 @@ def covers(level: str, needed: str) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
+class Noise:
+    """The variances of the noise that differential privacy has left in the raw sums."""
+
+    sums: FloatArray  # (C,), of each coordinate of a class's sum of rows
+    scatter: float  # of each entry off the diagonal of the sum of outer products
+
+
+@dataclass(frozen=True, eq=False)
 class Moments:
     """Counts, means and scatters (weighted sums of products about the class mean), in float64.
 
@@ -35,12 +43,21 @@ class Moments:
     pooled: FloatArray | None = None  # (d, d)
     full: FloatArray | None = None  # (C, d, d)
     has_class_variances: bool = True  # if not, only the sum of diag over the classes is right
+    noise: Noise | None = None  # with it, the scatter may have negative eigenvalues
 
     @classmethod
     def from_full(
         cls, counts: FloatArray, n_rows: FloatArray, means: FloatArray, full: FloatArray
     ) -> "Moments":
         return cls(counts, n_rows, means, np.einsum("cii->ci", full).copy(), full.sum(0), full)
+
+    @classmethod
+    def from_pooled(
+        cls, counts: FloatArray, means: FloatArray, pooled: FloatArray, noise: Noise | None = None
+    ) -> "Moments":
+        """The classes' own variances are unknown; their sum is not, and is all that LDA reads."""
+        diag = np.outer(counts / counts.sum(), np.diag(pooled))
+        return cls(counts, counts, means, diag, pooled, None, False, noise)
 
     @property
     def level(self) -> str:
@@ -68,7 +85,9 @@ class Moments:
         kept = [getattr(self, name) for name in LEVELS[1 : LEVELS.index(level) + 1]]
         exact = self.has_class_variances or not kept
         return replace(
-            Moments(self.counts, self.n_rows, self.means, *kept), has_class_variances=exact
+            Moments(self.counts, self.n_rows, self.means, *kept),
+            has_class_variances=exact,
+            noise=self.noise,
         )
 
     def reordered(self, columns: Sequence[int]) -> "Moments":
@@ -113,7 +132,15 @@ def merge(parts: Sequence[Moments], codes: IntArray) -> Moments:
     )
     moments = _summarise(means, counts, n_rows, codes, level, within=parts)
     exact = level == "means" or all(part.has_class_variances for part in parts)
-    return _finite(replace(moments, has_class_variances=exact))
+    return _finite(replace(moments, has_class_variances=exact, noise=_joint_noise(parts, codes)))
+
+
+def _joint_noise(parts: Sequence[Moments], codes: IntArray) -> Noise | None:
+    if all(part.noise is None for part in parts):
+        return None
+    noises = [part.noise or Noise(np.zeros(len(part.counts)), 0.0) for part in parts]
+    sums: Any = np.bincount(codes, np.concatenate([noise.sums for noise in noises]))
+    return Noise(sums, sum(noise.scatter for noise in noises))
 
 
 @np.errstate(over="ignore", invalid="ignore")

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from skghofl._base.errors import InputError
 from skghofl._base.params import check_count
 from skghofl._stats.accumulate import Sample, extend, summarise
 from skghofl._stats.contribution import Contribution
@@ -45,9 +44,5 @@ class RunningStatistics:
                 )
 
     def summaries(self) -> list[Summary]:
-        if not self._summaries:
-            raise InputError(
-                "Every row is skipped or weighs zero. Give some rows a positive weight."
-            )
         # All subsets carry the one contribution, so a second upload of these rows is refused.
         return [self._summaries[subset] for subset in sorted(self._summaries)]

@@ -130,8 +130,7 @@ class SiteModel:
             (client.moments.scatter("pooled") for client in clients[1:]),
             clients[0].moments.scatter("pooled"),
         ) * (total.dof / max(dof, 1))
-        diag = np.outer(total.counts / total.counts.sum(), np.diag(scatter))
-        within = replace(total, diag=diag, pooled=scatter, has_class_variances=False)
+        within = Moments.from_pooled(total.counts, total.means, scatter)
         if len(clients) < 2 or not scatter.any():
             return cls(cells, within, dof, np.array([1, 1e-8, 1e-8]), 0.0)
         white, n_replicates = _whitened(cells, within)

@@ -1,6 +1,7 @@
 """A summary as a file stores it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ import numpy as np
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.linalg import pack_triangle, unpack_triangle
 from skghofl._base.params import check_choice
+from skghofl._base.provenance import BOUNDS
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._io.container import check_version, stored_array
-from skghofl._stats.contribution import Contribution
-from skghofl._stats.moments import LEVELS, Moments
+from skghofl._stats.contribution import Contribution, Release
+from skghofl._stats.moments import LEVELS, Moments, Noise
 from skghofl._stats.summary import Summary
 
 DTYPES = ("float64", "float32", "float16")
@@ -24,6 +26,8 @@ def to_state(summary: Summary, dtype: Any = "float64") -> State:
     moments, level = summary.moments, summary.moments.level
     # A narrow type's range is not spent on the counts; float64 is stored bit for bit.
     per_weight = dtype != "float64"
+    if per_weight and BOUNDS in summary.provenance and moments.noise is None:
+        raise InputError("Rounding would break the bound that the noise relies on. Keep float64.")
     class_unit, unit = _units(moments.counts, per_weight)
     arrays = {"means": moments.means}
     if level in ("diag", "pooled"):
@@ -40,9 +44,8 @@ def to_state(summary: Summary, dtype: Any = "float64") -> State:
         "has_class_variances": moments.has_class_variances,
         "feature_names": summary.feature_names,
         "provenance": dict(summary.provenance),
-        "contributions": [
-            {"client": c.client, "part": c.part, "id": c.id} for c in summary.contributions
-        ],
+        "contributions": [contribution_state(c) for c in summary.contributions],
+        **({} if moments.noise is None else {"noise": vars(moments.noise)}),
         "counts": moments.counts,
         "per_weight": per_weight,
         **(_narrowed(arrays, moments, dtype) if per_weight else arrays),
@@ -74,16 +77,35 @@ def from_state(state: State, file: str) -> Summary:
             packed = stored_array(state, "pooled_scatter", triangle) * unit
             pooled = unpack_triangle(packed, symmetric=True)
         moments = Moments(counts, counts, means, diag, pooled, None, state["has_class_variances"])
-    if moments.diag is not None and moments.diag.min() < 0:
+    if "noise" in state:
+        noise = Noise(
+            stored_array(state["noise"], "sums", n_classes), float(state["noise"]["scatter"])
+        )
+        if not (noise.sums.min() >= 0 and noise.sums.any() and 0 < noise.scatter < np.inf):
+            raise ValueError("the noise should be positive")
+        moments = replace(moments, noise=noise)
+    elif moments.diag is not None and moments.diag.min() < 0:
         raise ValueError("a variance is negative")
     return Summary(
         classes,
         moments,
         stored_names(state, n_features),
         {key: str(value) for key, value in state["provenance"].items()},
-        tuple(Contribution(c["client"], c["part"], c["id"], file) for c in state["contributions"]),
+        tuple(stored_contribution(c, file) for c in state["contributions"]),
         bool(state["labelled"]),
     )
+
+
+def contribution_state(contribution: Contribution) -> State:
+    release = {} if contribution.release is None else {"release": vars(contribution.release)}
+    return {name: getattr(contribution, name) for name in ("client", "part", "id")} | release
+
+
+def stored_contribution(state: State, file: str) -> Contribution:
+    client, part = (None if state[key] is None else str(state[key]) for key in ("client", "part"))
+    own = state.get("release")
+    release = Release(float(own["epsilon"]), float(own["delta"]), str(own["id"])) if own else None
+    return Contribution(client, part, str(state["id"]), file, release)
 
 
 def stored_classes(state: State) -> AnyArray:
@@ -122,7 +144,8 @@ def _narrowed(arrays: dict[str, FloatArray], moments: Moments, dtype: str) -> St
 
 def small_classes(summary: Summary) -> list[str]:
     """The classes whose rows can be worked out from the statistics."""
-    return [str(label) for label in summary.classes[summary.moments.n_rows <= 2]]
+    is_small = (summary.moments.n_rows <= 2) & (summary.moments.noise is None)
+    return [str(label) for label in summary.classes[is_small]]
 
 
 def warn_of_small_classes(summaries: Sequence[Summary]) -> None:

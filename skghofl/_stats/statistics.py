@@ -11,6 +11,7 @@ from skghofl._base.params import check_choice
 from skghofl._base.types import AnyArray, FloatArray, PathLike
 from skghofl._io.container import read_file, write_file
 from skghofl._stats import covariances
+from skghofl._stats.contribution import Release
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.state import from_state, to_state, warn_of_small_classes
 from skghofl._stats.summary import Summary, add
@@ -83,6 +84,20 @@ class ClassStatistics:
     def clients(self) -> tuple[str, ...]:
         """Who contributed; a random id stands for a client that gave no name."""
         return tuple(dict.fromkeys(c.name for c in self._summary.contributions))
+
+    @property
+    def privacy(self) -> Mapping[str, tuple[float, float]]:
+        """Each client's (ε, δ), added up over its releases; ε is infinite if any lacks noise.
+
+        The numbers of noised statistics are as released. Heads estimate the true ones from them.
+        """
+        releases: dict[str, set[Release]] = {client: set() for client in self.clients}
+        for contribution in self._summary.contributions:
+            releases[contribution.name].add(contribution.release or Release(np.inf, 0, ""))
+        return {
+            client: (sum(r.epsilon for r in own), sum(r.delta for r in own))
+            for client, own in releases.items()
+        }
 
     def covariance(self, kind: str = "pooled") -> FloatArray:
         """Compute a covariance, unshrunk.

@@ -38,6 +38,11 @@ class Summary:
 
     def require(self, level: str, purpose: str, *, class_variances: bool = False) -> "Summary":
         """Keep the moments up to ``level``, or say which to collect."""
+        if self.moments.noise and (class_variances or level in ("diag", "full")):
+            raise InputError(
+                f"{purpose} needs each class's own spread, but under differential privacy "
+                f"{self.name} holds only the pooled one. Use the automatic head, or LDA."
+            )
         if not covers(self.moments.level, level):
             raise InputError(
                 f"{purpose} needs moments={level!r}, but {self.name} holds "

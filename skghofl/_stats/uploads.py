@@ -1,31 +1,39 @@
 """Reading many uploads at the server."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.names import as_name
 from skghofl._base.types import PathLike
-from skghofl._io.container import read_metadata
+from skghofl._io.container import kind_of, read_metadata
 from skghofl._stats.federation import Federation, own_upload, read_statistics, summaries_of
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import LEVELS
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary, add
 
+Check = Callable[[Summary], None]
+
+
+def _accept(summary: Summary) -> None:
+    """The check where there is no study."""
+
 
 def sum_files(
     paths: Sequence[PathLike],
     relabel: Mapping[str, str],
     needs: tuple[str, str] | None = None,
+    *,
+    check: Check = _accept,
 ) -> ClassStatistics:
     """Add files as they are read, so that memory does not grow with their number.
 
     ``needs`` gives the moments to keep, and the purpose to name if a file lacks them.
     """
     total: list[Summary] = []
-    for _, summary in _checked(paths, relabel, needs):
+    for _, summary in _checked(paths, relabel, needs, check):
         total = [add([*total, summary])]
     return ClassStatistics(total[0])
 
@@ -36,9 +44,10 @@ def federate_files(
     needs: tuple[str, str] | None = None,
     *,
     allow_sums: bool = False,
+    check: Check = _accept,
 ) -> Federation:
     """Gather files, keeping their clients apart; a sum of several is refused, or counts as one."""
-    uploads = list(_checked(paths, relabel, needs))
+    uploads = list(_checked(paths, relabel, needs, check))
     return Federation._of(
         (client or summary.name, summary) if client or allow_sums else own_upload(summary)
         for client, summary in uploads
@@ -54,6 +63,8 @@ def _stated_levels(path: PathLike) -> list[str]:
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         state = json.loads(read_metadata(path)["state"])
         return [LEVELS[LEVELS.index(part["moments"])] for part in state.get("uploads", [state])]
+    if kind_of(path) == "masked":  # and damaged, as unmasking will say
+        return [LEVELS[-1]]
     return [summary.moments.level for summary in summaries_of(read_statistics(path))]
 
 
@@ -67,7 +78,10 @@ def check_relabelling(relabel: Mapping[str, str], labels: set[str]) -> None:
 
 
 def _checked(
-    paths: Sequence[PathLike], relabel: Mapping[str, str], needs: tuple[str, str] | None
+    paths: Sequence[PathLike],
+    relabel: Mapping[str, str],
+    needs: tuple[str, str] | None,
+    check: Check,
 ) -> Iterator[tuple[str | None, Summary]]:
     ledger = Ledger()
     labels: set[str] = set()
@@ -78,6 +92,8 @@ def _checked(
         uploads: Sequence[tuple[str | None, Summary]] = (
             contents._uploads() if isinstance(contents, Federation) else [(None, contents._summary)]
         )
+        for _, summary in uploads:
+            check(summary)
         summaries = [summary.require(*needs) if needs else summary for _, summary in uploads]
         labels.update(str(label) for summary in summaries for label in summary.classes)
         for summary in summaries:

@@ -2,18 +2,25 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from skghofl._base.errors import InputError
+from skghofl._base.params import check_positive
+from skghofl._base.provenance import as_provenance
 from skghofl._io.inputs import open_source
 from skghofl._io.source import ReadOptions, Source
+from skghofl._privacy.noising import add_noise, check_budget
+from skghofl._privacy.rules import Rules
 from skghofl._stats.accumulate import UNLABELLED
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.federation import Federation, own_upload
 from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._study.apply import input_options
+from skghofl._study.cluster import Partitions, is_dask
 from skghofl._study.collection import Collection
+from skghofl._study.job import Job
 from skghofl._study.memory import InMemory
 from skghofl._study.steps import Steps, named_steps
 
@@ -31,6 +38,12 @@ def collect_stats(
     use_labels: bool = True,
     skip_unreadable: bool = False,
     max_bytes: float = MAX_BYTES,
+    subjects: Any = None,
+    min_count: int | None = None,
+    small_classes: str = "refuse",
+    max_norm: float | None = None,
+    max_rows_per_subject: int | None = None,
+    scheduler: Any = None,
 ) -> ClassStatistics:
     """Stream a site's data through an embedder into statistics that record how they were made.
 
@@ -40,8 +53,8 @@ def collect_stats(
         What turns ``X`` into rows; None if it is features already. Nothing is fitted here, so
         a Pipeline's other steps must be stateless, or fitted beforehand on shared data.
     X : inputs, or path
-        Whatever ``embed`` takes; or, without ``y``, the path of a folder of class folders,
-        a CSV file or an ``.npz``, read as ``skghofl stats`` reads it.
+        Whatever ``embed`` takes, also as a Dask array or DataFrame; or, without ``y``, the path
+        of a folder of class folders, a CSV file or an ``.npz``, read as ``skghofl stats`` does.
     y : array-like of shape (n_samples,), default=None
         Without labels the statistics are label-free, and serve `OTAligner` alone.
     client, part, moments, max_bytes
@@ -54,6 +67,19 @@ def collect_stats(
         False makes a label-free upload of a file or folder too.
     skip_unreadable : bool, default=False
         Leave out inputs that cannot be embedded, and list them in a warning.
+    subjects : array-like of shape (n_samples,), default=None
+        Whose row each is, such as a patient's id. A file has them as its ``subject`` column.
+    min_count : int, default=None
+        The disclosure guard: the fewest rows that a class may have, or subjects if any are named.
+    small_classes : {"refuse", "drop"}, default="refuse"
+        What the guard does with a smaller class.
+    max_norm : float, default=None
+        Scale longer rows down to this length, so that the server can `add_noise`.
+    max_rows_per_subject : int, default=None
+        Keep only each subject's first rows, so that the noise protects a whole subject.
+    scheduler : str or distributed.Client, default=None
+        A Dask cluster, or its address, whose workers share the work and must see the same files.
+        A Dask array or DataFrame goes by Dask's default scheduler if none is given.
 
     Returns
     -------
@@ -65,12 +91,70 @@ def collect_stats(
     <ClassStatistics of oslo: 3 rows, 2 classes, 1 features, moments='pooled'>
     """
     labelled = use_labels and (y is not None or isinstance(X, str | os.PathLike))
-    opened, contribution = (
-        _open(embed, X, y, sample_weight, labelled),
-        Contribution.new(client, part),
+    steps, source, name = open_input(embed, X, y, sample_weight, subjects, labelled=labelled)
+    rules = Rules({}, None, min_count, small_classes, max_norm, max_rows_per_subject)
+    declared, contribution = as_provenance(provenance), Contribution.new(client, part)
+    job = Job(steps, contribution, moments, declared, max_bytes, labelled, rules, skip_unreadable)
+    return ClassStatistics(Collection(job, source, name).run(scheduler)[0])
+
+
+def private_stats(
+    X: Any,
+    y: Any,
+    *,
+    classes: Any,
+    epsilon: float,
+    delta: float,
+    max_norm: float = 1.0,
+    subjects: Any = None,
+    max_rows_per_subject: int | None = None,
+    embed: Any = None,
+    client: Any = None,
+    part: Any = None,
+    provenance: Mapping[str, str] | None = None,
+) -> ClassStatistics:
+    """Collect statistics with (ε, δ)-differential privacy, for a site that trusts no one.
+
+    This is `collect_stats` with ``max_norm``, and then `add_noise`. Every call is a new release,
+    and the ε and δ of releases about the same rows add up. It needs the ``privacy`` extra.
+
+    Parameters
+    ----------
+    X, y, embed, client, part, provenance, subjects, max_rows_per_subject
+        As for `collect_stats`.
+    classes, epsilon, delta
+        As for `add_noise`.
+    max_norm : float, default=1.0
+        Longer rows are scaled down to this length, and the noise grows with it. Rows to predict
+        need the same: ``FeatureMap(power=1, normalize=False, max_norm=max_norm)``.
+
+    Returns
+    -------
+    ClassStatistics
+
+    Examples
+    --------
+    >>> X, y = [[0.6, 0.8], [1.0, 0.0]], ["cat", "cat"]
+    >>> stats = private_stats(X, y, classes=["cat", "dog"], epsilon=1, delta=1e-5, client="oslo")
+    >>> stats.classes.tolist(), stats.privacy
+    (['cat', 'dog'], {'oslo': (1.0, 1e-05)})
+    """
+    check_budget(classes, epsilon, delta)
+    check_positive("max_norm", max_norm)
+    if subjects is not None and max_rows_per_subject is None:
+        raise InputError("To protect whole subjects, cap their rows with max_rows_per_subject.")
+    bounded = collect_stats(
+        embed,
+        X,
+        y,
+        client=client,
+        part=part,
+        provenance=provenance,
+        subjects=subjects,
+        max_norm=max_norm,
+        max_rows_per_subject=max_rows_per_subject,
     )
-    collection = Collection(*opened, contribution, moments, provenance, max_bytes, labelled)
-    return ClassStatistics(collection.run(skip_unreadable=skip_unreadable)[0])
+    return add_noise(bounded, classes=classes, epsilon=epsilon, delta=delta)
 
 
 def collect_subset_means(
@@ -100,20 +184,23 @@ def collect_subset_means(
     Federation
         Of this one client. Save it as the upload; the server adds the federations.
     """
-    opened, contribution = _open(embed, X, y, sample_weight, True), Contribution.new(client, part)
-    collection = Collection(*opened, contribution, "means", provenance, MAX_BYTES, True)
-    return Federation._of(
-        map(own_upload, collection.run(skip_unreadable=skip_unreadable, subsets=subsets))
-    )
+    steps, source, name = open_input(embed, X, y, sample_weight, None, labelled=True)
+    job = Job(steps, Contribution.new(client, part), "means", as_provenance(provenance), MAX_BYTES)
+    job = replace(job, skip_unreadable=skip_unreadable, subsets=subsets)
+    return Federation._of(map(own_upload, Collection(job, source, name).run()))
 
 
-def _open(
-    embed: Any, X: Any, y: Any, sample_weight: Any, labelled: bool
+def open_input(
+    embed: Any, X: Any, y: Any, sample_weight: Any, subjects: Any, *, labelled: bool
 ) -> tuple[Steps, Source, str]:
+    """The steps, the source that X stands for, and what messages call it."""
     steps = Steps.of([step for _, step in named_steps(embed)])
+    if is_dask(X):
+        return steps, Partitions(steps.embedder, X, y, sample_weight, subjects), "X"
     if not isinstance(X, str | os.PathLike):
-        return steps, InMemory(steps.embedder, X, y if labelled else UNLABELLED, sample_weight), "X"
-    if y is not None or sample_weight is not None:
+        labels = y if labelled else UNLABELLED
+        return steps, InMemory(steps.embedder, X, labels, sample_weight, subjects), "X"
+    if any(column is not None for column in (y, sample_weight, subjects)):
         raise InputError(f"{X} holds its own labels. Leave y out, or give a list of inputs.")
     options = ReadOptions(labels="required" if labelled else "ignored")
     return steps, open_source(X, input_options(steps, None, options)), os.fspath(X)

@@ -1,60 +1,65 @@
-"""A site's run: the survey, the checks, and the stream into statistics."""
+"""A site's run: the survey and the checks before it, and the guard after it."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
-import numpy as np
-
-from skghofl._base.errors import listing, warn
+from skghofl._base.errors import InputError, counted, listing, warn
 from skghofl._base.labels import lookalikes
 from skghofl._base.params import check_choice
 from skghofl._base.provenance import as_provenance
+from skghofl._features.feature_map import LINEAR, FeatureMap
 from skghofl._io.source import Source
-from skghofl._stats.accumulate import UNLABELLED, Sample
-from skghofl._stats.accumulator import read_bare_rows
-from skghofl._stats.contribution import Contribution
+from skghofl._privacy.guard import Census
+from skghofl._privacy.rules import Screened
 from skghofl._stats.moments import LEVELS, check_size
-from skghofl._stats.running import RunningStatistics
 from skghofl._stats.summary import Summary
+from skghofl._stats.uploads import check_relabelling
+from skghofl._study import cluster
+from skghofl._study.job import Job, Outcome
 from skghofl._study.steps import Steps
-from skghofl._study.stream import LeftOut, Survey, check_kind, embedded
+from skghofl._study.stream import Survey, check_kind
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
-# Each update copies the scatters, so small batches wait for company.
-_ROWS_PER_UPDATE, _ROWS_PER_FULL_UPDATE = 512, 4096
 
 
 class Collection:
     """A site's run, checked and sized before any input is embedded."""
 
-    def __init__(
-        self,
-        steps: Steps,
-        source: Source,
-        name: str,
-        contribution: Contribution,
-        level: str,
-        declared: Mapping[str, str] | None,
-        max_bytes: float,
-        labelled: bool,
-    ) -> None:
-        check_choice("moments", level, LEVELS)
-        check_kind(steps.kind, source, name)
-        self._steps, self._source, self._name = steps, source, name
-        self._contribution, self._level, self._max_bytes = contribution, level, max_bytes
-        self._labelled = labelled
-        self.survey = Survey.of(source, name)
-        self._warn_of_surprises()
+    def __init__(self, job: Job, source: Source, name: str) -> None:
+        """The job's provenance is what the user declares; the rest is added here."""
+        check_choice("moments", job.level, LEVELS)
+        check_kind(job.steps.kind, source, name)
+        _check_rules(job)
+        self._job, self._source, self._name = job, source, name
+        screened, census = self._screened(), Census(job.rules.min_count)
+        self.survey = Survey.of(screened, name, census.add)
+        if not isinstance(source, cluster.Partitions):  # whose survey sees only the first row
+            check_relabelling(job.rules.relabel, screened.own_labels)
+            self._exclude(census.to_leave_out(job.rules, name))
+            self._warn_of_surprises(screened)
+
+        steps, declared = job.steps, as_provenance(job.provenance) | job.rules.record()
         if steps.embedder is None:
             probe = next(iter(source.batches(1))).inputs
         else:
             probe = steps.embedder._encoder().probe_row
-        client = contribution.client or min(self.survey.clients, default=None)
-        self._provenance, self.n_features = steps.trace(probe, client, as_provenance(declared))
-        check_size(level, len(self.survey.labels) if labelled else 1, self.n_features, max_bytes)
+        client = job.contribution.client or min(self.survey.clients, default=None)
+        provenance, self.n_features = steps.trace(probe, client, declared)
+        if job.rules.max_norm is not None:
+            steps = _bounded(steps, self.n_features, job.rules.max_norm)
+            provenance, _ = steps.trace(probe, client, declared)
+        self._job = replace(self._job, steps=steps, provenance=provenance)
+        check_size(job.level, len(self.survey.labels), self.n_features, job.max_bytes)
 
-    def _warn_of_surprises(self) -> None:
-        labels = list(self.survey.labels) if self._labelled else []
+    def _screened(self) -> Screened:
+        return Screened(self._source, self._job.rules, self._name, labelled=self._job.labelled)
+
+    def _exclude(self, classes: frozenset[str]) -> None:
+        rules = replace(self._job.rules, excluded=self._job.rules.excluded | classes)
+        self._job = replace(self._job, rules=rules)
+
+    def _warn_of_surprises(self, screened: Screened) -> None:
+        labels = list(self.survey.labels)
         for spellings in lookalikes(labels):
             warn(
                 f"{self._name} has the labels {listing(spellings)}, which count as different "
@@ -65,57 +70,48 @@ class Collection:
         if len(self.survey.clients) > 1:
             clients = listing(sorted(self.survey.clients))
             warn(f"{self._name} has rows of the clients {clients}; they all go into one upload.")
+        if screened.n_over_cap:
+            warn(
+                f"Left out {counted(screened.n_over_cap, 'row')} of subjects that have more than "
+                f"{self._job.rules.max_rows_per_subject}; each keeps its first ones."
+            )
 
-    def run(self, *, skip_unreadable: bool, subsets: int = 1) -> list[Summary]:
+    def run(self, scheduler: Any = None) -> list[Summary]:
         """Return the statistics of each subset that got any rows."""
-        running = RunningStatistics(
-            self._contribution, self._level, self._provenance, subsets, self._max_bytes
+        outcome = self._stream(scheduler)
+        # Skipped inputs can leave a class smaller than the survey found it.
+        while small := outcome.census.to_leave_out(self._job.rules, self._name):
+            self._exclude(small)
+            outcome = self._stream(scheduler)
+        if outcome.left_out.count:
+            warn(str(outcome.left_out))
+        if not outcome.summaries:
+            raise InputError("Every row is skipped or weighs zero. Give some a positive weight.")
+        return outcome.summaries
+
+    def _stream(self, scheduler: Any) -> Outcome:
+        if isinstance(self._source, cluster.Partitions):
+            return cluster.run_partitions(self._job, self._source, scheduler)
+        if scheduler is None:
+            return self._job.run(self._screened(), self.survey.n_rows)
+        return cluster.run_source(self._job, self._screened(), self.survey.n_rows, scheduler)
+
+
+def _check_rules(job: Job) -> None:
+    if job.rules.min_count and job.subsets > 1:
+        raise InputError("A subset may hold fewer rows than the guard allows. Leave --subsets out.")
+    if job.rules.max_norm is not None and (job.steps.aligners or not job.labelled):
+        raise InputError(
+            "An aligner is fitted to the rows with no noise, so it cannot go with differential "
+            "privacy. Collect labelled statistics without it; `fit --align` can align noised ones."
         )
-        left_out = LeftOut()
-        least = _ROWS_PER_FULL_UPDATE if self._level == "full" else _ROWS_PER_UPDATE
-        for sample in _gathered(self._samples(left_out, skip_unreadable), least):
-            running.add(sample)
-        if left_out.count:
-            warn(str(left_out))
-        return running.summaries()
-
-    def _samples(self, left_out: LeftOut, skip_unreadable: bool) -> Iterator[Sample]:
-        start = 0
-        for batch, kept, rows in embedded(
-            self._source,
-            self._steps.embedder,
-            self.survey.n_rows,
-            left_out,
-            skip_unreadable=skip_unreadable,
-        ):
-            if len(kept):
-                own = None if batch.clients is None else batch.clients[kept]
-                mapped = self._steps.transform(rows, self._contribution.client or own)
-                checked = read_bare_rows(mapped, first_row=start)
-                weights = None if batch.weights is None else batch.weights[kept]
-                has_labels = self._labelled and batch.labels is not None
-                yield Sample.of(
-                    checked, np.asarray(batch.labels)[kept] if has_labels else UNLABELLED, weights
-                )
-            start += len(batch.names)
 
 
-def _gathered(samples: Iterator[Sample], least: int) -> Iterator[Sample]:
-    waiting: list[Sample] = []
-    for sample in samples:
-        waiting += [sample] * bool(len(sample.values))
-        if sum(len(part.values) for part in waiting) >= least:
-            yield _joined(waiting)
-            waiting = []
-    if waiting:
-        yield _joined(waiting)
-
-
-def _joined(samples: list[Sample]) -> Sample:
-    if len(samples) == 1:
-        return samples[0]
-    values, labels, weights = (
-        np.concatenate([getattr(part, name) for part in samples])
-        for name in ("values", "labels", "weights")
-    )
-    return replace(samples[0], values=values, labels=labels, weights=weights, clients=None)
+def _bounded(steps: Steps, n_features: int, max_norm: float) -> Steps:
+    """End the steps with one that shortens rows, unless they are short enough already."""
+    last = steps.transformers[-1] if steps.transformers else None
+    if isinstance(last, FeatureMap):
+        own = last.max_norm or (1 if last._gives_unit_rows(n_features) else float("inf"))
+        if own <= max_norm:
+            return steps
+    return Steps(steps.embedder, [*steps.transformers, FeatureMap(**LINEAR, max_norm=max_norm)])

@@ -11,7 +11,7 @@ from sklearn.pipeline import Pipeline
 from skghofl._align.aligner import ALIGNMENT_PREFIX, OTAligner
 from skghofl._base.clients import with_clients
 from skghofl._base.errors import InputError, listing
-from skghofl._base.provenance import PRECISION, recorded_steps, with_step, without_steps
+from skghofl._base.provenance import recorded_steps, with_step, without_steps
 from skghofl._features.embedder import Embedder
 from skghofl._features.feature_map import FeatureMap
 from skghofl._features.text_embedder import TextEmbedder
@@ -117,8 +117,8 @@ class Steps:
         if key := next((key for key in own if declared.get(key, own[key]) != own[key]), None):
             raise InputError(f"provenance declares {key} {declared[key]}, but it is {own[key]}.")
         provenance = own | dict(declared)
-        if self.embedder is not None and self.embedder._precision != "float32":
-            provenance[PRECISION] = self.embedder._precision
+        if self.embedder is not None:
+            provenance |= self.embedder._precision_record()
         record: str | None
         for step in self.transformers:
             if isinstance(step, OTAligner):

@@ -1,7 +1,7 @@
 """Streaming a source through an embedder, and keeping count of what is left out."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +30,10 @@ class LeftOut:
         if len(self.reasons) < _MOST_LISTED:
             self.reasons.append(reason)
 
+    def absorb(self, other: "LeftOut") -> None:
+        self.count += other.count
+        self.reasons = (self.reasons + other.reasons)[:_MOST_LISTED]
+
     def __str__(self) -> str:
         rest = self.count - len(self.reasons)
         lines = [*self.reasons, *[f"and {rest:,} more"] * (rest > 0)]
@@ -45,13 +49,16 @@ class Survey:
     clients: set[str]
 
     @classmethod
-    def of(cls, source: Source, name: object) -> "Survey":
+    def of(
+        cls, source: Source, name: object, watch: Callable[[Batch, IntArray], None] | None = None
+    ) -> "Survey":
         n_rows, labels, clients = 0, Counter[str](), set[str]()
         for batch in source.batches(1024, survey=True):
             n_rows += len(batch.names)
+            if watch is not None:
+                watch(batch, batch.usable)
             if batch.labels is not None:
-                kept = np.delete(batch.labels, list(batch.dropped))
-                labels.update(map(str, kept.tolist()))
+                labels.update(map(str, batch.labels[batch.usable].tolist()))
             if batch.clients is not None:
                 clients.update(batch.clients.tolist())
         if not n_rows:
@@ -80,6 +87,7 @@ def embedded(
     left_out: LeftOut,
     *,
     skip_unreadable: bool,
+    start: int = 0,
 ) -> Iterator[tuple[Batch, IntArray, Any]]:
     """Yield each batch, the positions of its usable rows, and those rows as features."""
     size = max(2**21 // (source.n_features or 512), 1) if embedder is None else embedder._batch_size
@@ -89,12 +97,11 @@ def embedded(
         if embedder is None
         else embedder._embed_all(usable, n_rows)
     )
-    start = 0
     running = nullcontext() if embedder is None else embedder._running()
     show = getattr(embedder, "progress", "auto")
     with running, progress_bar(n_rows, unit_of(source), show) as advance:
         for (batch, kept), rows, problems in stream:
-            for reason in batch.dropped.values():
+            for reason in filter(None, batch.dropped.values()):
                 left_out.add(reason)
             if embedder is not None and problems:
                 for position, problem in sorted(problems.items()):
@@ -113,5 +120,5 @@ def embedded(
 
 
 def _usable(batch: Batch) -> tuple[tuple[Batch, IntArray], Any]:
-    kept = np.delete(np.arange(len(batch.names)), list(batch.dropped))
+    kept = batch.usable
     return (batch, kept), take_rows(batch.inputs, kept) if batch.dropped else batch.inputs

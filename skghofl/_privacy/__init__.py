@@ -1,0 +1,1 @@
+"""What limits disclosure: rules on rows, the secure sum and differential privacy."""

@@ -1,0 +1,180 @@
+"""Differential privacy: one Gaussian mechanism, from OpenDP, on the raw sums of bounded rows."""
+
+import json
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.errors import InputError, listing
+from skghofl._base.extras import require_extra
+from skghofl._base.labels import as_labels
+from skghofl._base.linalg import pack_triangle, unpack_triangle
+from skghofl._base.params import check_positive
+from skghofl._base.provenance import BOUNDS
+from skghofl._base.types import AnyArray, FloatArray
+from skghofl._stats.contribution import Release
+from skghofl._stats.federation import summaries_of
+from skghofl._stats.moments import Moments, Noise
+from skghofl._stats.statistics import ClassStatistics
+from skghofl._stats.summary import Summary, add
+
+USUAL_DELTA = 1e-5
+# The shares of the squared sensitivity for counts, class sums and outer products.
+_SHARES = (0.02, 0.73, 0.25)
+SENSITIVITY = 1.001  # one row's, with ample room for the rounding of float64 sums
+_GRID = -40  # OpenDP rounds to multiples of 2 ** _GRID, and accounts for that
+
+
+def add_noise(stats: Any, *, classes: Any, epsilon: float, delta: float) -> ClassStatistics:
+    """Release the sum of bounded statistics with (ε, δ)-differential privacy.
+
+    At a trusted server this adds noise once for all sites, which is more accurate than
+    `private_stats` at each. Every call is a new release, and the ε and δ of releases about the
+    same rows add up. The noise has no seed. It needs the ``privacy`` extra.
+
+    Parameters
+    ----------
+    stats : ClassStatistics or Federation
+        From `collect_stats` with ``max_norm``. The guarantee is for one row added or removed; with
+        ``max_rows_per_subject``, for one subject of one site.
+    classes : array-like
+        The public list of labels. Never take it from the data, as that reveals who is in it.
+    epsilon, delta : float
+
+    Returns
+    -------
+    ClassStatistics
+        At ``moments="pooled"``, with every class of the list.
+    """
+    labels = check_budget(classes, epsilon, delta)
+    total = add([_checked(summary) for summary in summaries_of(stats)])
+    bounds = json.loads(total.provenance[BOUNDS])
+    layout = Layout(labels, total.n_features, bounds["max_norm"])
+    # A subject may have rows in each part that its site has sent.
+    n_parts = max(Counter(c.name for c in total.contributions).values())
+    n_rows = n_parts * bounds["rows_per_subject"] if bounds["rows_per_subject"] else 1
+    exact = layout.vector(total)
+    scale = noise_scale(len(exact), n_rows * SENSITIVITY, float(epsilon), float(delta))
+    noised = np.array(_mechanism(len(exact), scale)(exact))
+    release = Release(float(epsilon), float(delta), secrets.token_hex(8))
+    contributions = tuple(replace(c, release=release) for c in total.contributions)
+    moments = layout.moments(noised, scale)
+    return ClassStatistics(
+        Summary(labels, moments, total.feature_names, total.provenance, contributions)
+    )
+
+
+def check_budget(classes: Any, epsilon: Any, delta: Any) -> AnyArray:
+    """Refuse bad settings before any work; return the sorted labels."""
+    check_positive("epsilon", epsilon, 1000)
+    check_positive("delta", delta, 1)
+    if classes is None or isinstance(classes, str) or not len(classes):
+        raise InputError(
+            "Differential privacy needs the public list of labels, since a site's own would reveal "
+            "its rows. Give classes (--classes), or list them in the study."
+        )
+    require_extra("privacy", "Differential privacy")
+    return np.unique(as_labels(list(classes)))
+
+
+def describe_guarantee(uploads: Sequence[Summary]) -> str | None:
+    """The weakest guarantee that any client has, in words; None if no upload has noise."""
+    contributions = tuple(c for upload in uploads for c in upload.contributions)
+    if not any(contribution.release for contribution in contributions):
+        return None
+    spent = ClassStatistics(replace(uploads[0], contributions=contributions)).privacy
+    if bare := [client for client, (epsilon, _) in spent.items() if epsilon == np.inf]:
+        return f"Differential privacy does not cover {listing(bare)}, whose rows have no noise."
+    epsilon, delta = np.max(list(spent.values()), axis=0)
+    cap = json.loads(uploads[0].provenance[BOUNDS])["rows_per_subject"]
+    return (
+        f"Differentially private for each {'subject' if cap else 'row'}, with epsilon {epsilon:g} "
+        f"and delta {delta:g}. Any further release about the same rows adds its own to these."
+    )
+
+
+def _checked(summary: Summary) -> Summary:
+    if summary.moments.noise is not None:
+        raise InputError(f"{summary.name} has noise already. Add no more.")
+    if BOUNDS not in summary.provenance or not summary.labelled:
+        raise InputError(
+            f"{summary.name} was not made of bounded, labelled rows, so no noise would give a "
+            "guarantee. Collect it with max_norm (skghofl stats --max-norm 1)."
+        )
+    return summary.require("pooled", "Differential privacy")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The raw sums as one vector, to which a row adds a length of at most 1."""
+
+    classes: AnyArray
+    n_features: int
+    max_norm: float
+
+    @property
+    def _weights(self) -> list[Any]:
+        of_counts, of_sums, of_products = np.sqrt(_SHARES) / self.max_norm ** np.arange(3)
+        # An entry off the diagonal stands for two, so that a triangle has its matrix's norm.
+        twice = pack_triangle(np.sqrt(2 - np.eye(self.n_features)))
+        return [of_counts, of_sums, of_products * twice]
+
+    def vector(self, summary: Summary) -> FloatArray:
+        moments, rows = summary.moments, public_positions(summary, self.classes)
+        counts, sums = np.zeros(len(self.classes)), np.zeros((len(self.classes), self.n_features))
+        counts[rows], sums[rows] = moments.counts, moments.counts[:, None] * moments.means
+        products = pack_triangle(moments.scatter("pooled") + sums[rows].T @ moments.means)
+        parts = zip(self._weights, (counts, sums.ravel(), products), strict=True)
+        return np.concatenate([weight * part for weight, part in parts])
+
+    def moments(self, vector: FloatArray, scale: float) -> Moments:
+        weights, n_classes = self._weights, len(self.classes)
+        parts = np.split(vector, [n_classes, n_classes * (1 + self.n_features)])
+        counts, sums, products = (
+            part / weight for part, weight in zip(parts, weights, strict=True)
+        )
+        counts, sums = np.maximum(counts, 2), sums.reshape(n_classes, -1)
+        spread = sums / np.sqrt(counts)[:, None]
+        pooled = unpack_triangle(products, symmetric=True) - spread.T @ spread
+        noise = Noise(
+            np.full(n_classes, (scale / weights[1]) ** 2), float(scale / weights[2][0]) ** 2 / 2
+        )
+        return Moments.from_pooled(counts, sums / counts[:, None], pooled, noise)
+
+
+def public_positions(summary: Summary, classes: Any) -> list[int]:
+    """Where each class of the statistics stands in the public list."""
+    positions = {str(label): position for position, label in enumerate(classes)}
+    if strays := [label for label in summary.classes if str(label) not in positions]:
+        raise InputError(
+            f"{summary.name} has the label {listing(strays)}, but the public labels are "
+            f"{listing(classes)}. Map it to one of them (--relabel)."
+        )
+    return [positions[str(label)] for label in summary.classes]
+
+
+def _mechanism(size: int, scale: float) -> Any:
+    import opendp.prelude as dp
+
+    dp.enable_features("contrib")
+    vectors = dp.vector_domain(dp.atom_domain(T=float, nan=False), size=size)
+    gaussian = dp.m.make_gaussian(vectors, dp.l2_distance(T=float), scale, k=_GRID)
+    return dp.c.make_zCDP_to_approxDP(gaussian)
+
+
+@cache
+def noise_scale(size: int, sensitivity: float, epsilon: float, delta: float) -> float:
+    """The least deviation for which OpenDP's own accounting grants the guarantee."""
+    import opendp.prelude as dp
+
+    def is_private(ratio: float) -> bool:
+        return _mechanism(size, ratio * sensitivity).map(sensitivity).epsilon(delta) <= epsilon
+
+    if not is_private(1e6):
+        raise InputError(f"At epsilon={epsilon:g} nothing but noise would be left. Raise it.")
+    return sensitivity * dp.binary_search(is_private, bounds=(1e-2, 1e6))

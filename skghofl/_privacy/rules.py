@@ -1,0 +1,124 @@
+"""Which of a site's rows may be accumulated, and under which labels."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.errors import InputError, listing
+from skghofl._base.labels import as_labels, renamed
+from skghofl._base.names import folded
+from skghofl._base.params import check_choice, check_count, check_positive
+from skghofl._base.provenance import BOUNDS
+from skghofl._base.types import AnyArray, IntArray
+from skghofl._io.source import Batch, Source
+
+
+@dataclass(frozen=True)
+class Rules:
+    relabel: Mapping[str, str] = field(default_factory=dict)
+    public_labels: Mapping[str, str] | None = None  # by each spelling; None allows any label
+    min_count: int | None = None
+    small_classes: str = "refuse"
+    max_norm: float | None = None
+    max_rows_per_subject: int | None = None
+    excluded: frozenset[str] = frozenset()  # the classes that the guard has left out
+
+    def __post_init__(self) -> None:
+        check_count("min_count", self.min_count, optional=True)
+        check_choice("small_classes", self.small_classes, ("refuse", "drop"))
+        check_count("max_rows_per_subject", self.max_rows_per_subject, optional=True)
+        if self.small_classes == "drop" and self.min_count is None:
+            raise InputError(
+                "Say which classes are small enough to drop, with min_count (--min-count)."
+            )
+        if self.max_norm is not None:
+            check_positive("max_norm", self.max_norm)
+        elif self.max_rows_per_subject is not None:
+            raise InputError("max_rows_per_subject serves differential privacy. Give max_norm too.")
+        if self.max_norm is not None and self.min_count is not None:
+            raise InputError(
+                "The disclosure guard cannot go with differential privacy: one row could decide "
+                "whether a whole class is there, which the noise does not hide. Leave min_count "
+                "(--min-count) out."
+            )
+
+    def record(self) -> dict[str, str]:
+        """What provenance says of the bounds; the server's noise is scaled to it."""
+        if self.max_norm is None:
+            return {}
+        cap = self.max_rows_per_subject and int(self.max_rows_per_subject)
+        return {BOUNDS: json.dumps({"max_norm": float(self.max_norm), "rows_per_subject": cap})}
+
+
+class Screened:
+    """A source whose labels are mapped, and whose rows the rules have thinned."""
+
+    def __init__(self, source: Source, rules: Rules, name: object, *, labelled: bool) -> None:
+        self._source, self._rules, self._name, self._labelled = source, rules, name, labelled
+        self.kind, self.n_features = source.kind, source.n_features
+        self.own_labels: set[str] = set()  # as the source spells them
+        self.n_over_cap = 0
+
+    def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
+        taken: Counter[str] = Counter()
+        self.n_over_cap = 0
+        for batch in self._source.batches(size, survey=survey):
+            usable = batch.usable
+            if self._labelled and batch.labels is not None:
+                batch = replace(batch, labels=self._mapped(batch.labels, usable))
+            else:
+                batch = replace(batch, labels=np.full(len(batch.names), ""))
+            self._check(batch, usable)
+            unwanted = dict.fromkeys(self._unwanted(batch, usable, taken), "")
+            yield replace(batch, dropped=unwanted | batch.dropped)
+
+    def _mapped(self, labels: AnyArray, usable: IntArray) -> AnyArray:
+        self.own_labels.update(map(str, np.unique(labels[usable])))
+        if self._rules.relabel:
+            labels = renamed(labels, self._rules.relabel)
+        if (public := self._rules.public_labels) is None:
+            return labels
+        found = {own: _public_name(own, public) for own in map(str, np.unique(labels[usable]))}
+        if strays := [own for own, name in found.items() if name is None]:
+            raise InputError(
+                f"{self._name} has the label {listing(strays)}, but the public labels are "
+                f"{listing(dict.fromkeys(public.values()))}. Map it to one with --relabel OLD=NEW "
+                "or an alias in the study, or leave those rows out."
+            )
+        return as_labels([found.get(str(label)) or "" for label in labels.tolist()])
+
+    def _check(self, batch: Batch, usable: IntArray) -> None:
+        rules, weights = self._rules, batch.weights
+        if rules.max_norm is not None and weights is not None and (weights[usable] != 1).any():
+            raise InputError("Differential privacy bounds each row, so it takes no sample weights.")
+        if batch.subjects is None:
+            if rules.max_rows_per_subject:
+                raise InputError(
+                    f"{self._name} names no subjects, so their rows cannot be capped. Give a CSV "
+                    "with a `subject` column (--subject-column), or subjects in Python."
+                )
+        elif (rules.min_count or rules.max_rows_per_subject) and "" in batch.subjects[usable]:
+            row = batch.names[usable[np.argmax(batch.subjects[usable] == "")]]
+            raise InputError(f"Row {row} of {self._name} has no subject. Fill it in, or drop it.")
+
+    def _unwanted(self, batch: Batch, usable: IntArray, taken: Counter[str]) -> Iterator[int]:
+        labels: Any = batch.labels
+        if self._rules.excluded:
+            yield from (row for row in usable.tolist() if str(labels[row]) in self._rules.excluded)
+        if (cap := self._rules.max_rows_per_subject) and batch.subjects is not None:
+            for row in usable.tolist():
+                taken[subject := folded(batch.subjects[row])] += 1
+                if taken[subject] > cap:
+                    self.n_over_cap += 1
+                    yield row
+
+
+def _public_name(label: str, public: Mapping[str, str]) -> str | None:
+    if label in public:
+        return public[label]
+    alike = {name for spelling, name in public.items() if folded(spelling) == folded(label)}
+    return alike.pop() if len(alike) == 1 else None

@@ -1,0 +1,244 @@
+"""A site's job on a Dask cluster.
+
+Every task returns the statistics of its own rows and changes nothing else. So Dask can redo the
+tasks of a worker that dies, and no row counts twice.
+"""
+
+import copy
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.errors import InputError, SkghoflWarning, warn
+from skghofl._base.extras import require_extra
+from skghofl._base.progress import progress_bar
+from skghofl._base.provenance import PRECISION, without_steps
+from skghofl._features.embedder import Embedder
+from skghofl._io.source import Batch, Source
+from skghofl._privacy.guard import Census
+from skghofl._privacy.rules import Screened
+from skghofl._stats.accumulate import UNLABELLED
+from skghofl._stats.summary import add
+from skghofl._study.job import Job, Outcome
+from skghofl._study.memory import InMemory
+from skghofl._study.steps import Steps
+from skghofl._study.stream import LeftOut, unit_of
+
+_INPUTS_PER_TASK, _VALUES_PER_TASK = 512, 2**21
+_TASKS_PER_THREAD = 16  # in one wave, which bounds the inputs that the scheduler holds
+_FAN_IN = 4
+_CONNECT_SECONDS = 10
+
+_one_at_a_time = threading.Lock()  # an encoder uses all of its worker's cores
+_worker_embedder: dict[str, Embedder] = {}
+
+
+def is_dask(value: Any) -> bool:
+    return hasattr(value, "__dask_graph__")
+
+
+class Partitions:
+    """A Dask array or DataFrame with its labels. As a source, it has just its first row."""
+
+    def __init__(self, embedder: Embedder | None, X: Any, *columns: Any) -> None:
+        if hasattr(X, "chunks") and X.ndim > 1:
+            X = X.rechunk(dict.fromkeys(range(1, X.ndim), -1))
+        self.parts = list(zip(_pieces(X), *(_beside(X, own) for own in columns), strict=True))
+        first: Any = next(
+            (part for part in (_compute(p[0])[0] for p in self.parts) if len(part)), []
+        )
+        self._first = InMemory(embedder, first[:1], UNLABELLED, None)
+        self.kind, self.n_features = self._first.kind, self._first.n_features
+
+    def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
+        return (replace(batch, labels=None) for batch in self._first.batches(size, survey=survey))
+
+
+def _pieces(collection: Any) -> list[Any]:
+    # Unoptimised, X and y share the tasks that they come from, so a shuffle orders both alike.
+    pieces = collection.to_delayed(optimize_graph=False)
+    return pieces.ravel().tolist() if isinstance(pieces, np.ndarray) else pieces
+
+
+def _beside(X: Any, column: Any) -> list[Any]:
+    """Labels, weights or subjects, in the pieces that X is in."""
+    import dask.array
+
+    if column is None:
+        return [None] * X.npartitions
+    sizes = X.chunks[0] if hasattr(X, "chunks") else (np.nan,)
+    if not np.isnan(sizes).any() and not hasattr(column, "divisions"):
+        column = dask.array.asarray(column if is_dask(column) else np.asarray(column))
+        if column.shape[0] != sum(sizes):
+            raise InputError(
+                f"X has {sum(sizes)} rows but y has {column.shape[0]}. Give one a row."
+            )
+        column = column.rechunk({0: sizes})
+    if not is_dask(column) or column.npartitions != X.npartitions:
+        raise InputError(
+            "Labels, weights and subjects must be partitioned as X is. Take them from the same "
+            "Dask DataFrame, as in X=frame[features], y=frame['label']."
+        )
+    return _pieces(column)
+
+
+def run_partitions(job: Job, source: Partitions, scheduler: Any) -> Outcome:
+    import dask
+
+    if job.rules.max_rows_per_subject:
+        raise InputError("A subject's rows may lie in any partition. Cap them in Dask beforehand.")
+    sent = _Sent.of(job)
+    tasks = [dask.delayed(_of_partition)(sent, n, *part) for n, part in enumerate(source.parts)]
+    with _connected(scheduler) as client:
+        return _finished(*_compute(_tree(tasks), scheduler=client))
+
+
+def run_source(job: Job, source: Source, n_rows: int, scheduler: Any) -> Outcome:
+    with _connected(scheduler) as client, progress_bar(n_rows, unit_of(source), "auto") as advance:
+        import dask
+
+        sent, n_threads = _Sent.of(job), max(sum(client.nthreads().values()), 1)
+        most = _VALUES_PER_TASK // source.n_features if source.n_features else _INPUTS_PER_TASK
+        chunks = _chunks(source, max(min(most, n_rows // (4 * n_threads)), 1))
+        total: list[_Result] = []
+        while wave := list(islice(chunks, _TASKS_PER_THREAD * n_threads)):
+            tasks = [dask.delayed(_of_chunk)(sent, chunk) for chunk in wave]
+            total = [_joined(*total, *_compute(_tree(tasks), scheduler=client))]
+            advance(sum(len(chunk.batch.names) for chunk in wave))
+    return _finished(total[0])
+
+
+@contextmanager
+def _connected(scheduler: Any) -> Iterator[Any]:
+    require_extra("dask", "Collecting on a cluster")
+    from distributed import Client
+
+    if not isinstance(scheduler, str):
+        yield scheduler.get_client() if hasattr(scheduler, "get_client") else scheduler
+        return
+    try:
+        client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Dask scheduler answers at {scheduler} ({error}). Give the address that "
+            "`dask scheduler` prints."
+        ) from error
+    with client:
+        yield client
+
+
+def _compute(task: Any, scheduler: Any = None) -> Any:
+    import dask
+
+    return dask.compute(task, scheduler=scheduler)
+
+
+def _tree(tasks: list[Any]) -> Any:
+    import dask
+
+    while len(tasks) > 1:
+        starts = range(0, len(tasks), _FAN_IN)
+        tasks = [dask.delayed(_joined)(*tasks[start : start + _FAN_IN]) for start in starts]
+    return tasks[0]
+
+
+class _Sent:
+    """A job for other machines. Dask would take a dataclass apart, and hash all that it holds."""
+
+    job: Job
+
+    @classmethod
+    def of(cls, job: Job) -> "_Sent":
+        if job.subsets > 1:
+            raise InputError("--subsets draws in the order of the rows. Leave --scheduler out.")
+        embedder = copy.copy(job.steps.embedder)
+        if embedder is not None:
+            paths = {name: getattr(embedder, name) for name in ("weights", "cache")}
+            embedder.set_params(**{name: p and os.path.abspath(p) for name, p in paths.items()})
+            # A worker whose weights differ from these is refused.
+            embedder._pinned, embedder.progress = without_steps(job.provenance), False
+        sent = cls()
+        sent.job = replace(job, steps=Steps(embedder, job.steps.transformers))
+        return sent
+
+
+class _Chunk:
+    """One batch as a source."""
+
+    def __init__(self, source: Source, batch: Batch, start: int) -> None:
+        self.kind, self.n_features, self.start = source.kind, source.n_features, start
+        if source.kind == "image" and all(isinstance(i, str | os.PathLike) for i in batch.inputs):
+            # A worker has another working folder.
+            batch = replace(batch, inputs=[os.path.abspath(path) for path in batch.inputs])
+        self.batch = batch
+
+    def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
+        return self.batch.split(size)
+
+
+def _chunks(source: Source, size: int) -> Iterator[_Chunk]:
+    start = 0
+    for batch in source.batches(size):
+        yield _Chunk(source, batch, start)
+        start += len(batch.names)
+
+
+@dataclass(frozen=True)
+class _Result:
+    outcome: Outcome
+    warnings: list[str]
+
+
+def _of_chunk(sent: _Sent, chunk: _Chunk) -> _Result:
+    return _run(sent.job, chunk, len(chunk.batch.names), chunk.start)
+
+
+def _of_partition(sent: _Sent, number: int, X: Any, y: Any, *columns: Any) -> _Result:
+    job = sent.job
+    if not len(X):
+        return _joined()
+    try:
+        source = InMemory(job.steps.embedder, X, y if job.labelled else UNLABELLED, *columns)
+        return _run(job, Screened(source, job.rules, "X", labelled=job.labelled), len(X), 0)
+    except InputError as error:
+        raise InputError(f"In partition {number}: {error}") from None
+
+
+def _run(job: Job, source: Source, n_rows: int, start: int) -> _Result:
+    if job.steps.embedder is None:
+        return _Result(job.run(source, n_rows, start), [])
+    with _one_at_a_time, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", SkghoflWarning)
+        if job.contribution.id not in _worker_embedder:
+            _worker_embedder.clear()
+            _worker_embedder[job.contribution.id] = job.steps.embedder
+        embedder = _worker_embedder[job.contribution.id]
+        provenance = {key: text for key, text in job.provenance.items() if key != PRECISION}
+        steps = Steps(embedder, job.steps.transformers)
+        job = replace(job, steps=steps, provenance=provenance | embedder._precision_record())
+        outcome = job.run(source, n_rows, start)
+    return _Result(outcome, [str(w.message) for w in caught if w.category is SkghoflWarning])
+
+
+def _joined(*results: _Result) -> _Result:
+    outcomes = [result.outcome for result in results]
+    summaries = [summary for outcome in outcomes for summary in outcome.summaries]
+    left_out, census = LeftOut(), Census(max((o.census.enough or 0 for o in outcomes), default=0))
+    for outcome in outcomes:
+        left_out.absorb(outcome.left_out)
+        census.absorb(outcome.census)
+    messages = list(dict.fromkeys(text for result in results for text in result.warnings))[:5]
+    return _Result(Outcome([add(summaries)] if summaries else [], left_out, census), messages)
+
+
+def _finished(result: _Result) -> Outcome:
+    for message in result.warnings:
+        warn(f"In one of the cluster's tasks: {message}")
+    return result.outcome

@@ -1,0 +1,91 @@
+"""Streaming some of a site's inputs into statistics: all of them, or one Dask task's share."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from skghofl._io.source import Source
+from skghofl._privacy.guard import Census
+from skghofl._privacy.rules import Rules
+from skghofl._stats.accumulate import UNLABELLED, Sample
+from skghofl._stats.accumulator import read_bare_rows
+from skghofl._stats.contribution import Contribution
+from skghofl._stats.running import RunningStatistics
+from skghofl._stats.summary import Summary
+from skghofl._study.steps import Steps
+from skghofl._study.stream import LeftOut, embedded
+
+# Each update copies the scatters, so small batches wait for company.
+_ROWS_PER_UPDATE, _ROWS_PER_FULL_UPDATE = 512, 4096
+
+
+@dataclass(frozen=True)
+class Outcome:
+    summaries: list[Summary]  # one for each subset that got any rows
+    left_out: LeftOut
+    census: Census
+
+
+@dataclass(frozen=True)
+class Job:
+    steps: Steps
+    contribution: Contribution
+    level: str
+    provenance: Mapping[str, str]
+    max_bytes: float
+    labelled: bool = True
+    rules: Rules = Rules()  # noqa: RUF009 (it is frozen)
+    skip_unreadable: bool = False
+    subsets: int = 1
+
+    def run(self, source: Source, n_rows: int, start: int = 0) -> Outcome:
+        running = RunningStatistics(
+            self.contribution, self.level, self.provenance, self.subsets, self.max_bytes
+        )
+        outcome = Outcome([], LeftOut(), Census(self.rules.min_count))
+        least = _ROWS_PER_FULL_UPDATE if self.level == "full" else _ROWS_PER_UPDATE
+        for sample in _gathered(self._samples(source, n_rows, start, outcome), least):
+            running.add(sample)
+        return replace(outcome, summaries=running.summaries())
+
+    def _samples(
+        self, source: Source, n_rows: int, start: int, outcome: Outcome
+    ) -> Iterator[Sample]:
+        for batch, kept, rows in embedded(
+            source,
+            self.steps.embedder,
+            n_rows,
+            outcome.left_out,
+            skip_unreadable=self.skip_unreadable,
+            start=start,
+        ):
+            if len(kept):
+                outcome.census.add(batch, kept)
+                own = None if batch.clients is None else batch.clients[kept]
+                mapped = self.steps.transform(rows, self.contribution.client or own)
+                weights = None if batch.weights is None else batch.weights[kept]
+                labels = np.asarray(batch.labels)[kept] if self.labelled else UNLABELLED
+                yield Sample.of(read_bare_rows(mapped, first_row=start), labels, weights)
+            start += len(batch.names)
+
+
+def _gathered(samples: Iterator[Sample], least: int) -> Iterator[Sample]:
+    waiting: list[Sample] = []
+    for sample in samples:
+        waiting += [sample] * bool(len(sample.values))
+        if sum(len(part.values) for part in waiting) >= least:
+            yield _joined(waiting)
+            waiting = []
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(samples: list[Sample]) -> Sample:
+    if len(samples) == 1:
+        return samples[0]
+    values, labels, weights = (
+        np.concatenate([getattr(part, name) for part in samples])
+        for name in ("values", "labels", "weights")
+    )
+    return replace(samples[0], values=values, labels=labels, weights=weights, clients=None)

@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from skghofl import ClassStatistics, SkghoflWarning, collect_stats
+from tests.helpers import assert_same_stats, stats_of
+
+
+def test_a_small_class_is_refused_or_leaves_no_trace(data):
+    X, y = data
+    y[:4] = 9
+    assert 9 in collect_stats(None, X, y, min_count=4).classes
+    with pytest.raises(ValueError, match="fewer than 5 rows of '9'"):
+        collect_stats(None, X, y, min_count=5)
+    with pytest.warns(SkghoflWarning, match="left those classes out"):
+        found = collect_stats(None, X, y, min_count=5, small_classes="drop")
+    assert_same_stats(found, stats_of(X[4:], y[4:]))
+    with pytest.raises(ValueError, match="in every class"):
+        collect_stats(None, X, y, min_count=50, small_classes="drop")
+
+
+def test_weights_neither_fill_a_class_nor_count_when_zero(data):
+    X, y = data
+    y[:5] = 9
+    with pytest.raises(ValueError, match="'9'"):
+        collect_stats(None, X, y, min_count=5, sample_weight=np.r_[0, np.full(59, 10)])
+
+
+def test_a_class_that_unreadable_images_make_small_is_caught(embedder, site):
+    site[1][0].write_bytes(b"")
+    with pytest.warns(SkghoflWarning):
+        found = collect_stats(
+            embedder, site[0], min_count=4, small_classes="drop", skip_unreadable=True
+        )
+    assert found.classes.tolist() == ["green", "red"]
+
+
+def test_a_table_that_names_subjects_has_them_counted(cli, data):
+    X, y = data
+    subjects = np.where(y == 2, ["ann", "Ann", "bo"] * 20, np.arange(60).astype(str))
+    table = pd.DataFrame(X).add_prefix("x").assign(label=y, Subject=subjects)
+    table.to_csv("rows.csv", index=False)
+    output = cli("stats", "rows.csv", "--min-count", 3, "-o", "s", status=1)
+    assert "fewer than 3 subjects of '2'" in output
+    assert not Path("s").exists()
+    cli("stats", "rows.csv", "--min-count", 3, "--relabel", "2=1", "-o", "s")
+    assert ClassStatistics.load("s").feature_names == ("x0", "x1", "x2", "x3")
+    table.loc[5, "Subject"] = ""
+    table.to_csv("rows.csv", index=False)
+    assert "Row 5 of rows.csv has no subject" in cli(
+        "stats", "rows.csv", "--min-count", 2, "-o", "s", status=1
+    )

@@ -1,0 +1,222 @@
+"""OpenDP's noise takes no seed, so each margin here is one that chance passes once in a million."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from numpy.testing import assert_allclose
+from scipy.optimize import brentq
+from scipy.stats import kstest, norm
+from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
+
+from skghofl import (
+    AutoHeadClassifier,
+    ClassStatistics,
+    FeatureMap,
+    Federation,
+    FisherMixClassifier,
+    GaussianHeadClassifier,
+    OTAligner,
+    PersonalizedClassifier,
+    SkghoflWarning,
+    add_noise,
+    collect_stats,
+    fit_from_stats,
+    load_model,
+    private_stats,
+    with_clients,
+)
+from skghofl._privacy.noising import SENSITIVITY, Layout, noise_scale
+
+pytest.importorskip("opendp")
+BUDGET = {"classes": range(5), "epsilon": 1, "delta": 1e-5}
+
+
+def unit_rows(n_rows, width=64, seed=0):
+    y = np.arange(n_rows) % 4
+    X = np.random.default_rng(seed).normal(size=(n_rows, width)) + 4 * np.eye(width)[y] + 1
+    return X / np.linalg.norm(X, axis=1, keepdims=True), y
+
+
+def released(stats, max_norm=1.0):
+    return Layout(np.arange(5), stats.n_features, max_norm).vector(stats._summary)
+
+
+def analytic_scale(epsilon, delta):
+    """Balle and Wang (2018), theorem 8."""
+
+    def excess(s):
+        tail = np.exp(epsilon) * norm.cdf(-0.5 / s - epsilon * s)
+        return norm.cdf(0.5 / s - epsilon * s) - tail - delta
+
+    return brentq(excess, 0.01, 1000)
+
+
+@given(
+    arrays(float, (7, 3), elements=st.floats(-1e6, 1e6)),
+    arrays(int, 7, elements=st.integers(0, 4)),
+    st.sampled_from([0.1, 1, 30]),
+)
+def test_one_row_moves_the_release_by_no_more_than_the_sensitivity(X, y, max_norm):
+    whole, without = (
+        released(collect_stats(None, X[start:], y[start:], max_norm=max_norm), max_norm)
+        for start in (0, 1)
+    )
+    distance = np.linalg.norm(whole - without)
+    assert distance <= SENSITIVITY
+    if np.linalg.norm(X[0]) >= max_norm:  # and the bound is tight
+        assert distance == pytest.approx(1)
+
+
+def test_one_subject_moves_it_by_no_more_than_its_cap():
+    X, y = unit_rows(30, 4)
+    X[:10], y[:10], subjects = X[0], 0, ["ann"] * 10 + list(range(20))
+    bounds = {"max_norm": 1, "max_rows_per_subject": 3}
+    with pytest.warns(SkghoflWarning, match="Left out 7 rows"):
+        whole = collect_stats(None, X, y, subjects=subjects, **bounds)
+    without = collect_stats(None, X[10:], y[10:], subjects=subjects[10:], **bounds)
+    assert np.linalg.norm(released(whole) - released(without)) == pytest.approx(3)
+    by_subject, by_row = add_noise(whole, **BUDGET), private_stats(X, y, **BUDGET)
+    noises = (stats._summary.moments.noise.sums for stats in (by_subject, by_row))
+    assert_allclose(np.divide(*noises), 9, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("epsilon", "delta"), [(0.1, 1e-6), (1, 1e-5), (8, 1e-5)])
+def test_the_noise_is_gaussian_and_no_less_than_the_analytic_bound(epsilon, delta):
+    bounded = collect_stats(None, *unit_rows(400, 150), max_norm=1)
+    noised = add_noise(bounded, classes=range(5), epsilon=epsilon, delta=delta)
+    noise = (released(noised) - released(bounded))[5:]  # counts are floored afterwards
+    scale, bound = (
+        noise_scale(len(noise) + 5, SENSITIVITY, epsilon, delta),
+        analytic_scale(epsilon, delta),
+    )
+    assert bound <= scale <= 1.2 * bound
+    assert noise.std() == pytest.approx(scale, rel=0.035)
+    assert noise[:750].std() == pytest.approx(scale, rel=0.15)  # the class sums' own
+    assert kstest(noise / scale, "norm").pvalue > 1e-6
+
+
+def test_neighbours_files_differ_in_noised_numbers_and_random_ids_alone(tmp_path):
+    import json
+    import re
+
+    from skghofl._io.container import read_metadata
+
+    X, y = unit_rows(9, 4)
+    y[0], states = 4, []
+    for start in (0, 1):
+        stats = private_stats(X[start:], y[start:], client="oslo", **BUDGET)
+        stats.save(tmp_path / "s")  # with no warning of a small class
+        assert ClassStatistics.load(tmp_path / "s") == stats
+        text = re.sub(r'"id": "\w+"', '"id": ""', read_metadata(tmp_path / "s")["state"])
+        states.append((json.loads(text), stats._summary.moments.noise.sums.tolist()))
+        assert not set(stats.counts) & {0, 1}
+        assert_allclose(stats._summary.moments.diag.sum(0), np.diag(stats._summary.moments.pooled))
+    assert states[0] == states[1]
+
+
+def test_noise_and_epsilon_add_up_and_follow_a_sketch():
+    X, y = unit_rows(200)
+    one, two, lima = (
+        private_stats(X, y, client=client, part=part, **BUDGET)
+        for client, part in [("oslo", 1), ("oslo", 2), ("lima", None)]
+    )
+    total = one + two + lima
+    assert total.privacy == {"oslo": (2, 2e-5), "lima": (1, 1e-5)}
+    assert_allclose(total._summary.moments.noise.sums, 3 * one._summary.moments.noise.sums)
+    assert (one + collect_stats(None, X, y, client="pune", max_norm=1)).privacy["pune"][0] == np.inf
+
+    from skghofl._study.fit import _sketch
+
+    sketch = FeatureMap(power=1, normalize=False, n_components=32)
+    X, y = unit_rows(4000, 128)
+    noised = _sketch(sketch, private_stats(X, y, **BUDGET | {"classes": range(4)}))
+    errors = noised.counts[:, None] * noised.means - np.eye(4)[y].T @ sketch.transform(X)
+    assert errors.var() == pytest.approx(noised._summary.moments.noise.sums[0], rel=0.9)
+    assert noised._summary.moments.noise.sums[0] > 3 * one._summary.moments.noise.sums[0]
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        GaussianHeadClassifier(),
+        GaussianHeadClassifier(alpha=0),
+        AutoHeadClassifier(),
+        FisherMixClassifier(n_steps=30),
+        PersonalizedClassifier(),
+        make_pipeline(OTAligner(), GaussianHeadClassifier()),
+    ],
+    ids=repr,
+)
+def test_heads_regularise_for_the_noise(head):
+    uploads = [private_stats(*unit_rows(2000, seed=k), client=k, **BUDGET) for k in range(3)]
+    assert np.linalg.eigvalsh(sum(uploads).covariance())[0] < 0
+    X, y = unit_rows(1000, seed=9)
+    assert fit_from_stats(clone(head), Federation(uploads)).score(with_clients(X, 0), y) > 0.85
+
+
+def test_with_next_to_no_noise_the_head_is_the_plain_one():
+    X, y = unit_rows(4000, 8)
+    noised = private_stats(X, y, classes=range(4), epsilon=500, delta=1e-5)
+    ours, plain = GaussianHeadClassifier().fit_stats(noised), GaussianHeadClassifier().fit(X, y)
+    assert np.mean(ours.predict(X) == plain.predict(X)) > 0.99
+
+
+def test_what_would_break_the_guarantee_is_refused(tmp_path):
+    X, y = unit_rows(40, 4)
+    noised, bounded = private_stats(X, y, **BUDGET), collect_stats(None, X, y, max_norm=1)
+    for attempt, message in [
+        (lambda: add_noise(collect_stats(None, X, y), **BUDGET), "not made of bounded"),
+        (lambda: add_noise(noised, **BUDGET), "noise already"),
+        (lambda: private_stats(X, y + 9, **BUDGET), "public labels"),
+        (lambda: private_stats(X, y, **BUDGET | {"classes": None}), "public list"),
+        (lambda: private_stats(X, y, **BUDGET | {"epsilon": 0}), "epsilon must be"),
+        (lambda: private_stats(X, y, **BUDGET | {"delta": 1}), "delta must be"),
+        (lambda: private_stats(X, y, max_rows_per_subject=2, **BUDGET), "names no subjects"),
+        (lambda: collect_stats(None, X, y, max_norm=1, min_count=2), "disclosure guard"),
+        (lambda: collect_stats(None, X, y, max_norm=1, sample_weight=2), "no sample weights"),
+        (lambda: bounded.save(tmp_path / "s", dtype="float16"), "Rounding"),
+        (lambda: GaussianHeadClassifier("nb").fit_stats(noised), "only the pooled one"),
+        (lambda: GaussianHeadClassifier().fit_stats(noised).partial_fit(X, y), "carry noise"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            attempt()
+
+
+def test_the_commands_add_noise_at_the_sites_or_once_at_the_server(cli):
+    sites, classes = ["lima", "oslo", "pune"], ["--classes", "0,1,2,3"]
+    for seed, site in enumerate(sites):
+        X, y = unit_rows(1500, 8, seed)
+        pd.DataFrame(9 * X).add_prefix("x").assign(label=y).to_csv(f"{site}.csv", index=False)
+        cli("keygen", "-o", f"{site}.key")
+    roster = [flag for site in sites for flag in ("--site", f"{site}={site}.key.pub")]
+    cli("init", "--secure-sum", "--epsilon", 2, *classes, *roster)
+    rows = pd.read_csv("oslo.csv")
+
+    def upload(*flags):
+        for site in sites:
+            key = ["--key", f"{site}.key"] * ("--study" in flags)
+            cli("stats", f"{site}.csv", "--client", site, *flags, *key, "-o", site)
+
+    def check(*args):
+        assert "for each row, with epsilon 2 and delta 1e-05" in cli("fit", *args, "-o", "m")
+        assert load_model("m").score(rows.drop(columns="label"), rows.label) > 0.85
+
+    upload("--epsilon", 2, *classes)
+    assert "Every number is noised" in cli("inspect", "oslo")
+    check(*sites)
+    upload("--max-norm", 1)
+    assert "no noise yet" in cli("fit", *sites, "-o", "m")
+    assert "--sum" in cli("merge", *sites, "--epsilon", 2, *classes, "-o", "total", status=1)
+    cli("merge", *sites, "--sum", "--epsilon", 2, *classes, "-o", "total")
+    check("total")
+    upload("--study", "study.toml")
+    check(*sites, "--study", "study.toml")
+    flags = ["--epsilon", 1, "--min-count", 5, *classes, "-o", "refused"]
+    assert "disclosure guard" in cli("stats", "oslo.csv", *flags, status=1)
+    assert not Path("refused").exists()

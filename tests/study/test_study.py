@@ -1,0 +1,95 @@
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from skghofl import ClassStatistics, FeatureMap, Study, load_model
+from tests.helpers import TINY, write_images
+
+
+def test_a_study_survives_its_file(tmp_path):
+    study = Study(
+        name='A "study"\n# of cafés',
+        kind="features",
+        center=np.array([0.1, 2]),
+        labels={"a.b = [c]": ["é"], "01": []},
+        sites=["são paulo", 3],
+        epsilon=1,
+    )
+    study.save(tmp_path / "s")
+    assert Study.load(tmp_path / "s") == study
+    text = (tmp_path / "s").read_text("utf-8").replace("epsilon = 1", "epsilon = 1.0")
+    (tmp_path / "s").write_text(text.replace("\n", "\r\n"), "utf-8-sig", newline="")
+    assert Study.load(tmp_path / "s").fingerprint == study.fingerprint
+    assert replace(study, epsilon=2).fingerprint != study.fingerprint
+    assert study.next_round(add=["oslo"], remove=[3]).fingerprint == study.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("min_count", "min_cuont", r"'min_cuont' at \[privacy\]"),
+        ("min_count = 5", 'min_count = "5"', "min_count must be a whole number"),
+        ("secure_sum = false", 'secure_sum = "no"', "True or False"),
+        ("[privacy]", "[privacy", "not valid TOML"),
+        ("format = 1", "format = 2", "Upgrade"),
+        ("cat = []", 'cat = ["dog"]', "stands for both"),
+        ('oslo = ""', 'oslo = "abc"', "no public key"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(tmp_path, old, new, message):
+    Study(labels=["cat", "dog"], sites=["oslo"], min_count=5).save(path := tmp_path / "s")
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        Study.load(path)
+
+
+def test_a_study_replaces_the_flags(cli, weights, tmp_path):
+    write_images(tmp_path / "oslo")
+    write_images(tmp_path / "lima", seed=1)
+    Path("lima/red").rename("lima/rojo")
+    Path("lima/blue").rename("lima/Blue")
+    labels = ["--classes", "blue,green,red", "--alias", "rojo=red"]
+    cli("init", "--encoder", TINY, "--resize", "pad", "--site", "oslo", *labels)
+    assert "exists" in cli("init", status=1)
+
+    def stats(site, *flags, study="study.toml", status=0):
+        own = ["--client", site, "--weights", weights, "-o", f"{site}.stats"]
+        return cli("stats", site, "--study", study, *own, *flags, status=status)
+
+    stats("oslo")
+    assert "not on the roster" in stats("lima", status=1)
+    Path("study.toml").write_text("# Agreed in May.\n" + Path("study.toml").read_text())
+    cli("roster", "study.toml", "--add", "lima")
+    assert "# Agreed in May." in Path("study.toml").read_text()
+    assert "fixes --resize" in stats("lima", "--resize", "squash", status=1)
+    stats("lima")
+    from_python = Study.load("study.toml").collect("lima", client="lima", weights=weights)
+    assert from_python.provenance == ClassStatistics.load("lima.stats").provenance
+    fit = ["fit", "oslo.stats", "lima.stats", "-o", "m"]
+    cli(*fit, "--study", "study.toml")
+    assert load_model("m").classes_.tolist() == ["blue", "green", "red"]
+
+    cli("init", "--encoder", TINY, "--resize", "pad", *labels, "-o", "other.toml")
+    assert "oslo.stats was made under another study" in cli(*fit, "--study", "other.toml", status=1)
+    cli("roster", "study.toml", "--remove", "lima")
+    assert "'lima' is not on the roster" in cli(*fit, "--study", "study.toml", status=1)
+    stats("lima", study="other.toml")
+    assert "lima.stats was made with study" in cli(*fit, status=1)
+    Path("oslo/red").rename("oslo/rouge")
+    assert "has the label 'rouge'" in stats("oslo", status=1)
+
+
+def test_a_public_centre_reaches_the_model(cli, data):
+    X, y = data
+    np.savez("rows.npz", X=X, y=y)
+    cli("stats", "rows.npz", "--normalize", "--no-labels", "-o", "public")
+    cli("stats", "rows.npz", "--normalize", "--center", "public", "-o", "s")
+    cli("fit", "s", "-o", "m")
+    unit = FeatureMap(normalize=True).transform(X)
+    assert_allclose(
+        load_model("m")[0].transform(X), FeatureMap(normalize=True).transform(unit - unit.mean(0))
+    )
+    assert_allclose(FeatureMap(center="row").transform(X).mean(1), 0, atol=1e-12)
