@@ -7,6 +7,9 @@ from skghofl._align.aligner import OTAligner
 from skghofl._base.clients import with_clients
 from skghofl._base.errors import SkghoflWarning
 from skghofl._base.version import __version__
+from skghofl._evaluation.evaluate import evaluate
+from skghofl._evaluation.evaluation import Evaluation
+from skghofl._export.export import export_onnx, to_timm, to_torch
 from skghofl._features.feature_map import FeatureMap
 from skghofl._features.text_embedder import TextEmbedder
 from skghofl._features.timm_embedder import TimmEmbedder
@@ -19,6 +22,13 @@ from skghofl._heads.personalized import PersonalizedClassifier
 from skghofl._heads.protohyper import ProtoHyperClassifier
 from skghofl._privacy.keys import create_key
 from skghofl._privacy.noising import add_noise
+from skghofl._report.evaluation_plots import plot_confusion, plot_reliability, plot_site_scores
+from skghofl._report.page import write_report
+from skghofl._report.upload_plots import (
+    plot_contributions,
+    plot_fisher_plane,
+    plot_site_differences,
+)
 from skghofl._stats.accumulator import StatsAccumulator
 from skghofl._stats.federation import Federation
 from skghofl._stats.statistics import ClassStatistics
@@ -32,6 +42,7 @@ __all__ = [
     "AutoHeadClassifier",
     "BaseHead",
     "ClassStatistics",
+    "Evaluation",
     "FeatureMap",
     "FedCOFClassifier",
     "Federation",
@@ -52,9 +63,20 @@ __all__ = [
     "create_key",
     "dirichlet_clients",
     "domain_label_skew",
+    "evaluate",
+    "export_onnx",
     "fit_from_stats",
     "load_model",
+    "plot_confusion",
+    "plot_contributions",
+    "plot_fisher_plane",
+    "plot_reliability",
+    "plot_site_differences",
+    "plot_site_scores",
     "private_stats",
     "save_model",
+    "to_timm",
+    "to_torch",
     "with_clients",
+    "write_report",
 ]

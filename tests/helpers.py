@@ -156,3 +156,9 @@ def sites_with(shift, *, skew=None, n_sites=4, n_classes=5, n_features=12, per_c
     )
     kept = slice(None) if skew is None else domain_label_skew(y, sites, alpha=skew)
     return train[kept], y[kept], test, y
+
+
+def calibration_error(probabilities, truth):
+    confidence, right = probabilities.max(1), probabilities.argmax(1) == truth
+    bins = np.minimum((confidence * 15).astype(int), 14)
+    return np.abs(np.bincount(bins, confidence - right)).sum() / len(truth)

@@ -1,15 +1,25 @@
 """Files of every format version stay readable. Never regenerate those in tests/fixtures.
 
-Version 1's were made from the `data` fixture, with oslo holding its first 30 rows.
+Version 1's were made from the `data` fixture, with oslo holding its first 30 rows, or 20 of
+the masked ones. The key was made for these tests and guards nothing.
 """
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
-from skghofl import ClassStatistics, Federation, load_model, with_clients
+from skghofl import (
+    ClassStatistics,
+    Evaluation,
+    Federation,
+    Study,
+    evaluate,
+    load_model,
+    with_clients,
+)
 from tests.helpers import assert_same_stats, stats_of
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
@@ -42,3 +52,38 @@ def test_version_1_models_score_as_when_they_were_saved(data, name):
 )
 def test_version_1_models_name_their_encoders(name, params):
     assert params.items() <= load_model(V1 / f"{name}.model")[0].get_params().items()
+
+
+def test_version_1_study_and_masked_uploads(data):
+    study = Study.load(V1 / "study.toml")
+    assert (study.min_count, study.labels["0"]) == (2, ["zero"])
+    sites = [V1 / f"{site}.masked" for site in ("oslo", "lima", "pune")]
+    secure = Study.load(V1 / "secure.toml")
+    assert_same_stats(secure.total(sites), stats_of(data[0], data[1].astype(str)))
+
+
+def test_version_1_key(tmp_path):
+    """The same key and data give the same masks, so sites on different releases still cancel."""
+    key = Path(shutil.copy(V1 / "oslo.test-key", tmp_path))
+    key.chmod(0o600)
+    study = Study.load(V1 / "secure.toml")
+    study.mask(ClassStatistics.load(V1 / "unmasked.stats"), tmp_path / "oslo", key=key)
+    total = study.total([tmp_path / "oslo", V1 / "lima.masked", V1 / "pune.masked"])
+    assert total.counts.tolist() == [20, 20, 20]
+
+
+def test_version_1_noised_statistics():
+    stats = ClassStatistics.load(V1 / "noised.stats")
+    assert stats.privacy == {"oslo": (4, 1e-5)}
+    assert stats._summary.moments.noise.scatter > 0
+
+
+def test_version_1_evaluation_still_knows_its_model(data):
+    evaluation, model = (
+        Evaluation.load(V1 / "oslo.evaluation"),
+        load_model(V1 / "pooled-auto.model"),
+    )
+    assert_allclose(evaluation.scores(), evaluate(model, *data, sample_weight=2).scores())
+    stored, again = load_model(V1 / "calibrated.model"), evaluation.calibrate(model)
+    assert_array_equal(stored.rejects(data[0]), again.rejects(data[0]))
+    assert stored.rejects(data[0]).any()

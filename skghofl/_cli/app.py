@@ -8,11 +8,14 @@ from skghofl._base.version import __version__
 from skghofl._cli.align import align
 from skghofl._cli.console import reporting, say
 from skghofl._cli.demo import demo
+from skghofl._cli.evaluate import calibrate, evaluate
+from skghofl._cli.export import export
 from skghofl._cli.fit import fit
 from skghofl._cli.init import init
 from skghofl._cli.inspect import inspect
 from skghofl._cli.merge import merge
 from skghofl._cli.predict import predict
+from skghofl._cli.report import report
 from skghofl._cli.roster import keygen, roster
 from skghofl._cli.stats import stats
 from skghofl._cli.transform import transform
@@ -40,5 +43,8 @@ def _main(
     """One-shot federated learning: sites upload class statistics once, a server fits a model."""
 
 
-for command in (demo, init, roster, keygen, stats, inspect, merge, fit, predict, align, transform):
+for command in (
+    *(demo, init, roster, keygen, stats, inspect, merge, fit, evaluate, calibrate, report),
+    *(predict, export, align, transform),
+):
     app.command()(reporting(command))

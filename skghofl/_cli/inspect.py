@@ -11,6 +11,8 @@ from safetensors import safe_open
 from skghofl._base.errors import counted, file_size, listing
 from skghofl._base.provenance import abridged
 from skghofl._cli.console import say, show_table
+from skghofl._cli.evaluate import show_scores
+from skghofl._evaluation.evaluation import Evaluation
 from skghofl._features.embedder import Embedder
 from skghofl._io.container import kind_of, read_metadata
 from skghofl._privacy.keys import Key, fingerprint
@@ -34,10 +36,15 @@ _MEANINGS = {
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A file from `stats`, `merge` or `fit`.")],
+    file: Annotated[Path, typer.Argument(help="Any file that skghofl wrote, but a study.")],
 ) -> None:
     """Show all that a file holds, and so what would leave the site."""
-    others = {"model": _show_model, "masked": _show_masked, "key": _show_key}
+    others = {
+        "model": _show_model,
+        "masked": _show_masked,
+        "key": _show_key,
+        "evaluation": _show_evaluation,
+    }
     if show := others.get(kind_of(file)):
         show(file)
         return
@@ -114,6 +121,17 @@ def _show_masked(file: Path) -> None:
     )
 
 
+def _show_evaluation(file: Path) -> None:
+    evaluation = Evaluation.load(file)
+    _show_heading(file, f"an evaluation at {listing(evaluation.sites)}")
+    say()
+    show_scores(evaluation, per_class=True)
+    say(
+        "For each site and model it holds a confusion matrix, and histograms of scores and "
+        "confidences. It holds no features, file name or list of rows, and has no noise."
+    )
+
+
 def _show_key(file: Path) -> None:
     key = Key.load(file)
     _show_heading(file, "a private key, which must never leave this site")
@@ -150,7 +168,13 @@ def _facts(step: Any) -> list[tuple[str, str]]:
         return list(step._pinned.items())
     names = ["n_features_in_", "feature_names_in_", "clients_", "classes_", "method_", "tau_"]
     facts = []
-    for name in (*names, *getattr(step, "_stored_attributes", ()), "priors_", "temperature_"):
+    for name in (
+        *names,
+        *getattr(step, "_stored_attributes", ()),
+        "priors_",
+        "temperature_",
+        "reject_threshold_",
+    ):
         if (value := getattr(step, name, None)) is not None:
             items = np.atleast_1d(value).tolist()
             text = ", ".join(

@@ -7,6 +7,9 @@ import typer
 from skghofl._base.errors import InputError, counted, file_size, listing
 from skghofl._cli import options as opt
 from skghofl._cli.console import say
+from skghofl._cli.evaluate import show_scores
+from skghofl._evaluation.evaluation import merge_files
+from skghofl._io.container import kind_of
 from skghofl._privacy.noising import USUAL_DELTA, add_noise, check_budget, describe_guarantee
 from skghofl._stats.federation import Federation, summaries_of
 from skghofl._study.server import gather, warn_if_unnoised
@@ -26,9 +29,16 @@ def merge(
     delta: opt.Delta = None,
     classes: opt.Classes = None,
 ) -> None:
-    """At the server: check uploads against each other, and put them in one file."""
+    """At the server: check uploads or evaluations against each other, and put them in one file."""
     loses_nothing = not total_only and not relabel and dtype == "float64"
     opt.check_output(output, [study] if loses_nothing else [study, *files])
+    if kind_of(files[0]) == "evaluation":
+        if total_only or study or relabel or classes or epsilon or delta or dtype != "float64":
+            raise InputError("Evaluations merge as they are. Give no flag but -o.")
+        (evaluation := merge_files(files)).save(output)
+        show_scores(evaluation)
+        say(f"Wrote {output} ({file_size(output)}).")
+        return
     plan = Study.load(study) if study else None
     labels = opt.parse_classes(classes) or list(plan.labels if plan else ())
     budget: dict[str, Any] = {"epsilon": epsilon, "delta": USUAL_DELTA if delta is None else delta}

@@ -26,6 +26,9 @@ def predict(
     typicality: Annotated[
         bool, typer.Option("--typicality", help="Add a column that is low for an unknown class.")
     ] = False,
+    reject: Annotated[
+        bool, typer.Option("--reject", help='Allow "none of the above", after `calibrate`.')
+    ] = False,
     priors: Annotated[
         list[str] | None,
         typer.Option(
@@ -62,9 +65,12 @@ def predict(
         output,
         probabilities=probabilities,
         typicality=typicality,
+        reject=reject,
         skip_unreadable=skip_unreadable,
     )
     say(f"Wrote {counted(tally.n_predicted, 'prediction')} to {output}.")
+    if reject:
+        say(f"Rejected {counted(tally.n_rejected, 'input')} as none of the classes.")
     if tally.n_labelled:
         accuracy = tally.n_correct / tally.n_labelled
         say(f"Accuracy: {accuracy:.1%} ({tally.n_correct:,} of {tally.n_labelled:,} labelled).")

@@ -1,7 +1,7 @@
 """From a command's flags, by their names, to what reads and embeds its input."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,4 +50,5 @@ def open_model(path: Path, flags: Flags) -> Any:
 
 def open_application(flags: Flags) -> Application:
     model = open_model(flags["model"], flags)
-    return Application(model, flags["input"], read_options(flags), flags["client"])
+    options = replace(read_options(flags), labels="optional")
+    return Application(model, flags["input"], options, flags["client"])

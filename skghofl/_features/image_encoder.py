@@ -36,7 +36,7 @@ class ImageEncoder:
     ) -> None:
         self.device = resolve_device(device)
         if isinstance(model, str):
-            network, name = _timm_network(model, weights)
+            network, name = timm_network(model, weights)
             digest = weights_hash(network)
         else:
             network, name = _own_network(model, weights), f"module:{type(model).__name__}"
@@ -106,7 +106,7 @@ def _flat(output: Any) -> torch.Tensor:
     return output.reshape(len(output), -1)
 
 
-def _timm_network(name: str, weights: PathLike | None) -> tuple[torch.nn.Module, str]:
+def timm_network(name: str, weights: PathLike | None) -> tuple[torch.nn.Module, str]:
     if name.startswith("module:"):
         raise InputError(
             f"The encoder is a user's own {name}, which no file holds. In Python, pass it as "

@@ -39,6 +39,8 @@ class CheckpointPreprocessing:
             f"std {_numbers(config['std'])}"
         )
         *self._geometry, _ = create_transform(**config, use_prefetcher=True).transforms
+        grey = [transforms.Grayscale()] * (channels == 1)
+        self.whole = transforms.Compose([*grey, *create_transform(**config).transforms])
         self._quick = _in_torch(self._geometry) if channels == 3 else None
         self.mean, self.std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
 
@@ -78,7 +80,7 @@ class OwnPreprocessing:
     """A user's function, described by what it does to a fixed picture: its name proves nothing."""
 
     def __init__(self, preprocess: Preprocess) -> None:
-        self._preprocess = preprocess
+        self.whole = preprocess
         first, *again = (np.asarray(preprocess(probe_picture()), np.float64) for _ in range(5))
         if not all(np.array_equal(first, other) for other in again):
             raise InputError(
@@ -91,7 +93,7 @@ class OwnPreprocessing:
         self.description = f"custom, shape {'x'.join(map(str, first.shape))}, signature {signature}"
 
     def prepare(self, picture: Image.Image, *, exact: bool) -> AnyArray:
-        return torch.as_tensor(self._preprocess(picture), dtype=torch.float32).numpy(force=True)
+        return torch.as_tensor(self.whole(picture), dtype=torch.float32).numpy(force=True)
 
     def finish(self, batch: torch.Tensor) -> torch.Tensor:
         return batch

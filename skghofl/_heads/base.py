@@ -32,6 +32,7 @@ from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary, add, lowest_level
 
 _VERSION = 1
+_CALIBRATED = ("temperature_", "reject_threshold_")
 _CPU_BLOCK, _DEVICE_BLOCK = 512, 16384  # rows
 
 
@@ -176,6 +177,8 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         first = uploads[0][1]
         classes, _ = unite([summary.classes for _, summary in uploads])
         draft = copy.copy(self)  # so that a failed fit changes nothing
+        for name in _CALIBRATED:
+            draft.__dict__.pop(name, None)
         apart = self._needs_clients_given(first.moments.level)
         with using(self._device):
             built = draft.build(
@@ -184,7 +187,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         scorer = _as_scorer(built, len(classes), first.n_features)
         if len(classes) == 1:
             warn(f"There is only one class, {listing(classes)}, so it is always predicted.")
-        self.__dict__.update(vars(draft))
+        self.__dict__ = draft.__dict__
         self._scorer, self._uploads = scorer, uploads
         self._provenance = dict(first.provenance)
         self.classes_ = classes
@@ -201,15 +204,33 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
     @property
     def _temperature(self) -> float:
         """What divides the scorer's output."""
-        return 1.0
+        return getattr(self, "temperature_", 1.0)
 
     @property
     def _device(self) -> object:
         """Where the kernels run."""
         return "cpu"
 
+    def _score_parts(self, rows: Rows) -> tuple[FloatArray, FloatArray]:
+        """What the temperature divides, and what it does not."""
+        return self._scorer(rows.values), self._class_offsets()
+
     def _score_block(self, rows: Rows) -> FloatArray:
-        return self._scorer(rows.values) / self._temperature + self._class_offsets()
+        raw, offsets = self._score_parts(rows)
+        return raw / self._temperature + offsets
+
+    def _familiarity(self, rows: Rows) -> FloatArray:
+        """Low for a row of no known class, whatever the temperature."""
+        return self._scorer(rows.values).max(1)
+
+    def rejects(self, X: Any) -> AnyArray:
+        """Return True for each row that is none of the classes, by `Evaluation.calibrate`."""
+        if not hasattr(self, "reject_threshold_"):
+            raise InputError(
+                "This model has no threshold for rejecting rows. Set one from the sites' "
+                "evaluations, with Evaluation.calibrate (skghofl calibrate)."
+            )
+        return self._in_blocks(X, self._familiarity) < self.reject_threshold_
 
     def _scores(self, X: Any) -> FloatArray:
         return self._in_blocks(X, self._score_block)
@@ -301,7 +322,11 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             "n_features": self.n_features_in_,
             "feature_names": feature_names_of(self),
             "provenance": self._provenance,
-            "fitted": {name: getattr(self, name) for name in self._stored_attributes},
+            "fitted": {
+                name: getattr(self, name)
+                for name in (*self._stored_attributes, *_CALIBRATED)
+                if hasattr(self, name)
+            },
             "scorer": self._scorer.to_state(),
         }
 
@@ -313,6 +338,11 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         head.classes_ = stored_classes(state)
         remember_features(head, n_features, stored_names(state, n_features))
         head.__dict__.update({name: state["fitted"][name] for name in cls._stored_attributes})
+        head.__dict__.update(
+            {k: float(state["fitted"][k]) for k in _CALIBRATED if k in state["fitted"]}
+        )
+        if not 0 < head._temperature < np.inf:
+            raise ValueError("the temperature should be positive")
         head._provenance = dict(state["provenance"])
         head._scorer = scorer_from_state(state["scorer"], len(head.classes_), n_features)
         head._uploads = None

@@ -11,7 +11,7 @@ from skghofl._heads.gaussian_classes import GaussianClasses
 from skghofl._heads.generative import GenerativeHead, checked_temperature, warn_of_thin_classes
 from skghofl._heads.priors import resolve_priors
 from skghofl._heads.scorers import BlendScorer, LinearScorer, Scorer
-from skghofl._heads.tuning import LeaveOneOut, automatic_pooling, noise_share
+from skghofl._heads.tuning import LeaveOneOut, automatic_pooling, noise_share, scaled_odds
 from skghofl._stats import covariances
 from skghofl._stats.moments import Moments
 from skghofl._stats.shrinkage import TARGETS, Target
@@ -171,7 +171,8 @@ class GaussianHeadClassifier(GenerativeHead):
         if self.kind == "nb":
             return target.diagonal_intensity(moments)
         if self.kind == "lda":
-            return held_out.best_alpha()
+            # With more rows than features, held-out rows preferred less than the estimate does.
+            return scaled_odds(held_out.best_alpha(), 0.5 if moments.dof > len(target.shape) else 1)
         # A blend of two estimates is as noisy as one with these degrees of freedom.
         own = (1 - self.pooling_) ** 2
         dof = moments.dof / (own * len(moments.counts) + 1 - own)

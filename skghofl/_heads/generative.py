@@ -7,6 +7,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.params import check_number
+from skghofl._base.rows import Rows
 from skghofl._base.types import FloatArray, State
 from skghofl._heads.base import BaseHead
 from skghofl._heads.novelty import Typicality
@@ -43,17 +44,16 @@ class GenerativeHead(BaseHead):
     def score_samples(self, X: Any) -> FloatArray:
         """Return how typical each row is of the known classes; higher is more typical.
 
-        It is minus the relative Mahalanobis distance, and no density. Take a threshold for
-        "none of the above" from held-out rows.
+        It is minus the relative Mahalanobis distance, and no density. `Evaluation.calibrate`
+        sets a threshold on it for "none of the above".
         """
         check_is_fitted(self)
-        if (typicality := self._typicality) is None:
+        if self._typicality is None:
             raise InputError("This model was saved without score_samples. Fit it again.")
-        return self._in_blocks(X, lambda rows: typicality(rows.values))
+        return self._in_blocks(X, self._familiarity)
 
-    @property
-    def _temperature(self) -> float:
-        return self.temperature_
+    def _familiarity(self, rows: Rows) -> FloatArray:
+        return self._typicality(rows.values) if self._typicality else super()._familiarity(rows)
 
     def _class_offsets(self) -> FloatArray:
         return log_priors(self.priors_)
@@ -62,7 +62,7 @@ class GenerativeHead(BaseHead):
         state = super()._to_state()
         if self.priors is not None and not isinstance(self.priors, str):
             state["params"]["priors"] = self.priors_.tolist()  # JSON has no keys but text
-        state["fitted"] |= {"priors_": self.priors_, "temperature_": self.temperature_}
+        state["fitted"]["priors_"] = self.priors_
         return {**state, "typicality": self._typicality and self._typicality.to_state()}
 
     @classmethod
@@ -70,7 +70,7 @@ class GenerativeHead(BaseHead):
         head = super()._from_state(state)
         n_classes = len(head.classes_)
         head.priors_ = stored_array(state["fitted"], "priors_", n_classes)
-        head.temperature_ = checked_temperature(state["fitted"].get("temperature_", 1.0))
+        head.temperature_ = head._temperature
         stored = state.get("typicality")
         head._typicality = stored and Typicality.from_state(stored, n_classes, head.n_features_in_)
         return head

@@ -14,7 +14,7 @@ from skghofl._heads.gaussian_classes import GaussianClasses, shared_covariance_s
 from skghofl._heads.generative import GenerativeHead, checked_temperature, warn_of_thin_classes
 from skghofl._heads.priors import log_priors, resolve_priors
 from skghofl._heads.scorers import LinearScorer
-from skghofl._heads.tuning import LeaveOneOut
+from skghofl._heads.tuning import LeaveOneOut, scaled_odds
 from skghofl._io.container import stored_array
 from skghofl._stats.denoising import as_fewer_rows, denoised
 from skghofl._stats.federation import Federation
@@ -108,8 +108,12 @@ class PersonalizedClassifier(GenerativeHead):
         clients = {name: as_fewer_rows(add(parts)) for name, parts in stats._parts.items()}
         model = SiteModel.of(list(clients.values()))
         self.shift_, self._own_client = model.shift, None
+        # A client's own estimates rest on fewer rows than the global ones.
+        alpha = scaled_odds(self.alpha_, 2) if is_auto(self.alpha) else self.alpha_
         self._heads = {
-            name: _personal_head(overall, model, site, client.moments) if model.shift else None
+            name: _personal_head(overall, model, site, client.moments, alpha)
+            if model.shift
+            else None
             for site, (name, client) in enumerate(clients.items())
         }
         counts = model.cells.table(model.cells.counts) + 0.5  # an unseen class stays possible
@@ -132,15 +136,18 @@ class PersonalizedClassifier(GenerativeHead):
         head._mixes = {}
         return head
 
-    def _score_block(self, rows: Rows) -> FloatArray:
-        scores = np.empty((len(rows.values), len(self.classes_)))
+    def _score_parts(self, rows: Rows) -> tuple[FloatArray, FloatArray]:
+        raw, offsets = np.empty((2, len(rows.values), len(self.classes_)))
         for client, index in client_groups(rows.clients).items():
-            name = client or self._own_client or ""
-            own = (self._heads.get(name) or self._scorer)(rows.values[index])
-            scores[index] = own / self.temperature_ + log_priors(
-                self._mixes.get(name, self.priors_)
-            )
-        return scores
+            scorer, offsets[index] = self._head_of(client)
+            raw[index] = scorer(rows.values[index])
+        return raw, offsets
+
+    def _head_of(self, client: str | None) -> tuple[LinearScorer, FloatArray]:
+        """A client's scorer and log-priors."""
+        name = client or self._own_client or ""
+        priors = self._mixes.get(name, self.priors_)
+        return self._heads.get(name) or self._scorer, log_priors(priors)
 
     def _to_state(self, client: Any = None) -> State:
         own_client = self._own_client if client is None else client_name(client)
@@ -173,14 +180,14 @@ class PersonalizedClassifier(GenerativeHead):
 
 
 def _personal_head(
-    overall: GaussianClasses, model: SiteModel, site: int, own: Moments
+    overall: GaussianClasses, model: SiteModel, site: int, own: Moments, alpha: float
 ) -> LinearScorer:
     effects, held = model.effects, model.cells.sites == site
     means = effects.of_classes + effects.of_sites[site]
     means[model.cells.codes[held]] += effects.of_cells[held]
     prior_rows, dof = _PRIOR_ROWS * means.shape[1], np.maximum(own.counts - 1, 0).sum()
     scatter = own.scatter("pooled") + prior_rows / model.within.dof * model.within.scatter("pooled")
-    covariance = overall.target.shrink(scatter / (dof + prior_rows), overall.alpha)
+    covariance = overall.target.shrink(scatter / (dof + prior_rows), alpha)
     if model.shift < 1:
         means += (1 - model.shift) * (overall.moments.means - means)
         covariance += (1 - model.shift) * (overall.pooled - covariance)

@@ -92,6 +92,11 @@ class LeaveOneOut:
         return margins
 
 
+def scaled_odds(alpha: float, factor: float) -> float:
+    """The shrinkage in which the target weighs this many times as much."""
+    return factor * alpha / (1 + (factor - 1) * alpha)
+
+
 def prior_share(dof: FloatArray | float, prior_rows: float) -> FloatArray:
     """The pooled covariance's share, where it weighs as much as some of a class's own rows."""
     return prior_rows / (prior_rows + np.maximum(dof, 0))

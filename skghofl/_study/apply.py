@@ -15,6 +15,7 @@ from skghofl._heads.personalized import PersonalizedClassifier
 from skghofl._io.inputs import open_source
 from skghofl._io.source import Batch, ReadOptions, Source
 from skghofl._io.tables import Table
+from skghofl._study.memory import InMemory
 from skghofl._study.steps import PER_CLIENT, Steps, split_model
 from skghofl._study.stream import LeftOut, Survey, check_kind, embedded
 
@@ -33,38 +34,44 @@ def _first_on_rows(steps: Steps, head: Any) -> Any:
 class Application:
     """A model and an input, checked against each other before anything is embedded."""
 
-    def __init__(self, model: Any, path: PathLike, options: ReadOptions, client: Any) -> None:
-        self._steps, self.head = split_model(model)
-        self._options = input_options(self._steps, self.head, replace(options, labels="optional"))
-        self.source = open_source(path, self._options)
-        check_kind(self._steps.kind, self.source, path)
-        if self._steps.embedder is None:
-            self._check_columns(self.source, path)
-        self.survey = Survey.of(self.source, path)
+    def __init__(self, model: Any, data: Any, options: ReadOptions, client: Any) -> None:
+        """``data`` is a path, or rows that are `InMemory`, whose columns the steps check."""
+        self.steps, self.head = split_model(model)
+        self.source: Source
+        self._is_file = not isinstance(data, InMemory)
+        if not self._is_file:
+            self.options, self.name, self.source = options, "X", data
+        else:
+            self.options, self.name = input_options(self.steps, self.head, options), str(data)
+            self.source = open_source(data, self.options)
+        check_kind(self.steps.kind, self.source, self.name)
+        if self.steps.embedder is None and self._is_file:
+            self._check_columns(self.source, data)
+        self.survey = Survey.of(self.source, self.name)
         self._client = None if client is None else client_name(client)
-        self._check_clients(path)
+        self._check_clients(self.name)
 
     def _check_columns(self, source: Source, path: PathLike) -> None:
-        n_features = _first_on_rows(self._steps, self.head).n_features_in_
+        n_features = _first_on_rows(self.steps, self.head).n_features_in_
         if source.n_features != n_features:
             raise InputError(
                 f"{path} has {source.n_features} features, but the model takes {n_features}. "
                 "Give the features that the sites used (--ignore leaves a column out)."
             )
-        named = self._options.feature_names is not None
+        named = self.options.feature_names is not None
         if named != isinstance(source, Table):
             nameless = path if named else "the model"
             warn(f"The columns of {nameless} have no names, so they are matched by position.")
 
     def _check_clients(self, path: PathLike) -> None:
         named = self.survey.clients
-        if not any(isinstance(step, PER_CLIENT) for step in (*self._steps.aligners, self.head)):
+        if not any(isinstance(step, PER_CLIENT) for step in (*self.steps.aligners, self.head)):
             return
         if self._client is not None and (others := sorted(named - {self._client, ""})):
             raise InputError(f"{path} has rows of {listing(others)}. Leave --client out.")
         if self._client is None and "" in named:
             raise InputError(f"{path} has rows with an empty client. Fill them in.")
-        for aligner in self._steps.aligners:
+        for aligner in self.steps.aligners:
             for client in [self._client] if self._client or not named else sorted(named):
                 aligner._map(client)
         if isinstance(self.head, PersonalizedClassifier):
@@ -78,20 +85,22 @@ class Application:
 
     def rows(self, *, skip_unreadable: bool) -> Iterator[tuple[Batch, IntArray, Any]]:
         """Yield each batch, its usable positions, and those rows as the head takes them."""
-        left_out, names = LeftOut(), self._options.feature_names
-        for batch, kept, rows in embedded(
-            self.source,
-            self._steps.embedder,
-            self.survey.n_rows,
-            left_out,
-            skip_unreadable=skip_unreadable,
-        ):
-            if len(kept):
-                rows = np.asarray(rows) if names is None else pd.DataFrame(rows, columns=names)
-                clients = self._client or (None if batch.clients is None else batch.clients[kept])
-                rows = self._steps.transform(rows, clients)
-                if isinstance(self.head, PersonalizedClassifier) and clients is not None:
-                    rows = with_clients(rows, clients)
-            yield batch, kept, rows
+        for batch, kept, rows in self.embedded(skip_unreadable=skip_unreadable):
+            yield batch, kept, self.for_head(batch, kept, rows) if len(kept) else rows
+
+    def embedded(self, *, skip_unreadable: bool) -> Iterator[tuple[Batch, IntArray, Any]]:
+        left_out, n_rows = LeftOut(), self.survey.n_rows
+        yield from embedded(
+            self.source, self.steps.embedder, n_rows, left_out, skip_unreadable=skip_unreadable
+        )
         if left_out.count:
             warn(str(left_out))
+
+    def for_head(self, batch: Batch, kept: IntArray, rows: Any) -> Any:
+        if self._is_file:
+            names = self.options.feature_names
+            rows = np.asarray(rows) if names is None else pd.DataFrame(rows, columns=names)
+        clients = self._client or (None if batch.clients is None else batch.clients[kept])
+        rows = self.steps.transform(rows, clients)
+        is_personal = isinstance(self.head, PersonalizedClassifier) and clients is not None
+        return with_clients(rows, clients) if is_personal else rows

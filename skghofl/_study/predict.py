@@ -12,6 +12,8 @@ from skghofl._heads.generative import GenerativeHead
 from skghofl._io.spreadsheet import csv_rows
 from skghofl._study.apply import Application
 
+NONE_OF_THE_ABOVE = "(none of the above)"
+
 
 @dataclass
 class Tally:
@@ -20,6 +22,7 @@ class Tally:
     n_predicted: int = 0
     n_labelled: int = 0
     n_correct: int = 0
+    n_rejected: int = 0
 
 
 def predict_to_csv(
@@ -28,6 +31,7 @@ def predict_to_csv(
     *,
     probabilities: bool,
     typicality: bool,
+    reject: bool,
     skip_unreadable: bool,
 ) -> Tally:
     """Write one row for each input, in order; an input that is skipped has no prediction."""
@@ -54,6 +58,10 @@ def predict_to_csv(
             if len(kept):
                 scores = head._scores(rows)
                 cells[kept, 0] = [classes[best] for best in scores.argmax(1)]
+                if reject:
+                    rejected = kept[head.rejects(rows)]
+                    cells[rejected, 0] = NONE_OF_THE_ABOVE
+                    tally.n_rejected += len(rejected)
                 numbers = [softmax(scores, axis=1)] if probabilities else []
                 if typicality and isinstance(head, GenerativeHead):
                     numbers.append(head.score_samples(rows))

@@ -185,7 +185,7 @@ def test_inspect_shows_all_that_leaves_the_site(cli, image_model, tmp_path):
 
 def test_the_default_head_suits_the_uploads(cli, tables):
     cli("stats", "oslo.csv", "--moments", "diag", "-o", "diag.stats")
-    assert "hold the pooled covariance" in cli("fit", "lima.stats", "-o", "m")
+    assert "hold each class's covariance" in cli("fit", "lima.stats", "-o", "m")
     assert "naive Bayes" in cli("fit", "lima.stats", "diag.stats", "-o", "m")
     assert "diag.stats holds" in cli("fit", "diag.stats", "--head", "lda", "-o", "m", status=1)
 

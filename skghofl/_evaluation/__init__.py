@@ -1,0 +1,1 @@
+"""Judging models at the sites, from counts that add up."""

@@ -1,0 +1,216 @@
+"""Sites' evaluations of models, which add into those of the pooled rows."""
+
+import copy
+import operator
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from skghofl._base.clients import client_name
+from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.params import check_number
+from skghofl._base.types import PathLike, State
+from skghofl._evaluation import metrics
+from skghofl._evaluation.counts import Counts
+from skghofl._evaluation.identity import model_id
+from skghofl._io.container import check_version, read_file, write_file
+from skghofl._stats.statistics import starts_sum
+from skghofl._study.steps import split_model
+
+Model = TypeVar("Model")
+
+LOCAL = "local only"
+OTHER = "(another class)"
+_VERSION = 1
+_LEAST_ROWS = 100  # below which a temperature or a threshold is mostly chance
+_MOST_CLASSES = 2**14  # the confusion matrix then takes 2 GiB
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    site: str
+    model: str  # its id
+    name: str
+    classes: tuple[str, ...]
+    counts: Counts
+    file: str | None = field(default=None)  # for messages; never saved
+
+
+class Evaluation:
+    """Counts of how models did at sites, from which the scores of the pooled rows follow.
+
+    It is made by `evaluate` or `load`, and evaluations add (``a + b``, ``sum([...])``). Models
+    meet by their content, whatever each site called them. Intervals are at 95%, and take the rows
+    to be independent. Methods take a ``model`` by its name, by default the first, and a ``site``,
+    by default all together.
+
+    Examples
+    --------
+    >>> from skghofl import GaussianHeadClassifier, evaluate
+    >>> head = GaussianHeadClassifier().fit([[0], [1], [8], [9]], ["cat", "cat", "dog", "dog"])
+    >>> oslo = evaluate(head, [[2], [3]], ["cat", "dog"], client="oslo")
+    >>> lima = evaluate(head, [[1], [7]], ["cat", "dog"], client="lima")
+    >>> (oslo + lima).scores()["accuracy"].tolist()
+    [0.75]
+    """
+
+    def __init__(self, _entries: Iterable[Entry]) -> None:
+        self._entries = list(_entries)
+        seen: dict[tuple[str, str], Entry] = {}
+        firsts: dict[str, Entry] = {}
+        for entry in self._entries:
+            if (earlier := seen.get((entry.site, entry.model))) is not None:
+                where = f" ({earlier.file} and {entry.file})" if earlier.file and entry.file else ""
+                raise InputError(
+                    f"{entry.site} has evaluated {entry.name} twice{where}, so its rows would "
+                    "count twice. Leave one out."
+                )
+            seen[entry.site, entry.model] = entry
+            if firsts.setdefault(entry.model, entry).classes != entry.classes:
+                raise InputError(f"{entry.file} is damaged: it gives {entry.name} other classes.")
+        names = [entry.name for entry in firsts.values()]
+        self._ids = {
+            entry.name if names.count(entry.name) == 1 else f"{entry.name} ({model[-6:]})": model
+            for model, entry in sorted(firsts.items(), key=lambda item: item[1].name == LOCAL)
+        }
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """The models' names. Each site's own model goes by ``"local only"``."""
+        return tuple(self._ids)
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """Who evaluated; a random id stands for a site that gave no name."""
+        return tuple(dict.fromkeys(entry.site for entry in self._entries))
+
+    def scores(self, *, by_site: bool = False) -> pd.DataFrame:
+        """Tabulate each model's scores, over all the sites that evaluated it or at each.
+
+        The columns are ``rows``, ``sites``, ``accuracy``, ``balanced_accuracy``, ``auroc`` (the
+        mean of each class's against the rest) and ``calibration_error`` (in 15 bins). Each score
+        has its interval beside it, as in ``accuracy_low`` and ``accuracy_high``.
+        """
+        rows = {}
+        for name in self.models:
+            entries = self._of(name)
+            groups = {(name, e.site): [e] for e in entries} if by_site else {name: entries}
+            for key, group in groups.items():
+                rows[key] = {"sites": len(group), **metrics.overall(_total(group))}
+        table = pd.DataFrame.from_dict(rows, orient="index")
+        return table.rename_axis(["model", "site"] if by_site else "model")
+
+    def per_class(self, model: str | None = None, site: Any = None) -> pd.DataFrame:
+        """Tabulate each class's ``sensitivity``, ``specificity`` and ``auroc``, with intervals."""
+        entries = self._of(model, site)
+        index = pd.Index(entries[0].classes, name="class")
+        return pd.DataFrame(metrics.per_class(_total(entries)), index)
+
+    def confusion(self, model: str | None = None, site: Any = None) -> pd.DataFrame:
+        """Tabulate truth by prediction. Any rows of classes that the model lacks come last."""
+        entries = self._of(model, site)
+        classes, counts = entries[0].classes, _total(entries).confusion
+        table = pd.DataFrame(counts, [*classes, OTHER], classes)
+        table = table.rename_axis(index="truth", columns="prediction")
+        return table if counts[-1].any() else table[:-1]
+
+    def calibrate(self, model: Model, *, reject_rate: float = 0.05) -> Model:
+        """Return a copy of an evaluated model, with the temperature and threshold found here.
+
+        Parameters
+        ----------
+        model : head or Pipeline
+            As the sites evaluated it. The head gains ``temperature_``, which minimises the
+            calibration error, and ``reject_threshold_``, which its ``rejects`` applies.
+        reject_rate : float, default=0.05
+            The share of rows of known classes that may be taken for none of them.
+        """
+        check_number("reject_rate", reject_rate, 0, 0.5)
+        calibrated = copy.deepcopy(model)
+        counts = self._counts_for(head := split_model(calibrated)[1])
+        assert head is not None
+        if (n_known := counts.confusion[:-1].sum()) == 0:
+            raise InputError("No evaluated row is of a class that the model has. Check the labels.")
+        if n_known < _LEAST_ROWS:
+            warn(f"With only {n_known:g} rows, the temperature and the threshold are rough.")
+        if head.probabilistic:
+            head.temperature_ = head._temperature * metrics.best_temperature(counts)
+        head.reject_threshold_ = metrics.reject_threshold(counts, reject_rate)[0]
+        return calibrated
+
+    def _counts_for(self, head: Any) -> Counts:
+        wanted = None if head is None else model_id(head)
+        if entries := [entry for entry in self._entries if entry.model == wanted]:
+            return _total(entries)
+        raise InputError(
+            f"The sites evaluated {listing(self.models)}, but not this very model. Give the one "
+            "that they had, or have them evaluate this one."
+        )
+
+    def without(self, *sites: Any) -> "Evaluation":
+        """The evaluation of the other sites."""
+        names = {client_name(site) for site in sites}
+        if not names < set(self.sites):
+            raise InputError(f"Name some, and not all, of the sites {listing(self.sites)}.")
+        return Evaluation(entry for entry in self._entries if entry.site not in names)
+
+    def _of(self, model: str | None, site: Any = None) -> list[Entry]:
+        model = self.models[0] if model is None else model
+        if model not in self._ids:
+            raise InputError(f"There is no model {model!r}, only {listing(self.models)}.")
+        entries = [entry for entry in self._entries if entry.model == self._ids[model]]
+        if chosen := [e for e in entries if site is None or e.site == client_name(site)]:
+            return chosen
+        raise InputError(f"{model} was evaluated at {listing(e.site for e in entries)} alone.")
+
+    def save(self, path: PathLike) -> None:
+        """Write a versioned, checksummed file, whole or not at all."""
+        entries = [
+            {name: getattr(entry, name) for name in ("site", "model", "name", "classes")}
+            | entry.counts.to_state()
+            for entry in self._entries
+        ]
+        write_file(path, "evaluation", {"version": _VERSION, "entries": entries})
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Evaluation":
+        """Open a file written by `save` or ``skghofl evaluate``."""
+
+        def entry(state: State) -> Entry:
+            classes = tuple(map(str, state["classes"]))
+            if len(classes) > _MOST_CLASSES:
+                raise ValueError(f"it has over {_MOST_CLASSES:,} classes")
+            site, model, name = (str(state[key]) for key in ("site", "model", "name"))
+            counts = Counts.from_state(state, len(classes))
+            return Entry(site, model, name, classes, counts, os.fspath(path))
+
+        def build(state: State) -> "Evaluation":
+            check_version(state["version"], _VERSION)
+            if not state["entries"]:
+                raise ValueError("it holds no counts")
+            return cls(map(entry, state["entries"]))
+
+        return read_file(path, {"evaluation": build})
+
+    def __add__(self, other: object) -> "Evaluation":
+        if not isinstance(other, Evaluation):
+            return NotImplemented
+        return Evaluation(self._entries + other._entries)
+
+    def __radd__(self, other: object) -> "Evaluation":
+        return self if starts_sum(other) else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"<Evaluation of {listing(self.models)} at {listing(self.sites)}>"
+
+
+def merge_files(paths: Sequence[PathLike]) -> Evaluation:
+    return Evaluation(entry for path in paths for entry in Evaluation.load(path)._entries)
+
+
+def _total(entries: Sequence[Entry]) -> Counts:
+    return reduce(operator.add, (entry.counts for entry in entries))

@@ -1,0 +1,1 @@
+"""Fitted models in torch and ONNX."""

@@ -1,0 +1,254 @@
+"""A fitted model as a torch module, an ONNX file, or the start of a timm model's fine-tuning."""
+
+import copy
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from skghofl._align.aligner import OTAligner
+from skghofl._base.clients import client_name
+from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.extras import require_extra
+from skghofl._base.types import FloatArray, PathLike
+from skghofl._features.feature_map import FeatureMap
+from skghofl._features.timm_embedder import TimmEmbedder
+from skghofl._heads.personalized import PersonalizedClassifier
+from skghofl._heads.scorers import LinearScorer
+from skghofl._io.atomic import check_destination, replacing
+from skghofl._study.steps import split_model
+
+_TOLERANCE = 1e-3  # of the spread of the scores
+_MOST_BYTES = 2**31 - 2**20  # of one ONNX file
+_NEVER = -1e30  # the score of a class whose prior is zero
+
+
+def to_torch(model: Any, *, client: Any = None, head_only: bool = False) -> Any:
+    """Turn a fitted model into a ``torch.nn.Module``, in float32 on the CPU.
+
+    Parameters
+    ----------
+    model : head or Pipeline
+    client : str, default=None
+        Whose alignment and personal head to build in, where the model has one for each.
+    head_only : bool, default=False
+        Leave the encoder out, and take its embeddings. A model of text needs this.
+
+    Returns
+    -------
+    torch.nn.Module
+        From a batch to scores of shape (n, n_classes), whose softmax is ``predict_proba``. Its
+        ``classes`` are the labels, and its ``preprocess`` turns an RGB image into one input.
+    """
+    return _Export(model, client, head_only).module()
+
+
+def export_onnx(model: Any, path: PathLike, *, client: Any = None, head_only: bool = False) -> None:
+    """Write `to_torch`'s module as ONNX, once onnxruntime has given the model's own scores.
+
+    The input is ``images`` or ``features``, and the output ``scores``. The file's metadata has the
+    ``classes`` and any ``preprocessing`` or ``features``. It needs the ``onnx`` extra.
+    """
+    require_extra("onnx", "Exporting to ONNX")
+    check_destination(path)
+    import onnxruntime
+    import torch
+
+    export = _Export(model, client, head_only)
+    module, (example, expected) = export.module(), export.probe()
+    if sum(tensor.nbytes for tensor in module.state_dict().values()) > _MOST_BYTES:
+        raise InputError(
+            "The model is over ONNX's limit of 2 GiB. Fit a smaller head, such as LDA."
+        )
+    name = "features" if export.embedder is None else "images"
+    with _quiet():
+        program: Any = torch.onnx.export(
+            module,
+            (torch.from_numpy(example[:2]),),
+            input_names=[name],
+            output_names=["scores"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
+    program.model.metadata_props.update(export.metadata())
+    for graph in (program.model.graph, *program.model.functions.values()):
+        for node in graph:
+            node.metadata_props.clear()  # stack traces, with this machine's paths
+    content = program.model_proto.SerializeToString()
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    _check(session.run(None, {name: example})[0], expected)
+    with replacing(path) as file:
+        file.write(content)
+
+
+def to_timm(model: Any, *, client: Any = None) -> Any:
+    """Return the encoder as a trainable timm model, with a linear head as its classifier.
+
+    The head must be linear (LDA, FedCOF, personalised), and so must any `FeatureMap`. Alignment
+    and a sketch are folded into it. The outputs are in the order of ``model.classes_``.
+    """
+    export = _Export(model, client, head_only=False)
+    embedder = export.embedder
+    if embedder is None or not isinstance(embedder.model, str):
+        raise InputError("Fine-tuning needs a Pipeline that starts with a timm model, by its name.")
+    import torch
+
+    from skghofl._features.image_encoder import timm_network
+
+    bent = [
+        s for s, width in export.widths() if isinstance(s, FeatureMap) and not s._is_linear(width)
+    ]
+    if bent or not isinstance(export.scorer, LinearScorer):
+        raise InputError(
+            "A timm classifier is linear, and this model is not. Collect with no feature map "
+            "(--power 1 --no-normalize) and fit LDA or FedCOF, or export it whole, as ONNX."
+        )
+    # An affine function is known by its values at the origin and along each axis.
+    width = embedder._n_features_out
+    values = export.scores(np.eye(width + 1, width, -1))
+    network: Any = timm_network(embedder.model, embedder.weights)[0]
+    with torch.random.fork_rng(devices=[]):
+        network.reset_classifier(values.shape[1])
+    layer = network.get_classifier()
+    if not isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
+        raise InputError(f"{embedder.model} has no single classifier. Export it whole, as ONNX.")
+    state = {"weight": (values[1:] - values[0]).T.reshape(layer.weight.shape), "bias": values[0]}
+    layer.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
+    example, expected = export.probe()
+    with torch.no_grad():
+        _check(network.eval()(torch.from_numpy(example)).numpy(), expected)
+    return network
+
+
+def save_timm(model: Any, path: PathLike, client: Any) -> str:
+    """Write `to_timm`'s weights, and return the call that opens them."""
+    import safetensors.torch
+
+    network, export = to_timm(model, client=client), _Export(model, client, head_only=False)
+    with replacing(path) as file:
+        file.write(safetensors.torch.save(network.state_dict(), export.metadata()))
+    settings = f"num_classes={network.num_classes}, checkpoint_path={str(path)!r}"
+    return f"timm.create_model({export.embedder.model!r}, {settings})"
+
+
+class _Export:
+    def __init__(self, model: Any, client: Any, head_only: bool) -> None:
+        self.steps, head = split_model(model)
+        if head is None:
+            raise InputError("There is no head to export. Give a model from `skghofl fit`.")
+        check_is_fitted(head)
+        self.head, self.client = head, None if client is None else client_name(client)
+        if foreign := [
+            s for s in self.steps.transformers if not isinstance(s, FeatureMap | OTAligner)
+        ]:
+            raise InputError(
+                f"Only skghofl's own steps can be exported, and so not {foreign[0]!r}."
+            )
+        self.embedder: Any = None if head_only else self.steps.embedder
+        if not isinstance(self.embedder, TimmEmbedder | None):
+            raise InputError("A text encoder is not exported. Use head_only=True (--head-only).")
+        self.scorer, offsets = head._scorer, head._class_offsets()
+        if isinstance(head, PersonalizedClassifier):
+            self.scorer, offsets = head._head_of(self.client)
+            if (self.client or head._own_client) not in head.clients_:
+                warn(f"This is the global head. Own ones are for {listing(head.clients_)}.")
+        self.offsets = np.maximum(offsets, _NEVER)
+        self.first = next(
+            s for s in (*self.steps.transformers, head) if hasattr(s, "n_features_in_")
+        )
+
+    def widths(self) -> Iterator[tuple[Any, int]]:
+        """Each transformer, with the width of its input."""
+        width = self.first.n_features_in_
+        for step in self.steps.transformers:
+            yield step, width
+            width = getattr(step, "_new_width", None) or width
+
+    def module(self) -> Any:
+        from torch import nn
+
+        from skghofl._export import modules
+
+        parts: list[nn.Module] = []
+        if self.embedder is not None:
+            encoder = self.embedder._encoder()
+            parts += [copy.deepcopy(encoder.network).cpu(), nn.Flatten()]
+        for step, width in self.widths():
+            if isinstance(step, FeatureMap):
+                parts += modules.of_feature_map(step, width)
+            elif (own := step._map(self.client)) is not None:
+                parts.append(
+                    modules.Affine(centre=own.source, matrix=own.matrix, bias=own.destination)
+                )
+        scorer = modules.of_scorer(self.scorer)
+        parts.append(modules.weighted([scorer], [1 / self.head._temperature], self.offsets))
+        module = modules.ExportedModel(*parts).eval()
+        module.classes = self.head.classes_.tolist()
+        module.preprocess = None if self.embedder is None else encoder.preprocessing.whole
+        return module
+
+    def scores(self, rows: FloatArray) -> FloatArray:
+        """The model's own, in float64."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "X does not have valid feature names")
+            mapped = np.asarray(self.steps.transform(rows, self.client), dtype=np.float64)
+        return self.scorer(mapped) / self.head._temperature + self.offsets
+
+    def probe(self) -> tuple[FloatArray, FloatArray]:
+        """A few inputs, and the scores that they should get."""
+        if self.embedder is not None:
+            from skghofl._features.preprocessing import probe_picture
+
+            pictures = [probe_picture().rotate(angle) for angle in (0, 50, 180)]
+            exact = copy.copy(self.embedder).set_params(
+                device="cpu", precision="float32", cache=None
+            )
+            prepare = exact.set_params(image_shape=None)._encoder().preprocessing.whole
+            inputs = np.array([np.asarray(prepare(picture)) for picture in pictures], np.float32)
+            return inputs, self.scores(np.asarray(exact.transform(pictures), np.float64))
+        rows = np.random.default_rng(0).normal(size=(8, self.first.n_features_in_))
+        typicality = getattr(self.head, "_typicality", None)
+        if typicality is not None and len(typicality.precisions) == rows.shape[1]:
+            rows = typicality.subspace.centre + rows / np.sqrt(typicality.precisions)
+        return rows.astype(np.float32), self.scores(rows)
+
+    def metadata(self) -> dict[str, str]:
+        facts = {"classes": json.dumps(self.head.classes_.tolist(), ensure_ascii=False)}
+        if self.embedder is not None:
+            facts["preprocessing"] = self.embedder._encoder().provenance["preprocessing"]
+        elif hasattr(self.first, "feature_names_in_"):
+            facts["features"] = json.dumps(
+                self.first.feature_names_in_.tolist(), ensure_ascii=False
+            )
+        return facts
+
+
+def _check(found: FloatArray, expected: FloatArray) -> None:
+    possible = expected > _NEVER / 2
+    error, spread = np.abs(found - expected)[possible].max(), np.ptp(expected[possible]) + 1
+    if not error <= _TOLERANCE * spread:
+        raise InputError(
+            f"In float32 the exported scores differ from the model's by {error:.2g}, so nothing "
+            "was exported. Centre and scale the features at the sites, or raise alpha."
+        )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports its own deprecations, and each optional package that it lacks."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        logger.setLevel(level)

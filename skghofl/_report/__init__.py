@@ -1,0 +1,1 @@
+"""Plots, and the report that gathers them. matplotlib is imported when first needed."""

@@ -1,0 +1,60 @@
+"""What the plots share."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.extras import require_extra
+
+MOST_NAMES = 30  # along one axis; with more, only every few are named
+_LONGEST = 24
+
+
+def axes(ax: Any) -> Any:
+    require_extra("report", "Plotting")
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def plain(names: Iterable[object]) -> list[str]:
+    """Users' names, short, printable, and safe from being read as mathematics."""
+    texts = ("".join(c if c.isprintable() else " " for c in str(name)) for name in names)
+    cut = (text if len(text) <= _LONGEST else f"{text[:15]}…{text[-8:]}" for text in texts)
+    return [text.replace("$", r"\$") for text in cut]
+
+
+def name_ticks(axis: Any, names: Sequence[object]) -> None:
+    step = -(-len(names) // MOST_NAMES)
+    axis.set_ticks(range(0, len(names), step), plain(names[::step]))
+    axis.set_tick_params(labelsize="small" if len(names) > 15 else "medium")
+    if axis.axis_name == "x":
+        for label in axis.get_ticklabels():
+            label.set(rotation=45 if len(names) <= 15 else 90, ha="right", rotation_mode="anchor")
+
+
+def heat_map(
+    ax: Any,
+    values: Any,
+    rows: Sequence[object],
+    columns: Sequence[object],
+    meaning: str,
+    *,
+    texts: Any,
+    top: float | None = None,
+) -> None:
+    """A zero is left blank. Cells show their texts where there is room."""
+    top = top or float(np.nanmax(values)) or 1.0
+    shown = np.ma.masked_where(~(values > 0), values)
+    image = ax.imshow(shown, cmap="YlGnBu", vmin=0, vmax=top, aspect="auto", interpolation="none")
+    ax.figure.colorbar(image, ax=ax, label=meaning)
+    name_ticks(ax.yaxis, rows)
+    name_ticks(ax.xaxis, columns)
+    for row, column in np.argwhere(values > 0) if max(values.shape) <= 12 else ():
+        colour = "white" if values[row, column] > 0.55 * top else "black"
+        ax.text(
+            column, row, texts[row, column], ha="center", va="center", color=colour, size="small"
+        )

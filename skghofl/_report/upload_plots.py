@@ -1,0 +1,106 @@
+"""Plots of what uploads hold."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy.spatial.distance import pdist, squareform
+
+from skghofl._base.errors import InputError
+from skghofl._heads.gaussian_classes import GaussianClasses
+from skghofl._report.drawing import MOST_NAMES, axes, heat_map, plain
+from skghofl._stats.denoising import as_fewer_rows, denoised
+from skghofl._stats.federation import Federation, summaries_of
+from skghofl._stats.shrinkage import Target
+from skghofl._stats.site_effects import Cells, SiteModel
+from skghofl._stats.summary import Summary, add
+
+_ALPHA = 0.3  # enough that noise in a few rows does not pass for separation
+
+
+def sites_of(stats: Any) -> dict[str, Summary]:
+    """Each client's statistics; a sum of several stands as one."""
+    if isinstance(stats, Mapping):
+        return {name: add(parts) for name, parts in Federation(stats)._parts.items()}
+    (summary,) = summaries_of(stats)
+    names = {contribution.name for contribution in summary.contributions}
+    return {names.pop() if len(names) == 1 else "all sites": summary}
+
+
+def plot_contributions(stats: Any, *, ax: Any = None) -> Any:
+    """Draw how many rows of each class each site contributed, and return the axes."""
+    sites, ax = sites_of(stats), axes(ax)
+    cells = Cells.of(list(sites.values()))
+    table = cells.table(cells.counts)
+    classes = [str(label) or "(no labels)" for label in cells.classes]
+    heat_map(ax, table, list(sites), classes, "Rows", texts=np.char.mod("%.0f", table))
+    ax.set(xlabel="Class", ylabel="Site")
+    return ax
+
+
+def plot_fisher_plane(stats: Any, *, ax: Any = None) -> Any:
+    """Draw the classes in the plane where they lie furthest apart, and return the axes.
+
+    Each circle has a radius of one within-class deviation. Small dots are single sites' means.
+    """
+    sites = [site.require("pooled", "The Fisher plane") for site in sites_of(stats).values()]
+    total = denoised(add(sites))
+    if len(total.classes) < 2:
+        raise InputError("The Fisher plane needs two classes or more. Give labelled statistics.")
+    ax, subspace = (
+        axes(ax),
+        GaussianClasses(total.moments, Target.of(total.moments, "auto"), _ALPHA).subspace,
+    )
+    from matplotlib import colormaps, patches
+
+    basis = subspace.basis[:, :2]
+    deviations = np.sqrt(
+        np.diag(basis.T @ total.moments.scatter("pooled") @ basis) / total.moments.dof
+    )
+    basis = np.pad(
+        basis / np.where(deviations > 0, deviations, 1), ((0, 0), (0, 2 - basis.shape[1]))
+    )
+    means, n_classes = (total.moments.means - subspace.centre) @ basis, len(total.classes)
+    colours = colormaps["tab10" if n_classes <= 10 else "tab20"](np.arange(n_classes) % 20)
+    is_crowded = n_classes > MOST_NAMES
+    for mean, colour in zip(means, colours, strict=True):
+        ax.add_patch(patches.Circle(mean, 1, color=colour, alpha=0.06 if is_crowded else 0.2, lw=0))
+    if len(sites) > 1 and not is_crowded and not any(site.moments.noise for site in sites):
+        cells = Cells.of(sites)
+        ax.scatter(*((cells.means - subspace.centre) @ basis).T, 9, colours[cells.codes], alpha=0.7)
+    ax.scatter(*means.T, 20 if is_crowded else 50, colours, edgecolors="black", linewidths=0.6)
+    # The outermost are named first, and a name that would cover another is left out.
+    named: list[Any] = []
+    room = np.ptp(means, axis=0).max() * np.array([0.16, 0.04])
+    for c in np.argsort(-np.linalg.norm(means, axis=1)):
+        if all((np.abs(means[c] - other) >= room).any() for other in named) or n_classes <= 10:
+            named.append(means[c])
+            (name,) = plain([total.classes[c]])
+            ax.annotate(name, means[c], (5, 4), textcoords="offset points", size="small")
+    ax.set(xlabel="First Fisher direction, in deviations", ylabel="Second Fisher direction")
+    ax.set_aspect("equal", "datalim")
+    return ax
+
+
+def site_model(stats: Any) -> SiteModel:
+    sites = [site.require("pooled", "Comparing sites") for site in sites_of(stats).values()]
+    if len(sites) < 2 or not sites[0].labelled:
+        raise InputError("Comparing sites needs the labelled uploads of two or more, kept apart.")
+    return SiteModel.of([as_fewer_rows(site) for site in sites])
+
+
+def plot_site_differences(stats: Any, *, ax: Any = None) -> Any:
+    """Draw how far apart each two sites see the same classes, and return the axes.
+
+    A distance of 1 is the usual one between two classes. A difference in class mix does not count.
+    """
+    model, names = site_model(stats), list(sites_of(stats))
+    units = np.sqrt(np.where((shape := Target.of(model.within, "auto").shape) > 0, shape, 1))
+    between_classes = pdist(model.effects.of_classes / units)
+    if not between_classes.any():
+        raise InputError("Sites are measured against the classes' distances, so give two classes.")
+    distances = squareform(pdist(model.effects.of_sites / units)) / np.median(between_classes)
+    ax, meaning = axes(ax), "Distance, where that between classes is 1"
+    texts = np.char.mod("%.2f", distances)
+    heat_map(ax, distances, names, names, meaning, texts=texts, top=max(distances.max(), 1))
+    return ax
