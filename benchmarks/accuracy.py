@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import evaluation
 import numpy as np
 import self_tuning
 import shift
@@ -37,7 +38,16 @@ from skghofl import (
     with_clients,
 )
 
-TABLES = ("heads", "automatic", "alpha", "unusual", "shift", "no-shift", "slot-align")
+TABLES = (
+    "heads",
+    "automatic",
+    "alpha",
+    "unusual",
+    "shift",
+    "no-shift",
+    "slot-align",
+    "calibration",
+)
 PAPER = {"alpha": 0.05, "target": "sphere", "pooling": 0}
 ESTIMATORS: dict[str, Any] = {
     "FeatureMap, AutoHead": make_pipeline(FeatureMap(), AutoHeadClassifier()),
@@ -152,6 +162,7 @@ def main() -> None:
         "alpha": lambda: [self_tuning.alpha_table(files)],
         "unusual": lambda: [self_tuning.unusual_classes_table(files)],
         "shift": lambda: [shift.remedies_table(path, *protocol) for path in domains],
+        "calibration": lambda: [evaluation.calibration_table(files)],
         "no-shift": lambda: [shift.no_shift_table(files)],
         "slot-align": lambda: [shift.heads_table(path, estimators, *protocol) for path in domains],
     }

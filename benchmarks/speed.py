@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import speed_embedding
 import speed_heads
+import timing
 import torch
 from joblib import cpu_count
 from tables import Split, load
 from threadpoolctl import threadpool_limits
-from timing import HEADER
 
 from skghofl import SkghoflWarning
 
@@ -45,7 +45,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="cuda runs the GPU's rows instead")
     parser.add_argument("--only", default="", metavar="REGEX", help="such as 'lda|qda'")
     parser.add_argument("--scale", type=float, default=1, help="below 1, a quick trial")
+    parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="the best one counts")
     args = parser.parse_args()
+    timing.ROUNDS = args.rounds
     scale, device = args.scale, args.device
     warnings.simplefilter("ignore", SkghoflWarning)
     cifar, pacs = rows("cifar100", 60_000, 100, scale), rows("pacs", 8400, 7, scale)
@@ -67,7 +69,7 @@ def main() -> None:
             "qda": speed_heads.qda_on_device(*cifar, device),
             "alignment": speed_heads.alignment_on_device(*pacs, device),
         }
-    print(f"{cpu_count()} threads\n\n{HEADER}")
+    print(f"{cpu_count()} threads\n\n{timing.HEADER}")
     torch.set_num_threads(cpu_count())
     with threadpool_limits(cpu_count()):
         for name, results in works.items():

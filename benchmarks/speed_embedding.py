@@ -96,7 +96,6 @@ def on_gpu(scale: float, device: str) -> Iterator[Result]:
             lambda: embed.transform(paths),
             lambda: plain_loop(model, loader, device),
             lambda: plain_loop(model, [ready] * (len(paths) // len(ready)), device),
-            rounds=3,
             patience=30,
         )
         work, peer = f"Embedding {len(paths):,} JPEGs", f"A timm DataLoader loop, {workers} workers"

@@ -184,7 +184,7 @@ def fedcof(scale: float) -> Iterator[Result]:
     peak = tracemalloc.get_traced_memory()[1] / 2**30
     tracemalloc.stop()
     ours, theirs, head, _ = race(
-        lambda: FedCOFClassifier().fit_stats(federation), lambda: means.T @ means, rounds=3
+        lambda: FedCOFClassifier().fit_stats(federation), lambda: means.T @ means
     )
     agreed("{:.0%} of class centres are misjudged", 1 - head.score(centres, range(n_classes)), 0.1)
     memory = agreed("peak {:.1f} GiB with the uploads", peak, 3)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+ROUNDS = 5
+
 
 @dataclass(frozen=True)
 class Result:
@@ -29,7 +31,7 @@ HEADER = (
 )
 
 
-def race(*runners: Callable[[], Any], rounds: int = 5, patience: float = 20) -> list[Any]:
+def race(*runners: Callable[[], Any], patience: float = 20) -> list[Any]:
     """Return each runner's best time and then each one's result.
 
     They take turns, so that a busy spell hits all alike. One that has used up its patience, in
@@ -37,12 +39,13 @@ def race(*runners: Callable[[], Any], rounds: int = 5, patience: float = 20) -> 
     """
     times: list[list[float]] = [[] for _ in runners]
     results = [None] * len(runners)
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         for position, runner in enumerate(runners):
             if sum(times[position]) < patience:
                 results[position] = None
                 gc.collect()
-                time.sleep(0.2)  # NumPy, SciPy and torch each leave threads spinning for a while
+                # NumPy, SciPy and torch each leave threads spinning for a while after real work.
+                time.sleep(min(20 * max(max(own, default=0) for own in times), 0.2))
                 start = time.perf_counter()
                 results[position] = runner()
                 times[position].append(time.perf_counter() - start)

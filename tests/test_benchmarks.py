@@ -58,3 +58,15 @@ def test_the_ridge_baselines_match_scikit_learn(run, data):
         if name == "Fed3R":
             expected /= np.linalg.norm(expected, axis=1, keepdims=True)
         assert_allclose(baselines[name]().fit(X, y).coef_, expected, atol=1e-9)
+
+
+def test_every_race_runs_and_its_results_agree(run, capsys):
+    run("speed.py", "--scale", 0.02, "--rounds", 1)
+    assert capsys.readouterr().out.count("\n| ") >= 12
+
+
+def test_the_privacy_table_and_its_plot(run, data, tmp_path, capsys):
+    np.savez(tmp_path / "a.npz", X=data[0], y=data[1], train=np.arange(60) < 45)
+    run("privacy.py", tmp_path, "--epsilons", 8, "--draws", 1, "--plot", tmp_path / "a.png")
+    assert "| a: Unit rows |" in capsys.readouterr().out
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

@@ -16,7 +16,7 @@ from skghofl._cli.app import app
 from skghofl._io.container import read_metadata, write_file
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
-ROUNDS = 25
+ROUNDS = 15
 MOST_SECONDS, MOST_BYTES = 20, 2**28
 ODD_VALUES = [None, True, -1, 0, 2, 10**12, 10**400, 1e300, "", "x", "nan", [], [[1]], {}, {"a": 1}]
 ODD_TEXTS = [

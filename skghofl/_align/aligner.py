@@ -17,7 +17,7 @@ from skghofl._base.kernels import using
 from skghofl._base.labels import as_labels
 from skghofl._base.linalg import pack_triangle
 from skghofl._base.params import check_choice, check_number, is_auto
-from skghofl._base.provenance import describe_field, first_difference, with_step
+from skghofl._base.provenance import describe_field, first_difference, stored_provenance, with_step
 from skghofl._base.rows import feature_names_of, read_rows, remember_features
 from skghofl._base.types import FloatArray, State
 from skghofl._io.container import check_version, stored_array
@@ -331,7 +331,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         aligner, size = cls(**state["params"]), state["n_features"]
         remember_features(aligner, size, stored_names(state, size))
         aligner.tau_ = float(state["tau"])
-        aligner._provenance = dict(state["provenance"])
+        aligner._provenance = stored_provenance(state["provenance"])
         aligner.method_ = state.get("method", "marginal")
         aligner._reference = state["reference"] and _REFERENCES[aligner.method_].from_state(
             state["reference"], size

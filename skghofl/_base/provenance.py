@@ -1,10 +1,12 @@
 """Provenance: named lines of text that say how rows were made."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from skghofl._base.errors import InputError
+from skghofl._base.params import check_count, check_positive
 
 PRECISION = "precision"  # recorded where it is not float32
 BOUNDS = "bounds"  # on what one row or subject can add, as differential privacy needs
@@ -19,6 +21,8 @@ def as_provenance(declared: Any) -> dict[str, str]:
             "provenance must map plain field names to text, such as "
             f"{{'encoder': 'clip-vit-b32'}}, not {declared!r}."
         )
+    if BOUNDS in declared:
+        raise InputError(f"provenance cannot declare {BOUNDS}. Have rows bounded, with max_norm.")
     return {str(key): str(value) for key, value in declared.items()}
 
 
@@ -64,3 +68,18 @@ def joint_provenance(provenances: Sequence[Mapping[str, str]]) -> Mapping[str, s
     if used == {"float32"}:
         return provenances[0]
     return {**provenances[0], PRECISION: ", ".join(sorted(used))}
+
+
+def stored_provenance(stored: Mapping[str, Any]) -> dict[str, str]:
+    provenance = {key: str(value) for key, value in stored.items()}
+    if BOUNDS in provenance:
+        bounds_of(provenance)
+    return provenance
+
+
+def bounds_of(provenance: Mapping[str, str]) -> tuple[float, int | None]:
+    """The greatest length of a row, and the most rows of a subject."""
+    bounds = json.loads(provenance[BOUNDS])
+    check_positive("max_norm", bounds["max_norm"])
+    check_count("rows_per_subject", bounds["rows_per_subject"], optional=True)
+    return bounds["max_norm"], bounds["rows_per_subject"]

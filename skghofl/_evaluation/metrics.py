@@ -27,7 +27,7 @@ def overall(counts: Counts) -> Estimates:
     n_curves = max(judged.sum() / 2, 1)
     area = areas[judged].sum() / judged.sum()
     rows, _, right = counts.calibration[:, AS_IT_IS]
-    shares = (right + 1) / (rows + 2)
+    noises = rows * (right + 1) * (rows - right + 1) / (rows + 2) ** 2  # the variances of the hits
     return {
         "rows": n_rows,
         **_wilson("accuracy", hits.sum(), n_rows),
@@ -36,7 +36,8 @@ def overall(counts: Counts) -> Estimates:
         **_normal(
             "calibration_error",
             calibration_errors(counts)[AS_IT_IS],
-            rows @ (shares * (1 - shares)) / rows.sum() ** 2,
+            noises.sum() / rows.sum() ** 2,
+            np.sqrt(2 / np.pi * noises).sum() / rows.sum(),  # what chance alone can add to it
         ),
     }
 
@@ -95,9 +96,9 @@ def _wilson(name: str, hits: Any, n_rows: Any) -> Estimates:
     return _estimate(name, hits / n_rows, centre - reach, centre + reach)
 
 
-def _normal(name: str, value: Any, variance: Any) -> Estimates:
+def _normal(name: str, value: Any, variance: Any, bias: Any = 0) -> Estimates:
     reach = _Z * np.sqrt(variance)
-    return _estimate(name, value, value - reach, value + reach)
+    return _estimate(name, value, value - bias - reach, value + reach)
 
 
 def _estimate(name: str, value: Any, low: Any, high: Any) -> Estimates:

@@ -239,8 +239,12 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def _from_state(cls, state: State) -> Self:
         check_version(state["version"], _VERSION)
         step = cls(**LINEAR | state["params"])
-        if state["n_features"] is not None:
-            remember_features(step, state["n_features"], state["feature_names"])
+        step._check_params()
+        if (width := state["n_features"]) is not None:
+            names = state["feature_names"]
+            if names is not None and (not isinstance(names, list) or len(names) != width):
+                raise ValueError("there should be one name a feature")
+            remember_features(step, width, names and [*map(str, names)])
         return step
 
     def __sklearn_tags__(self) -> Tags:

@@ -1,5 +1,6 @@
 """Keeping a GPU fed: workers decode the coming batches while it embeds this one."""
 
+import gc
 import mmap
 import multiprocessing
 import os
@@ -44,6 +45,7 @@ _inherited: list[_Slots] = []
 
 
 def _start_worker(slots: _Slots) -> None:
+    gc.freeze()  # freeing an inherited GPU tensor would crash the worker
     torch.set_num_threads(1)
     _inherited.append(slots)
 

@@ -20,6 +20,7 @@ from skghofl._base.clients import client_groups
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.kernels import active, using
 from skghofl._base.labels import as_labels, unite
+from skghofl._base.provenance import stored_provenance
 from skghofl._base.rows import Rows, feature_names_of, read_rows, remember_features
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.scorers import LinearScorer, Scorer, scorer_from_state
@@ -343,7 +344,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         )
         if not 0 < head._temperature < np.inf:
             raise ValueError("the temperature should be positive")
-        head._provenance = dict(state["provenance"])
+        head._provenance = stored_provenance(state["provenance"])
         head._scorer = scorer_from_state(state["scorer"], len(head.classes_), n_features)
         head._uploads = None
         return head

@@ -229,7 +229,7 @@ class BlendScorer:
 
     @classmethod
     def from_state(cls, state: State, n_classes: int, n_features: int) -> Self:
-        terms = [scorer_from_state(term, n_classes, n_features) for term in state["terms"]]
+        terms = _stored_terms(state, n_classes, n_features)
         weights = stored_array(state, "weights", len(terms))
         return cls(terms, weights, stored_array(state, "bias", n_classes))
 
@@ -281,7 +281,7 @@ class SubspaceScorer:
         return cls(
             stored_array(state, "centre", n_features),
             stored_array(state, "basis", n_features, size),
-            [scorer_from_state(term, n_classes, size) for term in state["terms"]],
+            _stored_terms(state, n_classes, size),
         )
 
 
@@ -314,3 +314,9 @@ def scorer_from_state(state: State, n_classes: int, n_features: int) -> Scorer:
     if state["form"] not in _FORMS:
         raise NewerVersionError
     return _FORMS[state["form"]].from_state(state, n_classes, n_features)
+
+
+def _stored_terms(state: State, n_classes: int, n_features: int) -> list[Scorer]:
+    if not state["terms"]:
+        raise ValueError("a sum of scores should have terms")
+    return [scorer_from_state(term, n_classes, n_features) for term in state["terms"]]

@@ -70,7 +70,10 @@ def read_file(path: PathLike, builders: Mapping[str, Callable[[State], T]]) -> T
             metadata["state"],
             object_hook=lambda node: arrays[node[_ARRAY]] if _ARRAY in node else node,
         )
-        return builders[kind](state)
+        try:
+            return builders[kind](state)
+        except InputError as error:
+            raise InputError(f"In {path}: {error}") from error
     except NewerVersionError:
         raise _newer(path) from None
     except InputError:

@@ -1,6 +1,5 @@
 """Differential privacy: one Gaussian mechanism, from OpenDP, on the raw sums of bounded rows."""
 
-import json
 import secrets
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from skghofl._base.extras import require_extra
 from skghofl._base.labels import as_labels
 from skghofl._base.linalg import pack_triangle, unpack_triangle
 from skghofl._base.params import check_positive
-from skghofl._base.provenance import BOUNDS
+from skghofl._base.provenance import BOUNDS, bounds_of
 from skghofl._base.types import AnyArray, FloatArray
 from skghofl._stats.contribution import Release
 from skghofl._stats.federation import summaries_of
@@ -53,11 +52,11 @@ def add_noise(stats: Any, *, classes: Any, epsilon: float, delta: float) -> Clas
     """
     labels = check_budget(classes, epsilon, delta)
     total = add([_checked(summary) for summary in summaries_of(stats)])
-    bounds = json.loads(total.provenance[BOUNDS])
-    layout = Layout(labels, total.n_features, bounds["max_norm"])
+    max_norm, cap = bounds_of(total.provenance)
+    layout = Layout(labels, total.n_features, max_norm)
     # A subject may have rows in each part that its site has sent.
     n_parts = max(Counter(c.name for c in total.contributions).values())
-    n_rows = n_parts * bounds["rows_per_subject"] if bounds["rows_per_subject"] else 1
+    n_rows = n_parts * cap if cap else 1
     exact = layout.vector(total)
     scale = noise_scale(len(exact), n_rows * SENSITIVITY, float(epsilon), float(delta))
     noised = np.array(_mechanism(len(exact), scale)(exact))
@@ -91,7 +90,7 @@ def describe_guarantee(uploads: Sequence[Summary]) -> str | None:
     if bare := [client for client, (epsilon, _) in spent.items() if epsilon == np.inf]:
         return f"Differential privacy does not cover {listing(bare)}, whose rows have no noise."
     epsilon, delta = np.max(list(spent.values()), axis=0)
-    cap = json.loads(uploads[0].provenance[BOUNDS])["rows_per_subject"]
+    _, cap = bounds_of(uploads[0].provenance)
     return (
         f"Differentially private for each {'subject' if cap else 'row'}, with epsilon {epsilon:g} "
         f"and delta {delta:g}. Any further release about the same rows adds its own to these."

@@ -10,6 +10,7 @@ import numpy as np
 
 from skghofl._base.errors import InputError, listing
 from skghofl._base.names import folded
+from skghofl._base.provenance import stored_provenance
 from skghofl._base.types import AnyArray, PathLike, State
 from skghofl._io.atomic import check_destination
 from skghofl._io.container import check_version, kind_of, read_file, write_file
@@ -123,7 +124,7 @@ class MaskedUpload:
             classes,
             Moments(ones, ones, np.zeros((len(classes), width))),
             stored_names(state, width),
-            {key: str(value) for key, value in state["provenance"].items()},
+            stored_provenance(state["provenance"]),
             tuple(stored_contribution(c, file) for c in state["contributions"]),
         )
         roster = {site: str(key) for site, key in state["roster"].items()}

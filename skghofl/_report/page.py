@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 
 from skghofl._base.errors import InputError, byte_size, counted, listing
 from skghofl._base.extras import require_extra
-from skghofl._base.provenance import BOUNDS, abridged, field_name
+from skghofl._base.provenance import BOUNDS, abridged, bounds_of, field_name
 from skghofl._base.types import PathLike
 from skghofl._base.version import __version__
 from skghofl._evaluation.evaluation import LOCAL, Evaluation, merge_files
@@ -251,7 +250,7 @@ def _privacy(sites: list[Summary], study: Study | None, *, is_masked: bool) -> _
         ("Differential privacy", describe_guarantee(sites) or (unnoised if bounds else "None")),
     ]
     if bounds:
-        rows.append(("Longest row", f"{json.loads(bounds)['max_norm']:g}"))
+        rows.append(("Longest row", f"{bounds_of(sites[0].provenance)[0]:g}"))
     section.table(["", ""], rows, 2)
     if exposed := [
         site.contributions[0].name if len(site.contributions) == 1 else "the sum"

@@ -9,7 +9,7 @@ import numpy as np
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.linalg import pack_triangle, unpack_triangle
 from skghofl._base.params import check_choice
-from skghofl._base.provenance import BOUNDS
+from skghofl._base.provenance import BOUNDS, bounds_of, stored_provenance
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._io.container import check_version, stored_array
 from skghofl._stats.contribution import Contribution, Release
@@ -77,7 +77,10 @@ def from_state(state: State, file: str) -> Summary:
             packed = stored_array(state, "pooled_scatter", triangle) * unit
             pooled = unpack_triangle(packed, symmetric=True)
         moments = Moments(counts, counts, means, diag, pooled, None, state["has_class_variances"])
+    if any("release" in c for c in state["contributions"]) != ("noise" in state):
+        raise ValueError("its noise and its guarantee should come together")
     if "noise" in state:
+        bounds_of(state["provenance"])
         noise = Noise(
             stored_array(state["noise"], "sums", n_classes), float(state["noise"]["scatter"])
         )
@@ -90,7 +93,7 @@ def from_state(state: State, file: str) -> Summary:
         classes,
         moments,
         stored_names(state, n_features),
-        {key: str(value) for key, value in state["provenance"].items()},
+        stored_provenance(state["provenance"]),
         tuple(stored_contribution(c, file) for c in state["contributions"]),
         bool(state["labelled"]),
     )

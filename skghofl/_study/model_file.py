@@ -8,6 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skghofl._align.aligner import OTAligner
 from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.provenance import stored_provenance
 from skghofl._base.types import PathLike, State
 from skghofl._features.embedder import Embedder
 from skghofl._features.feature_map import FeatureMap
@@ -178,7 +179,7 @@ def _embedder_from_state(state: State) -> Embedder:
     # On another machine the file is not there, and the download is tried; the hash decides.
     local = state["weights_file"]
     weights = local if local is not None and os.path.exists(str(local)) else None
-    return recorded_embedder(state["provenance"], weights=weights, **params)
+    return recorded_embedder(stored_provenance(state["provenance"]), weights=weights, **params)
 
 
 def _model_from_state(state: State) -> Any:
@@ -191,4 +192,18 @@ def _model_from_state(state: State) -> Any:
             steps.append((stored["name"], _CLASSES[stored["class"]]._from_state(stored["state"])))
         else:
             raise NewerVersionError
-    return Pipeline(steps) if state["pipeline"] else steps[0][1]
+    model = Pipeline(steps) if state["pipeline"] else steps[0][1]
+    _check_chain(model)
+    return model
+
+
+def _check_chain(model: Any) -> None:
+    """Each step must take what the one before it gives."""
+    steps, head = split_model(model)
+    if head is None and not steps.aligners:
+        raise ValueError("it has no head or aligner")
+    width = None
+    for step in (*steps.transformers, head):
+        if width not in (None, takes := getattr(step, "n_features_in_", width)):
+            raise ValueError("its steps do not fit together")
+        width = getattr(step, "_new_width", None) or takes

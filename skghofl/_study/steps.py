@@ -81,6 +81,18 @@ class Steps:
     @classmethod
     def recorded(cls, provenance: Mapping[str, str]) -> "Steps":
         """Rebuild the sites' steps from their record, without loading anything."""
+        try:
+            return cls._rebuilt(provenance)
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(
+                f"The uploads' record of how their rows were made is damaged ({error}). "
+                "Collect them again."
+            ) from error
+
+    @classmethod
+    def _rebuilt(cls, provenance: Mapping[str, str]) -> "Steps":
         records = recorded_steps(provenance)
         maps = [FeatureMap._from_record(record) for record in records]
         for record, step in zip(records, maps, strict=True):

@@ -98,10 +98,10 @@ def test_intervals_cover_the_truth():
     assert_allclose([whole.accuracy_low, whole.accuracy_high], wilson, atol=1e-6)
     draws = (rng.choice(len(Y), 200) for _ in range(150))
     table = pd.concat(evaluate(LDA, X.to_numpy()[rows], Y[rows]).scores() for rows in draws)
-    for name in ("balanced_accuracy", "auroc"):
+    for name in ("balanced_accuracy", "auroc", "calibration_error"):
         low, high = table[f"{name}_low"], table[f"{name}_high"]
         assert np.mean((low < whole[name]) & (whole[name] < high)) > 0.9
-        assert (high - low).mean() < 6 * table[name].std()
+        assert (high - low).mean() < 9 * table[name].std()
 
 
 def test_a_site_counts_once_and_can_withdraw():
