@@ -18,6 +18,7 @@ from typing import Any
 
 import evaluation
 import numpy as np
+import picture
 import self_tuning
 import shift
 from baselines import AFL, Fed3R, FedCGS, FedNCM, FedPFT, OneRoundFedAvg
@@ -51,6 +52,9 @@ TABLES = (
 PAPER = {"alpha": 0.05, "target": "sphere", "pooling": 0}
 ESTIMATORS: dict[str, Any] = {
     "FeatureMap, AutoHead": make_pipeline(FeatureMap(), AutoHeadClassifier()),
+    "FeatureMap, AutoHead, pooled": make_pipeline(
+        FeatureMap(), AutoHeadClassifier(max_moments="pooled")
+    ),
     "AutoHead, means": AutoHeadClassifier(max_moments="means"),
     "LDA": GaussianHeadClassifier("lda"),
     "QDA": GaussianHeadClassifier("qda"),
@@ -91,7 +95,11 @@ def upload_size(model: Any, X: np.ndarray, y: np.ndarray) -> str:
 
 
 def label_skew_table(
-    files: Sequence[Path], estimators: dict[str, Any], n_clients: int, alpha: float
+    files: Sequence[Path],
+    estimators: dict[str, Any],
+    n_clients: int,
+    alpha: float,
+    plot: Path | None,
 ) -> str:
     rows: dict[str, list[str]] = defaultdict(list)
     for path in files:
@@ -107,6 +115,8 @@ def label_skew_table(
                 f"{100 * accuracy:.2f}",
                 upload_size(model, train.X[median], train.y[median]),
             ]
+    if plot is not None:
+        picture.draw([path.stem for path in files], rows, plot)
     header = ["Head", *(title for path in files for title in (path.stem, "bytes"))]
     caption = (
         f"{n_clients} clients at Dirichlet {alpha:g}: accuracy, and the median client's upload."
@@ -143,6 +153,7 @@ def main() -> None:
     add("--alpha", type=float, default=0.1, help="the Dirichlet concentration of the first table")
     add("--skews", type=float, nargs="*", default=[1, 0.1], help="those of the tables of domains")
     add("--seeds", type=int, default=40)
+    add("--plot", type=Path, help="a file for a picture of the first table")
     add("-o", "--output", type=Path, help="a file for the tables, besides standard output")
     args = parser.parse_args()
     files = sorted(args.folder.glob("*.npz")) if args.folder else []
@@ -157,7 +168,7 @@ def main() -> None:
     domains = [path for path in files if load(path)[0].domain is not None]
     protocol = args.skews, args.seeds
     makers = {
-        "heads": lambda: [label_skew_table(files, estimators, args.clients, args.alpha)],
+        "heads": lambda: [label_skew_table(files, estimators, args.clients, args.alpha, args.plot)],
         "automatic": lambda: [self_tuning.automatic_table(files)],
         "alpha": lambda: [self_tuning.alpha_table(files)],
         "unusual": lambda: [self_tuning.unusual_classes_table(files)],

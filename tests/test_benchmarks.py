@@ -42,10 +42,12 @@ def test_images_become_tables_of_every_head_and_an_extra_one(run, weights, tmp_p
 
     extra = "sklearn.neighbors:NearestCentroid"
     flags = ["--clients", 4, "--seeds", 1, "--skews", 5, "--estimator", extra]
+    flags += ["--plot", tmp_path / "heads.png"]
     script = run("accuracy.py", tmp_path, *flags, "-o", tmp_path / "tables.md")
     tables = (tmp_path / "tables.md").read_text()
     for name in [*script["ESTIMATORS"], extra]:
         assert tables.count(f"| {name} |") >= 2
+    assert (tmp_path / "heads.png").read_bytes().startswith(b"\x89PNG")
     assert tables.count("| --- |") == len(script["TABLES"])
     assert re.search(r"\| LDA \| 100\.00 \| [\d,]+ \|", tables)
 

@@ -71,7 +71,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         The reference, unless no client was large enough to define one. For
         ``"site-effect"``, the covariance is that within classes.
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Set only where the columns have names.
 
     Examples
@@ -243,8 +243,8 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         client = client or self._own_client
         if client is None:
             raise InputError(
-                "The aligner has a map for each client, but these rows have no client ids. Attach "
-                f"them with with_clients, or give --client. The clients are {listing(self._maps)}."
+                "The aligner has a map for each client, but there are no client ids. Name one of "
+                f"{listing(self._maps)} (--client), or attach ids to the rows with with_clients."
             )
         if client not in self._maps and self.handle_unknown != "identity":
             raise InputError(

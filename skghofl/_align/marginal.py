@@ -94,9 +94,8 @@ def warn_of_label_skew(clients: Mapping[str, Summary]) -> None:
     counts = cells.table(cells.counts)
     sizes = counts.sum(1)
     overall = counts.sum(0) / sizes.sum()
-    distances = 0.5 * np.abs(counts / sizes[:, None] - overall).sum(1)
     by_chance = np.sqrt(overall * (1 - overall) / (2 * np.pi * sizes[:, None])).sum(1)
-    excess = distances - by_chance
+    excess = cells.mix_distances() - by_chance
     if excess @ sizes / sizes.sum() > _MIX_LIMIT:
         worst = [list(clients)[k] for k in np.argsort(-excess)[:3]]
         warn(

@@ -35,11 +35,17 @@ def _complain(kind: str, style: str, text: object) -> None:
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], n_text: int = 1) -> None:
     """Print a table whose first ``n_text`` columns are text, and the rest numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_header=any(header), show_edge=False, pad_edge=False)
+    table.collapse_padding = True
     for position, title in enumerate(header):
         table.add_column(title, justify="left" if position < n_text else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(_plain, row))
     Console().print(table)
+
+
+def fits_terminal(header: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
+    widths = (max(map(len, column)) for column in zip(header, *rows, strict=True))
+    return sum(width + 3 for width in widths) <= Console().width
 
 
 def reporting(command: Callable[..., None]) -> Callable[..., None]:

@@ -9,7 +9,7 @@ import typer
 
 from skghofl._base.errors import file_size, warn
 from skghofl._cli import options as opt
-from skghofl._cli.console import say, show_table
+from skghofl._cli.console import fits_terminal, say, show_table
 from skghofl._cli.reading import open_model, read_options
 from skghofl._evaluation import metrics
 from skghofl._evaluation.counts import AS_IT_IS, TEMPERATURES
@@ -86,7 +86,12 @@ def evaluate(
 
 def show_scores(evaluation: Evaluation, *, per_class: bool = False) -> None:
     def show(table: pd.DataFrame) -> None:
-        show_table(*as_text(table), n_text=table.index.nlevels)
+        (header, rows), n_text = as_text(table), table.index.nlevels
+        if not fits_terminal(header, rows):  # each interval then goes under its score
+            header = [title.replace(", ", " ").replace(" ", "\n") for title in header]
+            for row in rows:
+                row[n_text:] = (cell.replace(" (", "\n").rstrip(")") for cell in row[n_text:])
+        show_table(header, rows, n_text)
         say()
 
     show(overall := evaluation.scores())
@@ -95,7 +100,7 @@ def show_scores(evaluation: Evaluation, *, per_class: bool = False) -> None:
     for model in evaluation.models if per_class else ():
         say(model, "bold")
         show(evaluation.per_class(model))
-    say("The brackets are 95% intervals.")
+    say("Each score has its 95% interval.")
     if overall["sites"].nunique() > 1 or overall["sites"].min() < len(evaluation.sites):
         warn("Not every site evaluated every model, so compare the models site by site.")
 

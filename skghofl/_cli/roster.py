@@ -72,7 +72,10 @@ def parse_sites(entries: Sequence[str] | None) -> dict[str, str]:
 
 
 def show_roster(study: Study) -> None:
-    say(f"{study.name}, round {study.round}, with the fingerprint {study.fingerprint}.")
-    if study.sites:
+    in_round = f", round {study.round}," * study.secure_sum
+    say(f"The study {study.name!r}{in_round} has the fingerprint {study.fingerprint}.")
+    if study.sites and study.secure_sum:
         rows = [(site, fingerprint(key) if key else "no key") for site, key in study.sites.items()]
         show_table(["Site", "Its key's fingerprint"], rows, n_text=2)
+    elif study.sites:
+        say(f"Its sites are {listing(study.sites, len(study.sites))}.")

@@ -17,9 +17,7 @@ _TITLES = {
 
 def as_text(table: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
     """The header and the rows of one of an evaluation's tables, with intervals in brackets."""
-    counts = [name for name in ("sites", "rows") if name in table and table.index.nlevels == 1] or [
-        "rows"
-    ]
+    counts = ["sites", "rows"] if table.index.names == ["model"] else ["rows"]
     scores = [name for name in _TITLES if name in table]
     header = [name.capitalize() for name in (*table.index.names, *counts)]
     rows = [

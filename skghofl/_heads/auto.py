@@ -65,7 +65,7 @@ class AutoHeadClassifier(GenerativeHead):
     alpha_, temperature_ : float
     classes_, priors_ : ndarray of shape (n_classes,)
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Set only where the columns have names.
 
     Examples

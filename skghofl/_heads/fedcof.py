@@ -40,7 +40,7 @@ class FedCOFClassifier(BaseHead):
     intercept_ : ndarray of shape (n_classes,)
         Zero.
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Set only where the columns have names.
 
     Examples

@@ -51,7 +51,7 @@ class FisherMixClassifier(TrainedHead):
     coef_, intercept_ : ndarray
         With ``logits="linear"``.
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Set only where the columns have names.
 
     Examples

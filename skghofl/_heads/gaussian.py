@@ -73,7 +73,7 @@ class GaussianHeadClassifier(GenerativeHead):
     intercept_ : ndarray of shape (n_classes,)
         For LDA, with the log-priors.
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Set only where the columns have names.
 
     Examples

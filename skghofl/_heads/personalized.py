@@ -54,7 +54,7 @@ class PersonalizedClassifier(GenerativeHead):
     coef_, intercept_ : ndarray
         Of the global head.
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Set only where the columns have names.
 
     Examples

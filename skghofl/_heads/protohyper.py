@@ -47,7 +47,7 @@ class ProtoHyperClassifier(TrainedHead):
     coef_, intercept_ : ndarray
         With ``base="lda"``.
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Set only where the columns have names.
 
     Examples

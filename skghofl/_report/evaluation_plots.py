@@ -4,9 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from skghofl._base.params import check_choice
 from skghofl._evaluation.counts import AS_IT_IS
 from skghofl._evaluation.evaluation import LOCAL, Evaluation
 from skghofl._report.drawing import MOST_NAMES, axes, heat_map, name_ticks, plain
+
+_STEADY_ROWS = 10  # a line through bins of fewer would draw noise
 
 
 def plot_confusion(
@@ -24,6 +27,7 @@ def plot_confusion(
 
 def plot_site_scores(evaluation: Evaluation, score: str = "accuracy", *, ax: Any = None) -> Any:
     """Draw one of `Evaluation.scores` for each model at each site, and return the axes."""
+    check_choice("score", score, ("accuracy", "balanced_accuracy", "auroc", "calibration_error"))
     table, ax = evaluation.scores(by_site=True), axes(ax)
     sites = list(table[score].groupby("site").mean().sort_values().index)
     is_crowded, marks = len(sites) > MOST_NAMES, []
@@ -39,7 +43,8 @@ def plot_site_scores(evaluation: Evaluation, score: str = "accuracy", *, ax: Any
     name_ticks(ax.xaxis, sites)
     ax.set(xlabel="Site", ylabel=f"{score.replace('_', ' ').capitalize()}, with its 95% interval")
     ax.grid(axis="y", alpha=0.3)
-    ax.legend(marks, plain(evaluation.models))
+    names = plain(evaluation.models)
+    ax.legend(marks, names, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     return ax
 
 
@@ -55,7 +60,8 @@ def plot_reliability(evaluation: Evaluation, *, ax: Any = None) -> Any:
         rows, confidence, hits = np.asarray(bins)[:, np.asarray(bins)[0] > 0]
         if len(rows):
             points, colour = (confidence / rows, hits / rows), _colour(number, model)
-            marks += ax.plot(*points, color=colour, linewidth=1)
+            steady = rows >= min(_STEADY_ROWS, rows.max())
+            marks += ax.plot(*(own[steady] for own in points), color=colour, linewidth=1)
             ax.scatter(*points, 6 + 250 * rows / rows.sum(), colour, alpha=0.7, clip_on=False)
             names.append(model)
     ax.set(xlabel="Confidence", ylabel="Share that is right", xlim=(0, 1.02), ylim=(-0.02, 1.02))

@@ -47,10 +47,8 @@ def plot_fisher_plane(stats: Any, *, ax: Any = None) -> Any:
     total = denoised(add(sites))
     if len(total.classes) < 2:
         raise InputError("The Fisher plane needs two classes or more. Give labelled statistics.")
-    ax, subspace = (
-        axes(ax),
-        GaussianClasses(total.moments, Target.of(total.moments, "auto"), _ALPHA).subspace,
-    )
+    ax = axes(ax)
+    subspace = GaussianClasses(total.moments, Target.of(total.moments, "auto"), _ALPHA).subspace
     from matplotlib import colormaps, patches
 
     basis = subspace.basis[:, :2]
@@ -100,7 +98,7 @@ def plot_site_differences(stats: Any, *, ax: Any = None) -> Any:
     if not between_classes.any():
         raise InputError("Sites are measured against the classes' distances, so give two classes.")
     distances = squareform(pdist(model.effects.of_sites / units)) / np.median(between_classes)
-    ax, meaning = axes(ax), "Distance, where that between classes is 1"
+    ax, meaning = axes(ax), "Distance"
     texts = np.char.mod("%.2f", distances)
     heat_map(ax, distances, names, names, meaning, texts=texts, top=max(distances.max(), 1))
     return ax

@@ -51,7 +51,7 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     stats_ : ClassStatistics
         The statistics of all rows seen.
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Set only where the columns have names.
 
     Examples

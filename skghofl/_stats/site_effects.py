@@ -51,6 +51,12 @@ class Cells:
         """One value a cell, as (n_sites, n_classes), with zero where a site lacks a class."""
         return sparse.coo_array((values, (self.sites, self.codes))).toarray()
 
+    def mix_distances(self) -> FloatArray:
+        """The share of each site's rows that would have to change class to give the overall mix."""
+        counts = self.table(self.counts)
+        mixes, overall = counts / counts.sum(1, keepdims=True), counts.sum(0) / counts.sum()
+        return 0.5 * np.abs(mixes - overall).sum(1)
+
     def skew(self) -> float:
         """How well a row's class tells its client, from 0 to 1 (Goodman and Kruskal's tau)."""
         table = self.table(self.counts / self.counts.sum())

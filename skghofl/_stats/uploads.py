@@ -47,11 +47,14 @@ def federate_files(
     check: Check = _accept,
 ) -> Federation:
     """Gather files, keeping their clients apart; a sum of several is refused, or counts as one."""
+
+    def named(client: str | None, summary: Summary) -> tuple[str, Summary]:
+        if client or (allow_sums and len(ClassStatistics(summary).clients) > 1):
+            return client or summary.name, summary
+        return own_upload(summary)
+
     uploads = list(_checked(paths, relabel, needs, check))
-    return Federation._of(
-        (client or summary.name, summary) if client or allow_sums else own_upload(summary)
-        for client, summary in uploads
-    )
+    return Federation._of(named(*upload) for upload in uploads)
 
 
 def lowest_moments(paths: Sequence[PathLike]) -> str:

@@ -47,9 +47,8 @@ def predict_to_csv(
     labelled = not set(classes).isdisjoint(run.survey.labels)
 
     tally = Tally()
-    extra = [f"probability {label}" for label in classes] * probabilities + [
-        "typicality"
-    ] * typicality
+    extra = [f"probability {label}" for label in classes] * probabilities
+    extra += ["typicality"] * typicality
     key = "path" if run.source.kind == "image" else "row"
     with csv_rows(output) as write:
         write([key, *["label"] * labelled, "prediction", *extra])

@@ -110,6 +110,5 @@ def fit_files(
             raise InputError(
                 f"{files[0]} was not collected through {aligner}. Use `stats --aligner`."
             )
-    return fit_from_stats(
-        assemble(sites.embedder, *sites.transformers, *further, head), stats
-    ), stats
+    model = assemble(sites.embedder, *sites.transformers, *further, head)
+    return fit_from_stats(model, stats), stats

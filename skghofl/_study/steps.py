@@ -138,10 +138,8 @@ class Steps:
                 step._check_origin(provenance, "This site")
             elif isinstance(step, FeatureMap):
                 rows = read_bare_rows(probe)
-                field, record = (
-                    "feature_map",
-                    step._record(rows.values.shape[1], rows.feature_names),
-                )
+                field = "feature_map"
+                record = step._record(rows.values.shape[1], rows.feature_names)
             else:
                 field, record = "transform", describe_foreign(step)
             provenance = with_step(provenance, field, record)

@@ -279,14 +279,15 @@ class Study:
                 "Collect it again with this study's file (--study)."
             )
         for contribution in summary.contributions:
-            self._check_site(contribution.client)
+            self._check_site(contribution.client, contribution.file)
 
-    def _check_site(self, client: str | None) -> None:
+    def _check_site(self, client: str | None, file: str | None = None) -> None:
         if self.sites and client not in self.sites:
+            who = "A site with no name" if client is None else repr(client)
+            cure = f"Leave {file} out" if file else "Give one of those (--client)"
             raise InputError(
-                f"{'A site with no name' if client is None else repr(client)} is not on the "
-                f"roster: {listing(self.sites)}. Give one of those (--client), leave its upload "
-                "out, or have it added (skghofl roster)."
+                f"{who} is not on the roster: {listing(self.sites)}. {cure}, or have the site "
+                "added (skghofl roster)."
             )
 
     def _shaping(self, kind: str) -> dict[str, Any]:

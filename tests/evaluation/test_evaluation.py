@@ -196,3 +196,13 @@ def test_the_commands_evaluate_merge_calibrate_and_reject(cli, weights, tmp_path
     cli("predict", "final", *predict)
     rejected = [row for row in read_csv("out.csv") if row["prediction"] == "(none of the above)"]
     assert 5 < len(rejected) < 30
+
+
+def test_no_number_is_broken_in_a_narrow_terminal(cli, data, monkeypatch):
+    head = GaussianHeadClassifier().fit(*data)
+    sites = [evaluate({"study.model": head}, *data, client=site) for site in ("oslo", "lima")]
+    sum(sites).save("e")
+    monkeypatch.setenv("COLUMNS", "80")
+    words = cli("inspect", "e").split()
+    for _, row in sum(sites).scores(by_site=True).iterrows():
+        assert f"{row.auroc_low:.3f}-{row.auroc_high:.3f}" in words

@@ -87,3 +87,13 @@ def test_the_command_reports_on_any_kind_of_study(cli, data, settings, expected)
     assert "Study report: Trial" in page
     assert "3 sites contributed" in page
     assert "Confusion of m" in page
+
+
+def test_sites_go_by_their_names_and_not_their_files(cli, data):
+    X, y = data
+    for name, part, rows in [("oslo", None, 30), ("oslo", "later", 12), ("lima", None, 18)]:
+        skghofl.collect_stats(None, X[:rows], y[:rows], client=name, part=part).save(f"{rows}.up")
+    cli("report", "30.up", "12.up", "18.up", "-o", "r.html")
+    page = Path("r.html").read_text("utf-8")
+    assert re.findall(r">(oslo|lima)</td><td>(\d+)</td>", page) == [("oslo", "42"), ("lima", "18")]
+    assert ".up" not in "".join(pictures(page))

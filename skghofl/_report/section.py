@@ -1,0 +1,47 @@
+"""A part of the report: text, tables and pictures, for the page's template."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from skghofl._base.errors import InputError
+
+
+@dataclass
+class Section:
+    title: str
+    blocks: list[dict[str, Any]] = field(default_factory=list)
+
+    def say(self, text: str, *, verdict: bool = False) -> None:
+        self.blocks.append({"text": text, "verdict": verdict})
+
+    def table(
+        self, header: Sequence[str], rows: Sequence[Sequence[object]], n_text: int = 1
+    ) -> None:
+        self.blocks.append({"header": header, "rows": rows, "n_text": n_text})
+
+    def plot(self, caption: str, draw: Callable[..., Any], *args: Any, height: float = 4.6) -> None:
+        from matplotlib import figure, rc_context
+
+        # The browser sets the text, so names in any script show.
+        with (
+            rc_context({"svg.fonttype": "none", "svg.hashsalt": "skghofl"}),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            picture, file = figure.Figure((8.6, height), layout="constrained"), io.BytesIO()
+            try:
+                draw(*args, ax=picture.add_subplot())
+            except InputError as reason:
+                return self.say(f"Not drawn: {reason}")
+            picture.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+        self.blocks.append({"caption": caption, "svg": base64.b64encode(file.getvalue()).decode()})
+
+
+def plot_height(n_rows: int) -> float:
+    return float(np.clip(1.8 + 0.45 * n_rows, 3, 7.4))
