@@ -26,17 +26,20 @@ def calibration_table(files: Sequence[Path]) -> str:
             gap = merged.scores()["auroc"].item() - roc_auc_score(is_own, head.predict_proba(X))
             chosen, priors = merged.calibrate(head).temperature_, np.log(head.priors_)
             evidence = head.predict_log_proba(test.X[~seen]) - priors
-            errors = []
-            for temperature in (1, chosen, *np.geomspace(0.5, 200, 200)):
+            errors, accuracies = [], []
+            # Far higher ones leave only the priors, which are calibrated and predict nothing.
+            for temperature in (1, chosen, *np.geomspace(0.5, 25, 200)):
                 probabilities = softmax(evidence / temperature + priors, axis=1)
                 right = head.classes_[probabilities.argmax(1)] == test.y[~seen]
                 errors.append(calibration_error(probabilities, right))
-            cells = (f"{error:.3f}" for error in (*errors[:2], min(errors)))
+                accuracies.append(100 * right.mean())
+            cells = [f"{error:.3f}" for error in (*errors[:2], min(errors))]
+            cells.append(f"{accuracies[1] - accuracies[0]:+.1f}")
             rows.append(
                 [f"{path.stem}, {kind.upper()}", f"{chosen:.1f}", *cells, f"{abs(gap):.5f}"]
             )
     return markdown(
         "The calibration error on other rows, and the merged AUROC's distance from scikit-learn's.",
-        ["", "Temperature", "At 1", "At that", "At the best", "AUROC"],
+        ["", "Temperature", "At 1", "At that", "At the best", "Accuracy gained", "AUROC"],
         rows,
     )

@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from safetensors.torch import save_file
+from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.pipeline import Pipeline
 from sklearn.utils import estimator_checks
@@ -25,6 +26,9 @@ from skghofl import (
 TINY = "test_resnet.r160_in1k"
 COLOURS = {"blue": (30, 40, 200), "green": (30, 190, 40), "red": (200, 30, 30)}
 LEVELS = ["means", "diag", "pooled", "full"]
+needs_qda_solvers = pytest.mark.skipif(
+    not hasattr(QuadraticDiscriminantAnalysis(), "solver"), reason="the peer needs scikit-learn 1.8"
+)
 
 
 def _gpu(device, present):

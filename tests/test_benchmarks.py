@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
 
-from tests.helpers import TINY, write_images
+from tests.helpers import TINY, needs_qda_solvers, write_images
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -62,6 +62,7 @@ def test_the_ridge_baselines_match_scikit_learn(run, data):
         assert_allclose(baselines[name]().fit(X, y).coef_, expected, atol=1e-9)
 
 
+@needs_qda_solvers
 def test_every_race_runs_and_its_results_agree(run, capsys):
     run("speed.py", "--scale", 0.02, "--rounds", 1)
     assert capsys.readouterr().out.count("\n| ") >= 12

@@ -37,6 +37,7 @@ class Counts:
     scores: Any  # sparse (2C, N_BINS): a class's score in other rows, and then in its own
     familiarity: Any  # sparse (2, N_BINS): rows of known classes, and then the rest
     calibration: FloatArray  # (3, temperatures, confidences): rows, confidence and hits; or zeros
+    brier: FloatArray  # (temperatures,), the sums of the rows' Brier scores; or zeros
 
     @classmethod
     def of(
@@ -51,31 +52,33 @@ class Counts:
     ) -> Self:
         """A row's scores are its evidence, which a temperature would divide, plus the offsets."""
         scores, n_classes = evidence + offsets, evidence.shape[1]
+        is_own = truth[:, None] == np.arange(n_classes)
         confusion = np.zeros((n_classes + 1, n_classes))
         np.add.at(confusion, (truth, scores.argmax(1)), weights)
         calibration = np.zeros((3, len(TEMPERATURES), N_CONFIDENCES))
+        brier = np.zeros(len(TEMPERATURES))
         if probabilistic:
             bins = _binned(logit(softmax(scores, axis=1)), *_LOG_ODDS)
             for step, temperature in enumerate(TEMPERATURES):
-                calibration[:, step] = _reliability(
-                    evidence / temperature + offsets, truth, weights
-                )
+                chances = softmax(evidence / temperature + offsets, axis=1)
+                calibration[:, step] = _reliability(chances, truth, weights)
+                brier[step] = weights @ np.square(chances - is_own).sum(1)
         else:
             bins = _binned(_leads(scores), *_ANY_SCALE)
-        codes = np.arange(n_classes)
-        rows = codes + n_classes * (truth[:, None] == codes)
+        rows = np.arange(n_classes) + n_classes * is_own
         return cls(
             confusion,
             _histograms(np.repeat(weights, n_classes), rows.ravel(), bins.ravel(), 2 * n_classes),
             _histograms(weights, truth // n_classes, _binned(familiarity, *_ANY_SCALE), 2),
             calibration,
+            brier,
         )
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
     def to_state(self) -> State:
-        state: State = {"calibration": self.calibration}
+        state: State = {"calibration": self.calibration, "brier": self.brier}
         for name in ("confusion", "scores", "familiarity"):
             table = sparse.coo_array(getattr(self, name))
             cells = table.row.astype(np.int64) * table.shape[1] + table.col
@@ -95,6 +98,7 @@ class Counts:
             table("scores", 2 * n_classes, N_BINS),
             table("familiarity", 2, N_BINS),
             stored_array(state, "calibration", 3, len(TEMPERATURES), N_CONFIDENCES),
+            stored_array(state, "brier", len(TEMPERATURES)),
         )
 
 
@@ -108,8 +112,8 @@ def _leads(scores: FloatArray) -> FloatArray:
     return scores - np.where(scores == ranked[:, -1:], ranked[:, -2:-1], ranked[:, -1:])
 
 
-def _reliability(scores: FloatArray, truth: IntArray, weights: FloatArray) -> FloatArray:
-    confidence = 1 / np.exp(scores - scores.max(1, keepdims=True)).sum(1)
+def _reliability(chances: FloatArray, truth: IntArray, weights: FloatArray) -> FloatArray:
+    confidence = chances.max(1)
     bins = np.minimum((confidence * N_CONFIDENCES).astype(int), N_CONFIDENCES - 1)
-    values = (1, confidence, scores.argmax(1) == truth)
+    values = (1, confidence, chances.argmax(1) == truth)
     return np.array([np.bincount(bins, weights * value, N_CONFIDENCES) for value in values])

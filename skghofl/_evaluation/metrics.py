@@ -64,6 +64,8 @@ def calibration_errors(counts: Counts) -> FloatArray:
 def best_temperature(counts: Counts) -> float:
     """As a multiple of the model's own. Smoothing keeps the bins' noise from choosing it."""
     errors = gaussian_filter1d(calibration_errors(counts), 1, mode="nearest")
+    # So high a temperature that only the priors are left is well calibrated too, and useless.
+    errors[max(2 * TEMPERATURES[counts.brier.argmin()], 1) < TEMPERATURES] = np.inf
     # Where the rows cannot tell, as when none is wrong, the nearest to the model's own wins.
     noise = 0.1 / np.sqrt(counts.confusion.sum())
     return float(TEMPERATURES[np.argmin(errors + noise * np.abs(np.log2(TEMPERATURES)))])

@@ -11,7 +11,7 @@ from skghofl._heads.gaussian_classes import GaussianClasses
 from skghofl._heads.generative import GenerativeHead, checked_temperature, warn_of_thin_classes
 from skghofl._heads.priors import resolve_priors
 from skghofl._heads.scorers import BlendScorer, LinearScorer, Scorer
-from skghofl._heads.tuning import LeaveOneOut, automatic_pooling, noise_share, scaled_odds
+from skghofl._heads.tuning import LeaveOneOut, automatic_pooling, noise_share
 from skghofl._stats import covariances
 from skghofl._stats.moments import Moments
 from skghofl._stats.shrinkage import TARGETS, Target
@@ -171,13 +171,12 @@ class GaussianHeadClassifier(GenerativeHead):
         if self.kind == "nb":
             return target.diagonal_intensity(moments)
         if self.kind == "lda":
-            # With more rows than features, held-out rows preferred less than the estimate does.
-            return scaled_odds(held_out.best_alpha(), 0.5 if moments.dof > len(target.shape) else 1)
+            return held_out.alpha_for_lda()
         # A blend of two estimates is as noisy as one with these degrees of freedom.
         own = (1 - self.pooling_) ** 2
         dof = moments.dof / (own * len(moments.counts) + 1 - own)
         by_noise = target.intensity(covariances.pooled_covariance(moments), dof)
-        return max(by_noise, held_out.best_alpha())
+        return max(by_noise, held_out.best_alpha)
 
     def _debiased(self, scorer: Scorer, held_out: LeaveOneOut) -> Scorer:
         """Take off what the noise in each class's mean adds to the distances from it."""

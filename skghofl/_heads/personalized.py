@@ -101,7 +101,7 @@ class PersonalizedClassifier(GenerativeHead):
         moments = total._summary.moments
         target = Target.of(moments, self.target)
         held_out = LeaveOneOut(moments, target, moments.dof)
-        self.alpha_ = held_out.best_alpha() if is_auto(self.alpha) else float(self.alpha)
+        self.alpha_ = held_out.alpha_for_lda() if is_auto(self.alpha) else float(self.alpha)
         overall = GaussianClasses(moments, target, self.alpha_)
         self._typicality = overall.typicality()
 
@@ -109,7 +109,7 @@ class PersonalizedClassifier(GenerativeHead):
         model = SiteModel.of(list(clients.values()))
         self.shift_, self._own_client = model.shift, None
         # A client's own estimates rest on fewer rows than the global ones.
-        alpha = scaled_odds(self.alpha_, 2) if is_auto(self.alpha) else self.alpha_
+        alpha = scaled_odds(held_out.best_alpha, 2) if is_auto(self.alpha) else self.alpha_
         self._heads = {
             name: _personal_head(overall, model, site, client.moments, alpha)
             if model.shift

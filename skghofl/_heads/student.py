@@ -43,7 +43,7 @@ class StudentClasses:
     def of(cls, moments: Moments, dof: float, alpha: float | str) -> Self:
         target = Target.of(moments, "auto")
         held_out = LeaveOneOut(moments, target, dof)
-        alpha = held_out.best_alpha() if isinstance(alpha, str) else float(alpha)
+        alpha = held_out.best_alpha if isinstance(alpha, str) else float(alpha)
         gaussians = GaussianClasses(moments, target, alpha)
         subspace = gaussians.subspace
         # James and Stein: a mean of few rows lies too far out, by its own noise.

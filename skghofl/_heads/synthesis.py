@@ -76,7 +76,7 @@ class TrainedHead(BaseHead):
         warn_of_thin_classes(stats, own_covariance=self.covariance != "pooled")
         target = Target.of(moments, "auto")
         held_out = LeaveOneOut(moments, target, moments.dof)
-        self.alpha_ = held_out.best_alpha() if is_auto(self.alpha) else float(self.alpha)
+        self.alpha_ = held_out.best_alpha if is_auto(self.alpha) else float(self.alpha)
         classes = GaussianClasses(moments, target, self.alpha_)
         subspace = FisherSubspace.of(moments, classes.pooled, self.n_components)
         self.n_components_ = subspace.size

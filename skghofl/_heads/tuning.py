@@ -32,6 +32,11 @@ class LeaveOneOut:
     target: Target
     dof: float
 
+    def alpha_for_lda(self) -> float:
+        # With more rows than features, held-out rows preferred less than the estimate does.
+        return scaled_odds(self.best_alpha, 0.5 if self.dof > len(self.target.shape) else 1)
+
+    @cached_property
     def best_alpha(self) -> float:
         """The shrinkage with the least estimated error."""
         counts = self.moments.counts

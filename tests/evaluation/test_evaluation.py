@@ -146,6 +146,19 @@ def test_calibrating_sets_the_temperature_and_a_threshold(head, tmp_path):
     assert_allclose(calibrated.predict_proba(X), head.predict_proba(X))
 
 
+@pytest.mark.parametrize("shares", [(0.4, 0.3, 0.3), (0.97, 0.03)])
+def test_calibrating_never_leaves_only_the_priors(shares):
+    """Always saying the commonest class, as sure as it is common, has no calibration error."""
+    rng = np.random.default_rng(0)
+    y = rng.choice(len(shares), 4000, p=shares)
+    rows = rng.normal(size=(4000, 6)) + 3 * np.eye(6)[y]
+    rows[::12] = rng.permutation(rows[::12])  # sure mistakes, which no temperature mends
+    head = GaussianHeadClassifier().fit(rows, y)
+    calibrated = evaluate(head, rows, y).calibrate(head)
+    assert calibrated.temperature_ < 5
+    assert np.mean(calibrated.predict(rows)[y == 1] == 1) > 0.5
+
+
 def test_the_local_only_model_is_the_sites_own_even_if_it_lacks_classes():
     rows, total = X.to_numpy(), []
     for site in (1, 2):

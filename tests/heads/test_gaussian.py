@@ -12,7 +12,7 @@ from sklearn.naive_bayes import GaussianNB
 
 from skghofl import ClassStatistics, Federation, SkghoflWarning, with_clients
 from skghofl import GaussianHeadClassifier as Head
-from tests.helpers import check_all, stats_of
+from tests.helpers import check_all, needs_qda_solvers, stats_of
 
 every_kind = pytest.mark.parametrize("kind", ["lda", "qda", "nb"])
 PROBE = np.random.default_rng(1).normal(1, 1.5, size=(200, 4))
@@ -41,17 +41,14 @@ def test_passes_scikit_learn_checks(kind):
             "lda",
             LinearDiscriminantAnalysis("lsqr", covariance_estimator=Rescaled(lambda _: 50 / 47)),
         ),
-        (
-            "qda",
-            QuadraticDiscriminantAnalysis(
-                solver="eigen", covariance_estimator=Rescaled(lambda n: n / (n - 1))
-            ),
-        ),
+        pytest.param("qda", QuadraticDiscriminantAnalysis(), marks=needs_qda_solvers),
         ("nb", GaussianNB(var_smoothing=0)),
     ],
 )
 def test_unshrunk_heads_match_scikit_learn(data, kind, peer):
     X, y = (array[:50] for array in data)
+    if kind == "qda":
+        peer.set_params(solver="eigen", covariance_estimator=Rescaled(lambda n: n / (n - 1)))
     ours = Head(kind, alpha=0, pooling=0).fit(X, y)
     assert_allclose(ours.predict_proba(PROBE), peer.fit(X, y).predict_proba(PROBE), atol=1e-7)
 
