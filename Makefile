@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-oldest lint doc install
 
 demo: install
 	$(BIN)/skghofl demo
@@ -15,6 +15,19 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+doc: install
+	rm -rf doc/build doc/generated
+	$(BIN)/sphinx-build --quiet --fail-on-warning --keep-going doc doc/build
+
+# Apart, because some extras need newer versions of the required packages.
+test-oldest: oldest-required oldest-extras
+
+oldest-%:
+	$(PYTHON) -m venv --clear build/$@
+	$(PYTHON) .ci/oldest.py $* > build/$@/pins.txt
+	build/$@/bin/pip install -r build/$@/pins.txt ".[text,privacy,report]" hypothesis pot pytest "setuptools>=70.1"
+	build/$@/bin/python -m pytest tests
 
 install: $(VENV)/installed
 

@@ -8,6 +8,7 @@ head's shrinkage. The cache embeds each image once for the whole search.
 
 import tempfile
 
+import matplotlib.pyplot as plt
 import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import GridSearchCV, train_test_split
@@ -30,3 +31,10 @@ with tempfile.TemporaryDirectory() as cache:
     grid = {"aligner__tau": [0, 0.4], "clf__alpha": [0.05, 0.3], "clf__tau": [0.75, 1.0]}
     search = GridSearchCV(pipe, grid, scoring="accuracy", cv=3, n_jobs=2).fit(X_train, y_train)
     print(f"Best: {search.best_params_}; test accuracy {search.score(X_test, y_test):.1%}")
+
+results = search.cv_results_
+names = [", ".join(f"{key}={value}" for key, value in own.items()) for own in results["params"]]
+_, ax = plt.subplots(figsize=(8, 3.5), layout="constrained")
+ax.errorbar(results["mean_test_score"], names, xerr=results["std_test_score"], fmt="o", capsize=3)
+ax.set(xlabel="Accuracy in cross-validation, with its deviation")
+plt.show()

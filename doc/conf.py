@@ -1,0 +1,48 @@
+"""Sphinx's settings. `make doc` builds the manual."""
+
+import skghofl
+
+project, release = "skghofl", skghofl.__version__
+copyright = "the skghofl developers"
+extensions = [
+    "myst_parser",
+    "numpydoc",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.autosummary",
+    "sphinx_gallery.gen_gallery",
+]
+exclude_patterns = ["build", "templates"]
+templates_path = ["templates"]
+default_role = "py:obj"
+myst_heading_anchors = 3
+
+autodoc_typehints = "none"
+_ROUTING = "get_metadata_routing, set_fit_request, set_partial_fit_request, set_score_request"
+autodoc_default_options = {"exclude-members": _ROUTING}
+numpydoc_show_class_members = False
+
+html_theme = "pydata_sphinx_theme"
+html_title = project
+html_show_sourcelink = False
+html_sidebars = {"**": ["contents"]}
+html_theme_options = {"navbar_center": []}
+
+
+def examples_to_run() -> str:
+    """As with the tests, a machine that cannot download the encoder leaves its example out."""
+    try:
+        skghofl.TimmEmbedder().fit(["never read"])
+    except ValueError as reason:
+        print(f"The grid search example is not run: {reason}")
+        return r"(?<!grid_search)\.py"
+    return r"\.py"
+
+
+sphinx_gallery_conf = {
+    "examples_dirs": "../examples",
+    "gallery_dirs": "gallery",
+    "filename_pattern": examples_to_run(),
+    "within_subsection_order": "FileNameSortKey",
+    "download_all_examples": False,
+    "write_computation_times": False,
+}
