@@ -2,8 +2,8 @@
 Sites that differ
 =================
 
-Each of four scanners adds its own pattern to the digits, and the sites' class mixes differ too.
-From one upload, alignment and personal heads win back what that costs.
+Each of four scanners adds its own pattern to noisy digits, and the sites' class mixes differ too.
+From one upload, alignment and personal heads win back much of what that costs.
 """
 
 import matplotlib.pyplot as plt
@@ -17,18 +17,18 @@ from skghofl import GaussianHeadClassifier, OTAligner, PersonalizedClassifier, f
 
 X, y = load_digits(return_X_y=True)
 scanner = np.arange(len(y)) % 4
-X += np.random.default_rng(0).normal(scale=2.5, size=(4, 64))[scanner]
+rng = np.random.default_rng(0)
+X += rng.normal(scale=4, size=(4, 64))[scanner] + rng.normal(scale=3, size=X.shape)
 sites = np.array(["accra", "lima", "oslo", "pune"])[scanner]
 X_train, X_test, y_train, y_test, train_sites, _ = train_test_split(
     skghofl.with_clients(X, sites), y, sites, random_state=0
 )
-kept = skghofl.domain_label_skew(y_train, train_sites, alpha=0.5)
+kept = skghofl.domain_label_skew(y_train, train_sites, alpha=0.2)
 federation = skghofl.Federation.from_data(X_train[kept], y_train[kept])
 
-lda = {"priors": "uniform"}
 models = {
-    "LDA": GaussianHeadClassifier(**lda),
-    "aligned": make_pipeline(OTAligner(), GaussianHeadClassifier(**lda)),
+    "LDA": GaussianHeadClassifier(priors="uniform"),
+    "aligned": make_pipeline(OTAligner(), GaussianHeadClassifier(priors="uniform")),
     "personalized": PersonalizedClassifier(),
 }
 fitted = {name: fit_from_stats(model, federation) for name, model in models.items()}

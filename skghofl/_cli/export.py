@@ -35,7 +35,8 @@ def export(
         export_onnx(opened, output, client=client, head_only=head_only)
         say(f"Wrote {output} ({file_size(output)}). onnxruntime gives the model's own scores.")
         if steps.embedder is not None and not head_only:
-            say(f"Its input is RGB from 0 to 1, after {steps.embedder._pinned['preprocessing']}.")
+            preprocessing = steps.embedder._pinned["preprocessing"]
+            say(f"Scale RGB from 0 to 1, then resize and normalise it first: {preprocessing}.")
     elif suffix == ".safetensors" and not head_only:
         say(f"Wrote {output}. In Python: {save_timm(opened, output, client)}")
     else:

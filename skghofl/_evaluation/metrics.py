@@ -63,7 +63,9 @@ def calibration_errors(counts: Counts) -> FloatArray:
 
 def best_temperature(counts: Counts) -> float:
     """As a multiple of the model's own. Smoothing keeps the bins' noise from choosing it."""
-    errors = gaussian_filter1d(calibration_errors(counts), 1, mode="nearest")
+    measured = calibration_errors(counts)
+    errors = gaussian_filter1d(measured, 1, mode="nearest")
+    errors[measured > measured[AS_IT_IS]] = np.inf
     # So high a temperature that only the priors are left is well calibrated too, and useless.
     errors[max(2 * TEMPERATURES[counts.brier.argmin()], 1) < TEMPERATURES] = np.inf
     # Where the rows cannot tell, as when none is wrong, the nearest to the model's own wins.

@@ -159,6 +159,14 @@ def test_calibrating_never_leaves_only_the_priors(shares):
     assert np.mean(calibrated.predict(rows)[y == 1] == 1) > 0.5
 
 
+def test_calibrating_never_raises_the_error_on_the_rows_evaluated():
+    for start in range(0, 600, 20):
+        rows, y = X[start : start + 200], Y[start : start + 200]
+        calibrated = evaluate(LDA, rows, y).calibrate(LDA)
+        before, after = (calibration_error(h.predict_proba(rows), y) for h in (LDA, calibrated))
+        assert after <= before + 1e-9
+
+
 def test_the_local_only_model_is_the_sites_own_even_if_it_lacks_classes():
     rows, total = X.to_numpy(), []
     for site in (1, 2):
