@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from sklearn.model_selection import RepeatedStratifiedKFold, cross_val_score
 from sklearn.pipeline import Pipeline, make_pipeline
 
 from skghofl import (
@@ -63,6 +64,19 @@ def test_four_sites_of_pacs_images_with_default_flags(cli, real_data):
         rows += read_csv("out.csv")
     assert len(rows) == 280
     assert np.mean([row["prediction"] == row["label"] for row in rows]) >= 0.8
+
+
+def test_bfloat16_costs_at_most_three_tenths_of_a_point(real_data):
+    paths = sorted((real_data / "pacs-images").glob("*/*/*/*"))
+    labels = [path.parent.name for path in paths]
+    model = make_pipeline(FeatureMap(), AutoHeadClassifier(max_moments="pooled"))
+    folds = RepeatedStratifiedKFold(n_splits=5, n_repeats=10, random_state=0)
+    exact, half = (
+        100 * cross_val_score(model, embed.transform(paths), labels, cv=folds).mean()
+        for embed in (TimmEmbedder(precision="float32"), TimmEmbedder(precision="bfloat16"))
+    )
+    print(f"float32 {exact:.2f}, bfloat16 {half:.2f}")
+    assert half >= exact - 0.3
 
 
 def test_the_design_cards_pipeline_and_search_on_pacs_images(real_data, tmp_path):

@@ -64,7 +64,7 @@ BatchSize = Annotated[
 ]
 Precision = Annotated[
     Literal["auto", "float32", "float16", "bfloat16"],
-    encoder_option(help="auto is float16 on CUDA. bfloat16 is quicker on CPUs that have it."),
+    encoder_option(help="auto is float16 on CUDA. bfloat16 is slower on CPUs that lack it."),
 ]
 Cache = Annotated[
     Path | None,

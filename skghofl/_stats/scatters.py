@@ -51,13 +51,18 @@ class Scatters:
             self.pooled()
         block = self._buffer[self._filled : self._filled + len(points)]
         self._filled += len(points)
-        # Measuring from a member keeps a constant column exactly constant.
-        anchor = points[0].astype(np.float64)
-        np.subtract(points, anchor, out=block)
+        is_weighted = (weights != 1).any()
+        if is_weighted or points.itemsize == 8:
+            # Measuring from a member keeps a constant column exactly constant.
+            anchor = points[0].astype(np.float64)
+            np.subtract(points, anchor, out=block)
+        else:  # float64 sums so few equal float32 values exactly, and a plain copy is quicker
+            anchor = np.zeros(points.shape[1])
+            block[:] = points
         shift = weights @ block / weights.sum()
         if self._level != "means":
             block -= shift
-            if (weights != 1).any():
+            if is_weighted:
                 block *= np.sqrt(weights)[:, None]
             if self._level != "full":
                 self.per_class[c] += np.einsum("ij,ij->j", block, block)

@@ -79,3 +79,14 @@ def test_new_classes_cannot_grow_past_the_limit(data):
     accumulator = StatsAccumulator("full", max_bytes=1000).fit(X, y)
     with pytest.raises(ValueError, match="6 classes"):
         accumulator.partial_fit(X, y + 3)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_constant_column_has_exactly_no_spread(dtype, weighted):
+    rng = np.random.default_rng(0)
+    X = np.tile(rng.uniform(1, 1000, 50).astype(dtype), (5003, 1))
+    weights = rng.uniform(1, 3, len(X)) if weighted else None
+    stats = StatsAccumulator().fit(X, np.arange(len(X)) < 7, weights).stats_
+    assert_array_equal(stats.means, X[:2])
+    assert not stats.covariance().any()
