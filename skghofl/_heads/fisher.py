@@ -47,7 +47,8 @@ class FisherSubspace:
         elif n_components is not None:
             energy = np.cumsum(strengths**2)
             size = min(size, np.searchsorted(energy, n_components * energy[-1]) + 1)
-        basis = solve(directions[:, : max(size, 1)], "T")
+        # In a model file's order, or BLAS would round differently once the model is opened again.
+        basis = np.ascontiguousarray(solve(directions[:, : max(size, 1)], "T"))
         centre = moments.overall_mean
         means = (moments.means - centre) @ basis
         # An eigenvector's sign is arbitrary, and the synthetic draws would follow it.
