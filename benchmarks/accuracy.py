@@ -51,10 +51,7 @@ TABLES = (
 )
 PAPER = {"alpha": 0.05, "target": "sphere", "pooling": 0}
 ESTIMATORS: dict[str, Any] = {
-    "FeatureMap, AutoHead": make_pipeline(FeatureMap(), AutoHeadClassifier()),
-    "FeatureMap, AutoHead, pooled": make_pipeline(
-        FeatureMap(), AutoHeadClassifier(max_moments="pooled")
-    ),
+    **self_tuning.MAPPED,
     "AutoHead, means": AutoHeadClassifier(max_moments="means"),
     "LDA": GaussianHeadClassifier("lda"),
     "QDA": GaussianHeadClassifier("qda"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from sklearn.base import clone
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from tables import Split, load, markdown
@@ -13,6 +14,12 @@ from skghofl import AutoHeadClassifier, FeatureMap, GaussianHeadClassifier, coll
 
 ALPHAS = (1e-4, 1e-3, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
 ROWS_A_CLASS = (5, 20, 100, None)
+MAPPED = {
+    "FeatureMap, AutoHead": make_pipeline(FeatureMap(), AutoHeadClassifier()),
+    "FeatureMap, AutoHead, pooled": make_pipeline(
+        FeatureMap(), AutoHeadClassifier(max_moments="pooled")
+    ),
+}
 
 
 def calibration_error(probabilities: np.ndarray, right: np.ndarray, n_bins: int = 15) -> float:
@@ -30,10 +37,7 @@ def thinned(train: Split, limits: dict, seed: int) -> tuple[np.ndarray, np.ndarr
 
 def automatic_table(files: Sequence[Path]) -> str:
     models = {
-        "FeatureMap, AutoHead": make_pipeline(FeatureMap(), AutoHeadClassifier()),
-        "FeatureMap, AutoHead, pooled": make_pipeline(
-            FeatureMap(), AutoHeadClassifier(max_moments="pooled")
-        ),
+        **MAPPED,
         "AutoHead": AutoHeadClassifier(),
         "AutoHead, pooled": AutoHeadClassifier(max_moments="pooled"),
         "LDA": GaussianHeadClassifier(),
@@ -41,8 +45,9 @@ def automatic_table(files: Sequence[Path]) -> str:
     rows = defaultdict(list)
     for train, test in map(load, files):
         for name, model in models.items():
-            probabilities = model.fit(train.X, train.y).predict_proba(test.X)
-            right = model.classes_[probabilities.argmax(1)] == test.y
+            fitted = clone(model).fit(train.X, train.y)
+            probabilities = fitted.predict_proba(test.X)
+            right = fitted.classes_[probabilities.argmax(1)] == test.y
             error = calibration_error(probabilities, right)
             rows[name] += [f"{100 * right.mean():.2f}", f"{error:.3f}"]
     return markdown(

@@ -101,7 +101,7 @@ def show_scores(evaluation: Evaluation, *, per_class: bool = False) -> None:
         say(model, "bold")
         show(evaluation.per_class(model))
     say("Each score has its 95% interval.")
-    if overall["sites"].nunique() > 1 or overall["sites"].min() < len(evaluation.sites):
+    if overall["sites"].min() < len(evaluation.sites):
         warn("Not every site evaluated every model, so compare the models site by site.")
 
 

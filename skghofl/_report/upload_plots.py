@@ -92,7 +92,10 @@ def plot_site_differences(stats: Any, *, ax: Any = None) -> Any:
 
     A distance of 1 is the usual one between two classes. A difference in class mix does not count.
     """
-    model, names = site_model(stats), list(sites_of(stats))
+    return draw_site_model(site_model(stats), list(sites_of(stats)), ax=ax)
+
+
+def draw_site_model(model: SiteModel, names: list[str], *, ax: Any) -> Any:
     units = np.sqrt(np.where((shape := Target.of(model.within, "auto").shape) > 0, shape, 1))
     between_classes = pdist(model.effects.of_classes / units)
     if not between_classes.any():

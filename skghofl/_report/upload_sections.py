@@ -42,8 +42,8 @@ def upload_sections(uploads: Any, study: Study | None) -> list[Section]:
         who.say(f"No upload has come from {listing(absent)}.")
     if len(sites) < len(names):
         who.say("Some rows are known only as a sum over several sites.")
-    plot = upload_plots.plot_contributions
-    who.plot("Rows of each class.", plot, stats, height=plot_height(len(sites)))
+    height = plot_height(len(sites))
+    who.plot("Rows of each class.", upload_plots.plot_contributions, stats, height=height)
     who.table(
         ["Site", "Rows", "Classes", "Upload"],
         [_site_row(name, sites.get(name), sizes.get(name), level) for name in names],
@@ -54,14 +54,13 @@ def upload_sections(uploads: Any, study: Study | None) -> list[Section]:
     plane.plot(caption, upload_plots.plot_fisher_plane, stats, height=6)
     plane.say("Classes that overlap here may still lie apart in other directions.")
     try:
-        shift.say(_advice(upload_plots.site_model(stats)), verdict=True)
+        model = upload_plots.site_model(stats)
     except InputError as reason:
         shift.say(f"This cannot be judged. {reason}")
     else:
+        shift.say(_advice(model), verdict=True)
         caption = "How far apart two sites see the same classes; two classes are typically 1 apart."
-        shift.plot(
-            caption, upload_plots.plot_site_differences, stats, height=plot_height(len(sites))
-        )
+        shift.plot(caption, upload_plots.draw_site_model, model, list(sites), height=height)
     return [who, plane, shift, _privacy(list(sites.values()), study, is_masked=is_masked)]
 
 
