@@ -1,7 +1,7 @@
 """Provenance: named lines of text that say how rows were made.
 
-Two details are compared only where both sides have them, because a site on the first release
-leaves them out: the steps that an accumulator saw before it, and a foreign step's hidden state.
+Two details are compared only where both sides have them, because stored files may
+lack them: the steps that an accumulator saw before it, and a foreign step's hidden state.
 """
 
 import json
@@ -23,7 +23,7 @@ _LISTED = (COLUMNS, HOLDOUT)  # sites may differ in these, and a sum has a line 
 _MAY_DIFFER = (PRECISION, *_LISTED)
 SEEN = "pipeline."  # starts the fields that an accumulator took from the Pipeline around it
 STATE = " state:"  # in a foreign step's record, before the hash of all that it holds
-DETAILED = "detailed_provenance"  # in a file
+DETAILED = "detailed_provenance"  # where files of 0.1 keep the details apart
 _HUB_PREFIX = re.compile(r"^hf[-_]hub:(timm/)?")
 _STEP = re.compile(r"(feature_map|alignment|transform)_\d+")
 
@@ -59,7 +59,7 @@ def with_step(provenance: Mapping[str, str], field: str, record: str | None) -> 
 
 
 def plain(provenance: Mapping[str, str]) -> dict[str, str]:
-    """What the first release records of the same rows."""
+    """Without the two details that a stored file may lack."""
     return {
         key: _plain_record(text) if _is_foreign(key) else text
         for key, text in _unseen(provenance).items()
@@ -127,7 +127,7 @@ def _unseen(provenance: Mapping[str, str]) -> dict[str, str]:
 
 
 def _by_own_name(provenance: Mapping[str, str]) -> Mapping[str, str]:
-    """The hub's prefix makes no other encoder. It stays on record, as the first release has it."""
+    """The hub's prefix makes no other encoder. Stored files have it on record."""
     if "encoder" not in provenance:
         return provenance
     return {**provenance, "encoder": _HUB_PREFIX.sub("", provenance["encoder"])}
@@ -167,12 +167,6 @@ def _detail(provenance: Mapping[str, str]) -> tuple[int, int]:
     """How much it records; of two that record alike, `collect_stats` knows best."""
     size = sum(len(text) for key, text in with_seen(provenance).items() if key not in _MAY_DIFFER)
     return size, len(plain(provenance))
-
-
-def provenance_state(provenance: Mapping[str, str]) -> dict[str, dict[str, str]]:
-    """Store the details apart, so that a server on the first release can still add the upload."""
-    known = plain(provenance)
-    return {"provenance": known} | ({} if known == provenance else {DETAILED: dict(provenance)})
 
 
 def stored_provenance(stored: Mapping[str, Any]) -> dict[str, str]:

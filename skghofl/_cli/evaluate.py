@@ -83,7 +83,7 @@ def evaluate(
     ] = None,
     protect: Annotated[
         bool,
-        opt.privacy_option("--protect", help="Give -o the study's noise, where it has no key."),
+        opt.privacy_option("--protect", help="Refuse unless -o will be masked or noised."),
     ] = False,
     ledger: opt.Ledger = None,
     *,
@@ -104,7 +104,7 @@ def evaluate(
         check_own_file(output, client)
     guard = opt.given({"min_count": min_count, "small_classes": small_classes})
     plan = opt.fixed_study(study, guard) if study else Study(id="", **guard)
-    departure = Departure.of(plan, client, output, key, ledger, protect=protect)
+    departure = Departure.of(plan, client, output, key, ledger)
     if protect and not (plan.secure_sum or plan.epsilon):
         raise InputError("--protect needs a --study with noise or a secure sum.")
     mapping = opt.parse_relabel(relabel)

@@ -24,7 +24,6 @@ from skghofl._study.site import Site
 from skghofl._study.study import Study
 
 _OWN_SETTINGS = ("client", "study", "input", "key", "ledger")
-_MOST_WHOLE_BYTES = 2**31 - 2**16
 
 _log = logging.getLogger("flwr")
 
@@ -41,12 +40,8 @@ def _answer(message: Message, context: Context) -> Message:
         reply |= upload_or_refusal(
             context.node_config, str(ask["binding"]), call["file"].data if call else None
         )
-        # Flower sends an array in chunks, and a setting whole; older servers read only the latter.
-        if "upload" in reply and ask.get("takes-arrays"):
+        if "upload" in reply:  # Flower sends an array in chunks, and a setting whole
             records["upload"] = as_record(reply.pop("upload"))
-        elif len(reply.get("upload", b"")) > _MOST_WHOLE_BYTES:
-            del reply["upload"]
-            reply["problem"] = "its upload is over 2 GiB, so the server must upgrade skghofl"
     except Exception:
         # The reason may name a file, a label or a row, so it stays at the site.
         _log.exception("skghofl could not make this site's upload")

@@ -65,7 +65,7 @@ def _ask(
     grid: Grid, binding: str, timeout: float, nodes: list[int], roll_call: Path | None
 ) -> list[Message]:
     def content() -> RecordDict:
-        records = RecordDict({"ask": ConfigRecord({"binding": binding, "takes-arrays": True})})
+        records = RecordDict({"ask": ConfigRecord({"binding": binding})})
         if roll_call is not None:
             records["roll-call"] = as_record(roll_call.read_bytes())
         return records
@@ -128,18 +128,16 @@ def _sorted_out(
         if (client := _sender(message)) is None:  # so the site shows up as silent
             n_refusals += message.error.code == ErrorCode.INVALID_FAB
             continue
-        reply = message.content["reply"]
-        file = reply.get("upload")
-        if "upload" in message.content:  # else it is among the settings, from an older site
-            file = message.content.array_records["upload"]["file"].data
         if client not in sites:
             _log.warning("Left out %r, which is not on the roster.", client)
         elif client in files:
             raise InputError(f"Two nodes answered as {client!r}. Stop one, and run again.")
-        elif isinstance(file, bytes):
-            files[client] = file
+        elif "upload" in message.content:
+            files[client] = message.content.array_records["upload"]["file"].data
         else:
-            problems[client] = str(reply["problem"])
+            problems[client] = str(
+                message.content["reply"].get("problem", "it runs another version")
+            )
     reasons = " ".join(f"No {what} from {s!r}: {problems[s]}." for s in sites if s not in files)
     if reasons and n_refusals:
         reasons += (

@@ -54,7 +54,7 @@ Model = TypeVar("Model")
 
 LOCAL = "local only"
 OTHER = "(another class)"
-_VERSION, _NEW_VERSION = 1, 2  # the first release would take a masked sum for one site
+_VERSION = 2
 _FURTHER: dict[str, Any] = {"clusters": Clusters, "pairs": Pairs, "cover": Cover}  # if present
 _LEAST_ROWS = 100  # below which a temperature or a threshold is mostly chance
 _NOTABLE_FALL = 0.01  # in a class's sensitivity
@@ -361,8 +361,7 @@ class Evaluation:
             | {name: own.to_state() for name in _FURTHER if (own := getattr(entry, name))}
             for entry in self._entries
         ]
-        version = _NEW_VERSION if any(e.cover or e.task for e in self._entries) else _VERSION
-        write_file(path, "evaluation", {"version": version, "entries": entries})
+        write_file(path, "evaluation", {"version": _VERSION, "entries": entries})
 
     @classmethod
     def load(cls, path: PathLike, *others: PathLike) -> "Evaluation":
@@ -404,7 +403,7 @@ class Evaluation:
             return Entry(site, model, name, classes, counts, os.fspath(path), **further)
 
         def build(state: State) -> "Evaluation":
-            check_version(state["version"], _NEW_VERSION)
+            check_version(state["version"], _VERSION)
             if not state["entries"]:
                 raise ValueError("it holds no counts")
             return cls(map(entry, state["entries"]))

@@ -117,7 +117,7 @@ def evaluate(
     named = dict(models) if isinstance(models, Mapping) else {"model": models}
     reading = ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable))
     data = Data(reading, X, y, sample_weight, subjects)
-    departure = Departure.of(study, client, output, key, ledger, protect=output is not None)
+    departure = Departure.of(study, client, output, key, ledger)
     return evaluate_data(
         named, data, client=client, local=local, study=study, relabel=relabel, departure=departure
     )

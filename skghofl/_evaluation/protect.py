@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from skghofl._base.caller import by_caller, setting
+from skghofl._base.caller import setting
 from skghofl._base.clients import client_name
 from skghofl._base.errors import ArgumentError, InputError, listing, warn
 from skghofl._base.types import PathLike
@@ -23,44 +23,40 @@ from skghofl._study.roster import round_of
 from skghofl._study.settings import StudySettings
 from skghofl._study.site import ledger_line
 from skghofl._study.study import Study
-from skghofl._study.trust import shared_noise, trusts_no_server
+from skghofl._study.trust import shared_noise
 
 
 @dataclass(frozen=True)
 class Departure:
-    """Without ``protect`` the file is plain, as a study of the first release may want it."""
-
     study: StudySettings
     client: Any
     path: PathLike
     key: PathLike | None
     ledger: PathLike | None
-    protect: bool
 
     @classmethod
     def of(
-        cls, study: Any, client: Any, path: Any, key: Any, ledger: Any, *, protect: bool
+        cls, study: Any, client: Any, path: Any, key: Any, ledger: Any
     ) -> "Departure | None":
         if not isinstance(study, Study | None):
             raise ArgumentError(
                 f"study must be a Study, not {study!r}. Open a file with Study.load."
             )
+        study = study or Study(id="")
         if path is not None:
-            study = study or Study(id="")
-            protect = protect or key is not None or trusts_no_server(study)
-            return cls(study, client, path, key, ledger, protect)
-        if protect or key is not None or ledger is not None:
+            return cls(study, client, path, key, ledger)
+        if key is not None or ledger is not None:
             raise InputError(f"Nothing is written, to protect or record. Give {setting('output')}.")
         return None
 
     @property
     def is_masked(self) -> bool:
-        return self.protect and self.study.secure_sum
+        return self.study.secure_sum
 
     @property
     def is_noised(self) -> bool:
         """The sites add it even where the server adds that of the uploads."""
-        return self.protect and self.study.epsilon is not None
+        return self.study.epsilon is not None
 
     def check(self, models: Sequence[sums.Model]) -> None:
         """Refuse before the work."""
@@ -134,11 +130,8 @@ def bound_rows(run: ModelRun, model: Any) -> None:
 
 
 def warn_if_bare(study: StudySettings, departure: Departure | None) -> None:
-    if (study.secure_sum or study.epsilon) and not (departure and departure.protect):
-        cure = by_caller(
-            python="To write one that is, give output" + " and key" * study.secure_sum,
-            command=f"Give {'--key' if study.secure_sum else '--protect'} at every site",
-        )
+    if (study.secure_sum or study.epsilon) and not departure:
+        cure = f"To write one that is, give {setting('output')}"
         warn(f"This evaluation is neither masked nor noised, unlike the study's uploads. {cure}.")
 
 

@@ -106,7 +106,6 @@ class TimmEmbedder(Embedder):
     _column = "path"
     _identity = ("model", "weights", "preprocess", "resize", "device", *_OPTIONAL)
     _study_settings: ClassVar = {name: name for name in ("resize", "pixel_range", *_OPTIONAL)}
-    layers, mirror, input_size = "last", False, None  # for pickles of the first release
 
     def __init__(
         self,

@@ -38,7 +38,7 @@ from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summarise import OWN_RANK, affordable_level, extend
 from skghofl._stats.uploads import Needs, Upload, Uploads
 
-_VERSION, _POINT_VERSION = 1, 2  # so that no release overlooks an operating point
+_VERSION = 2
 _NUMBERS = ("temperature_", "reject_threshold_")
 CALIBRATED = (*_NUMBERS, "operating_point_")
 
@@ -410,7 +410,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
 
     def _to_state(self, client: Any = None) -> State:
         return {
-            "version": _POINT_VERSION if hasattr(self, "operating_point_") else _VERSION,
+            "version": _VERSION,
             "params": {
                 name: None if isinstance(value, np.random.RandomState) else value
                 for name, value in self.get_params(deep=False).items()
@@ -430,7 +430,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
 
     def _restore(self, state: State) -> None:
         """Become the fitted head that `_to_state` stored."""
-        check_version(state["version"], _POINT_VERSION)
+        check_version(state["version"], _VERSION)
         n_features, fitted = state["n_features"], state["fitted"]
         self.classes_ = stored_classes(state)
         remember_features(self, n_features, stored_names(state, n_features))

@@ -9,7 +9,7 @@ from skghofl._base.caller import by_caller
 from skghofl._base.errors import warn
 from skghofl._base.linalg import cholesky, oas_intensity
 from skghofl._base.params import check_count, check_number, is_auto
-from skghofl._base.types import FloatArray, State
+from skghofl._base.types import FloatArray
 from skghofl._heads.base import BaseHead
 from skghofl._heads.means_estimate import MeansEstimate
 from skghofl._heads.objects import ClassEstimates
@@ -142,12 +142,6 @@ class FedCOFClassifier(ClassEstimates, BaseHead):
         estimate = MeansEstimate.of(uploads, only=code)
         weight = estimate.total.dof if code is None else estimate.weight or 1
         return estimate.scatter / weight + self.gamma_ * np.eye(self.n_features_in_)
-
-    def _to_state(self, client: Any = None) -> State:
-        state = super()._to_state()
-        if self.subsets == 1:  # so that a site with the first release can open the file
-            del state["params"]["subsets"]
-        return state
 
     def build(self, stats: Federation) -> LinearScorer:
         """Turn the clients' class means into linear scores; `fit_stats` calls this.

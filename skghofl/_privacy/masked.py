@@ -23,7 +23,7 @@ from skghofl._privacy.recovery import (
     stored_shares,
 )
 
-VERSION = 2  # what the first release can read still says 1
+VERSION = 2
 LEAST_SITES = 3  # of two, each could subtract its own statistics from the sum
 MOST_WITH_QUORUM = 100  # the shares grow with the cube of the sites
 PRESENT = " present"  # in a key's file, marks the list that it endorsed in a round

@@ -35,22 +35,19 @@ def write_masked(
     key_path: PathLike,
     path: PathLike,
     *,
-    may_cut: bool,
     is_noised: bool,
 ) -> None:
-    """Exact sums. ``may_cut`` says that the server reads small files."""
+    """Exact sums, in a small file where the rows are bounded."""
     raw_sums.check_range(summary.moments, summary.feature_names, len(round_.roster))
     moments = summary.moments.reordered(_column_order(summary))
     segments = raw_sums.to_segments(moments, public_positions(summary, classes), len(classes))
     sizes = raw_sums.segment_sizes(moments.level, len(classes), summary.n_features)
-    if cuts := windows.windows_of(summary, sizes, len(round_.roster)) if may_cut else None:
+    if cuts := windows.windows_of(summary, sizes, len(round_.roster)):
         windows.check_fit(summary, cuts, is_noised=is_noised)
         segments = (cut.rounded(own) for cut, own in zip(cuts, segments, strict=True))
     state = _state(map(to_words, segments), summary, round_, classes, key_path, path)
     if cuts:
         state["masked"] = [cut.cut(own) for cut, own in zip(cuts, state["masked"], strict=True)]
-    elif not round_.quorum:
-        state["version"] = 1
     write_file(path, "masked", state)
 
 

@@ -1,6 +1,6 @@
 """Bounded rows need 7 of a masked number's 24 bytes: none above their sums, and few below.
 
-The bytes are cut from the very numbers that the first release sends, so both kinds of file add.
+The bytes are cut from the whole numbers, so a small file and a whole one add.
 """
 
 import math
@@ -71,7 +71,7 @@ def check_rows(n_rows: float) -> None:
     if n_rows > 2**_ROW_BITS:
         raise InputError(
             f"Small masked files hold the sums of {2**_ROW_BITS:,} rows, and there are "
-            f"{n_rows:,.0f}. Make a study with an id of your own, whose files are larger."
+            f"{n_rows:,.0f}. Divide the sites among several studies, and merge their sums."
         )
 
 

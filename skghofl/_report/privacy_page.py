@@ -9,7 +9,7 @@ from skghofl._privacy.keys import fingerprint
 from skghofl._report.page import write_page
 from skghofl._report.section import Section
 from skghofl._study.study import Study
-from skghofl._study.trust import honest_sites, most_colluding, trusts_no_server
+from skghofl._study.trust import honest_sites, most_colluding
 
 _MOMENTS = {
     "means": "",
@@ -120,10 +120,7 @@ def _counts(study: Study) -> str:
     ways = {"masked": study.secure_sum, "noised": study.epsilon is not None}
     if not (way := " and ".join(name for name, is_on in ways.items() if is_on)):
         return "Readable, and exact."
-    if trusts_no_server(study):
-        return f"{way.capitalize()}."
-    flag = "--key" if study.secure_sum else "--protect"
-    return f"{way.capitalize()} if the site gives {flag}; otherwise readable and exact."
+    return f"{way.capitalize()}."
 
 
 def _learns(study: Study) -> Section:

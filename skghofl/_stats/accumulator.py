@@ -80,8 +80,6 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     [2.0, 1.0]
     """
 
-    rank: int | None = None  # for pickles of the first release
-
     def __init__(
         self,
         moments: str = "pooled",

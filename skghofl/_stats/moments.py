@@ -167,12 +167,11 @@ class Moments:
 
     def triangles(self, level: str, index: Any = ()) -> FloatArray:
         """The lower triangles of the pooled or the full scatter, or of one class's."""
-        held = vars(self)[level]  # a pickle from the first release holds plain arrays
-        return held.packed(index) if isinstance(held, Triangles) else pack_triangle(held[index])
+        return vars(self)[level].packed(index)
 
     def but(self, **changes: Any) -> "Moments":
         """`dataclasses.replace`, without unpacking the scatters."""
-        held = {f.name: vars(self)[f.name] for f in fields(self) if f.name in vars(self)}
+        held = {f.name: vars(self)[f.name] for f in fields(self)}
         return Moments(**held | changes)
 
     def reduced(self, level: str) -> "Moments":

@@ -15,7 +15,6 @@ from skghofl._base.provenance import (
     DETAILED,
     TARGETS,
     bounds_of,
-    provenance_state,
     stored_provenance,
 )
 from skghofl._base.types import AnyArray, FloatArray, State
@@ -27,7 +26,7 @@ from skghofl._stats.summary import Summary
 from skghofl._stats.triangles import Triangles
 
 DTYPES = ("float64", "float32", "float16")
-_VERSION, _COMPACT_VERSION = 1, 2  # only what the first release cannot read says 2
+_VERSION = 2
 
 
 def to_state(summary: Summary, dtype: Any = None) -> State:
@@ -56,13 +55,13 @@ def to_state(summary: Summary, dtype: Any = None) -> State:
         arrays = _narrowed(arrays, moments, dtype) if per_weight else arrays
         arrays |= directions_state(moments, dtype) if level == "compact" else {}
     return {
-        "version": _COMPACT_VERSION if level == "compact" else _VERSION,
+        "version": _VERSION,
         "moments": level,
         "classes": summary.classes.tolist(),
         "labelled": summary.labelled,
         "has_class_variances": moments.has_class_variances,
         "feature_names": summary.feature_names,
-        **provenance_state(summary.provenance),
+        "provenance": dict(summary.provenance),
         "contributions": [contribution_state(c) for c in summary.contributions],
         **({} if moments.noise is None else {"noise": vars(moments.noise)}),
         **({} if moments.fourth is None else {"fourth_moment": np.array([moments.fourth])}),
@@ -78,7 +77,7 @@ def _unit(key: str, counts: FloatArray) -> FloatArray | float:
 
 
 def from_state(state: State, file: str) -> Summary:
-    check_version(state["version"], _COMPACT_VERSION)
+    check_version(state["version"], _VERSION)
     level, classes = state["moments"], stored_classes(state)
     n_classes, n_features = len(classes), state["means"].shape[-1]
     triangle = triangle_size(n_features)

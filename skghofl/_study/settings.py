@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -32,7 +33,7 @@ from skghofl._privacy.rules import Rules, check_can_be_protected
 from skghofl._stats.moments import Level
 from skghofl._stats.summarise import checked_rank
 from skghofl._study.presets import for_kind, preset_settings
-from skghofl._study.trust import check_trust, new_id, trusts_no_server
+from skghofl._study.trust import check_trust
 
 _MAP_PARAMS = {"random_features": "n_random_features", "sketch": "n_components"}
 
@@ -42,7 +43,7 @@ class StudySettings:
     """An option's group is its section of the file. A new one is None, so fingerprints stay."""
 
     name: str = "study"
-    id: str = field(default_factory=new_id)  # empty for bare flags
+    id: str = field(default_factory=lambda: secrets.token_hex(8))  # empty for bare flags
     preset: Literal["fast", "accurate"] | None = option(
         None, "Better settings than the defaults: compact uploads, and a quick or a strong encoder."
     )
@@ -150,7 +151,8 @@ class StudySettings:
 
     def __post_init__(self) -> None:
         check_options(self, StudySettings)
-        self.__dict__["secure_sum"] = self.secure_sum or trusts_no_server(self)
+        if self.noise == "shared" or self.quorum is not None:
+            self.__dict__["secure_sum"] = True
         self._settle_table()
         self.__dict__.update(preset_settings(self))
         settled: dict[str, Any] = {"labels": _labels(self.labels), "sites": as_roster(self.sites)}

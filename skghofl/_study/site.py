@@ -40,7 +40,7 @@ from skghofl._study.settings import (
     rules_of,
     settings_for,
 )
-from skghofl._study.trust import reads_small_files, shared_noise
+from skghofl._study.trust import shared_noise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,9 +75,7 @@ class Site:
     @property
     def masked_itemsize(self) -> int:
         """About the bytes of a masked number."""
-        if self.study.max_norm and (self.study.noise == "shared" or reads_small_files(self.study)):
-            return windows.BYTES
-        return 4 * WORDS
+        return windows.BYTES if self.study.max_norm else 4 * WORDS
 
     def _line(self, path: PathLike | None) -> Line:
         what = "statistics" if self.data.options.labelled else "label-free statistics"
@@ -220,8 +218,7 @@ def mask(
             check_unspent(round_, client, key)
             write_with_share(summary, round_, *_share(study, summary), key, path)
         else:
-            may_cut, is_noised = reads_small_files(study), study.epsilon is not None
-            write_masked(summary, round_, labels, key, path, may_cut=may_cut, is_noised=is_noised)
+            write_masked(summary, round_, labels, key, path, is_noised=study.epsilon is not None)
 
 
 def _share(study: StudySettings, summary: Summary) -> tuple[Layout, SharedNoise]:

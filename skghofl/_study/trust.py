@@ -1,28 +1,11 @@
 """Whom a study's sites must trust: the quorum, and how many of them must be honest."""
 
-import secrets
 from typing import Any
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError
 from skghofl._privacy.masked import LEAST_SITES, MOST_WITH_QUORUM
 from skghofl._privacy.shared_noise import SharedNoise
-
-# Sites on the first release refuse a setting that they do not know, but take any id.
-_READS_SMALL_FILES = "2-"
-
-
-def new_id() -> str:
-    return _READS_SMALL_FILES + secrets.token_hex(8)
-
-
-def trusts_no_server(study: Any) -> bool:
-    """Whether it has a setting that needs the secure sum, and that the first release lacks."""
-    return study.noise == "shared" or study.quorum is not None
-
-
-def reads_small_files(study: Any) -> bool:
-    return str(study.id).startswith(_READS_SMALL_FILES)
 
 
 def honest_sites(study: Any) -> int:

@@ -13,11 +13,10 @@ from skghofl import GaussianHeadClassifier, PrivacyLedger, Study, create_key, lo
 from skghofl._study.roster import binding_of
 
 pytest.importorskip("flwr")
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import Context, RecordDict
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 from flwr.supercore.task_identity import TaskIdentity
 
-from skghofl._engines import flower_client
 from skghofl._engines.flower_client import client_app, upload_or_refusal
 from skghofl._engines.flower_server import received, server_app
 
@@ -105,7 +104,6 @@ def test_an_upload_goes_in_chunks_and_its_answer_outlives_the_wait(
     node, tmp_path, monkeypatch, timeout
 ):
     monkeypatch.setattr("flwr.app.message.array.FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE", 1024)
-    monkeypatch.setattr(flower_client, "_MOST_WHOLE_BYTES", 4096)
 
     def send_and_receive(questions, timeout):
         reply = client_app(questions[0], node)
@@ -156,11 +154,3 @@ def test_a_quorum_outlasts_a_node_that_never_answers_and_one_that_stops(data, tm
     assert ledger.entries["what"].tolist().count("masked statistics") == 4
     with pytest.raises(ValueError, match="answered for other sites"):
         run(0, 0)
-
-
-def test_an_older_server_gets_the_upload_whole(node, monkeypatch):
-    ask = ConfigRecord({"binding": binding_of(Study.load(node.node_config["study"]))})
-    question = Message(RecordDict({"ask": ask}), 2, "query")
-    assert len(client_app(question, node).content["reply"]["upload"]) > 4096
-    monkeypatch.setattr(flower_client, "_MOST_WHOLE_BYTES", 4096)
-    assert "must upgrade" in client_app(question, node).content["reply"]["problem"]

@@ -42,7 +42,7 @@ from skghofl import (
     private_stats,
     save_model,
 )
-from skghofl._base.provenance import DETAILED, plain
+from skghofl._base.provenance import plain
 from skghofl._stats.state import from_state, to_state
 from skghofl._stats.statistics import summary_of
 from tests.helpers import TINY, assert_same_stats, shifted_sites, stats_of, write_weights
@@ -194,9 +194,9 @@ def test_a_step_that_hides_nothing_keeps_the_released_record(step):
 
 
 def as_released(stats, path):
-    """The upload as the first release reads it, and would have written it."""
+    """The upload as the first release wrote it."""
     state = to_state(summary_of(stats))
-    return ClassStatistics(from_state({k: state[k] for k in state if k != DETAILED}, path))
+    return ClassStatistics(from_state(state | {"provenance": plain(stats.provenance)}, path))
 
 
 def test_the_first_releases_uploads_merge_with_a_warning_and_hide_no_mismatch():

@@ -19,7 +19,6 @@ from skghofl._privacy.noising import SENSITIVITY, Layout
 from skghofl._privacy.recovery import Answers, RollCall
 from skghofl._privacy.secure_sum import MaskedUpload
 from skghofl._privacy.shared_noise import UNIT, SharedNoise, least_ratio
-from skghofl._study import site as site_module
 from skghofl._study.roster import round_of
 from tests.helpers import LEVELS, assert_same_stats, stats_of
 
@@ -211,8 +210,8 @@ def test_bounded_rows_make_small_files_that_add_to_whole_ones(level, bound, monk
     four.X[:, :2] = 0, 0.1 * bound
     four.mask(four.sites[1:])
     four.study.collect(*four.rows(["s1"]), client="s1").save("plain")
-    with monkeypatch.context() as first_release:
-        first_release.setattr(site_module, "reads_small_files", lambda _: False)
+    with monkeypatch.context() as whole:  # as a stored file of 0.1 may be
+        whole.setattr("skghofl._privacy.windows.windows_of", lambda *_: None)
         four.mask(["s0"])
     if level in ("pooled", "full"):
         sizes = [Path(name).stat().st_size for name in ("s1", "plain", "s0")]
@@ -231,10 +230,8 @@ def test_bounded_rows_make_small_files_that_add_to_whole_ones(level, bound, monk
         assert_allclose(ours, theirs, atol=1e-3)
 
 
-def test_an_older_study_keeps_whole_files_and_a_loose_bound_is_named():
-    three = Consortium(3, max_norm=3000, id="5f1c0e7a9b3d2468")
-    assert MaskedUpload.load(*three.mask(["s0"])).cuts is None
-    three.study = Study(labels=range(3), sites=three.study.sites, secure_sum=True, max_norm=3000)
+def test_a_loose_bound_is_named():
+    three = Consortium(3, max_norm=3000)
     with pytest.warns(SkghoflWarning, match="masking rounds its variance"):
         three.mask(["s0"])
 
