@@ -135,9 +135,8 @@ def _sorted_out(
         elif "upload" in message.content:
             files[client] = message.content.array_records["upload"]["file"].data
         else:
-            problems[client] = str(
-                message.content["reply"].get("problem", "it runs another version")
-            )
+            reply = message.content["reply"]
+            problems[client] = str(reply.get("problem", "it runs another version"))
     reasons = " ".join(f"No {what} from {s!r}: {problems[s]}." for s in sites if s not in files)
     if reasons and n_refusals:
         reasons += (

@@ -35,9 +35,7 @@ class Departure:
     ledger: PathLike | None
 
     @classmethod
-    def of(
-        cls, study: Any, client: Any, path: Any, key: Any, ledger: Any
-    ) -> "Departure | None":
+    def of(cls, study: Any, client: Any, path: Any, key: Any, ledger: Any) -> "Departure | None":
         if not isinstance(study, Study | None):
             raise ArgumentError(
                 f"study must be a Study, not {study!r}. Open a file with Study.load."

@@ -12,7 +12,6 @@ from skghofl._base.caller import by_caller, setting
 from skghofl._base.errors import InputError, byte_size, counted
 from skghofl._base.kernels import active
 from skghofl._base.linalg import (
-    pack_triangle,
     reorder_triangle,
     triangle_diagonal,
     triangle_size,

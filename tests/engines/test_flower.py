@@ -13,11 +13,11 @@ from skghofl import GaussianHeadClassifier, PrivacyLedger, Study, create_key, lo
 from skghofl._study.roster import binding_of
 
 pytest.importorskip("flwr")
-from flwr.app import Context, RecordDict
+from flwr.app import ConfigRecord, Context, RecordDict
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 from flwr.supercore.task_identity import TaskIdentity
 
-from skghofl._engines.flower_client import client_app, upload_or_refusal
+from skghofl._engines.flower_client import as_record, client_app, upload_or_refusal
 from skghofl._engines.flower_server import received, server_app
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "flower" / "run_locally.py"
@@ -60,7 +60,10 @@ def test_the_network_gives_the_model_that_files_do(cli, data, tmp_path, monkeypa
 
 
 def replies(*clients):
-    contents = ({"reply": {"client": client, "upload": b"x"}} for client in clients)
+    contents = (
+        RecordDict({"reply": ConfigRecord({"client": client}), "upload": as_record(b"x")})
+        for client in clients
+    )
     return [SimpleNamespace(has_error=lambda: False, content=content) for content in contents]
 
 

@@ -154,7 +154,7 @@ def test_a_head_keeps_the_rows_that_it_was_fitted_on(tmp_path, pooling):
     fitted = make_pipeline(TextEmbedder(folder, pooling=pooling), GaussianHeadClassifier())
     scores = fitted.fit(TEXTS, LABELS).decision_function(TEXTS)
     save_model(fitted, tmp_path / "m")
-    # As in a pickle from before modules were run, whose record says that it took the mean.
+    # The head's record says how it pooled, whatever the embedder is set to afterwards.
     pickled = pickle.loads(pickle.dumps(fitted.set_params(textembedder__pooling="auto")))
     for model in (load_model(tmp_path / "m"), pickled):
         assert_array_equal(model.decision_function(TEXTS), scores)
