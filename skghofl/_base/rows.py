@@ -49,6 +49,16 @@ class Sample(Rows):
         return sample if weights.all() else sample.take(weights > 0)
 
 
+def joined_samples(samples: Sequence[Sample]) -> Sample:
+    if len(samples) == 1:
+        return samples[0]
+    values, labels, weights = (
+        np.concatenate([getattr(part, name) for part in samples])
+        for name in ("values", "labels", "weights")
+    )
+    return replace(samples[0], values=values, labels=labels, weights=weights, clients=None)
+
+
 def read_targets(y: Any, sample_weight: Any, n_rows: int) -> tuple[AnyArray, FloatArray]:
     labels = np.full(n_rows, "") if y is UNLABELLED else as_labels(y)
     if len(labels) != n_rows:

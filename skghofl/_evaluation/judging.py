@@ -32,7 +32,7 @@ from skghofl._model.data import Data
 from skghofl._model.fit import fit_chain
 from skghofl._model.run import ModelRun
 from skghofl._model.stream import Survey
-from skghofl._privacy.guard import Census
+from skghofl._privacy.census import Census
 from skghofl._privacy.rules import Rules, Screened
 from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._stats.federation import read_uploads, uploads_of
@@ -231,22 +231,21 @@ def _reading(run: ModelRun) -> str:
 
 def _guarded(run: ModelRun, rules: Rules, *, by_client: bool) -> tuple[Survey, Rules]:
     """The rules, with the classes and rare labels that the guard now leaves out."""
-    name, censuses = run.data.name, defaultdict[str, Census](lambda: Census(rules.min_count))
+    name, censuses = run.data.name, defaultdict[str, Census](lambda: Census(rules.min_count or 0))
 
     def count(batch: Batch, kept: IntArray) -> None:
         """Each client's counts stand apart in the file, so each must pass the guard."""
         sites = batch.clients[kept] if by_client and batch.clients is not None else None
         for site, index in client_groups(sites).items() if rules.min_count else ():
             census = censuses[f"The client {site!r} of {name}" if site else name]
-            # An evaluation tells nothing of a table's columns.
-            census.add(replace(batch, table=None), kept[index], rules.targets)
+            census.add(batch, kept[index])
 
     survey = Survey.of(Screened(run.source, rules, name, labelled=True), name, count)
-    small = [census.to_leave_out(rules, whose) for whose, census in censuses.items()]
-    rare = [census.rare_traits(rules, whose) for whose, census in censuses.items()]
-    rules = replace(rules, excluded=rules.excluded.union(*small), rare=rules.rare.union(*rare))
-    # Fewer rows can make further labels rare.
-    return _guarded(run, rules, by_client=by_client) if any(rare) else (survey, rules)
+    small = [
+        own.to_leave_out(rules, whose, "subject" if own.subjects else "row")
+        for whose, own in censuses.items()
+    ]
+    return survey, replace(rules, excluded=rules.excluded.union(*small))
 
 
 def _screen(run: ModelRun, rules: Rules, judges: Sequence[Any], *, by_client: bool) -> None:
@@ -279,7 +278,7 @@ def _local_model(run: ModelRun, local: Any, rules: Rules) -> tuple[Any, Overlap]
         else:
             level = "pooled" if task or not covers(run.head.moments, "full") else "full"
             data = Data(run.data.options, local)
-            site = SiteRun(shared, data, UploadOptions(), level=level, rules=rules)
+            site = SiteRun(shared, data, UploadOptions(exact=True), level=level, rules=rules)
             uploads, source = site.run(), site.source
         if len(uploads.contributors) > 1:
             raise InputError("A local-only model is one site's. Give that site's own upload.")

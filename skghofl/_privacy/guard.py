@@ -1,83 +1,112 @@
-"""The disclosure guard: no class of too few rows, or too few subjects, leaves a site."""
+"""The disclosure guard: rows pass through it into an upload, from which none can be read back."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.names import folded
+from skghofl._base.errors import warn
+from skghofl._base.rows import Sample
 from skghofl._base.types import IntArray
-from skghofl._io.source import Batch
-from skghofl._io.targets import Targets
-from skghofl._privacy.rules import Rules, traits
+from skghofl._privacy.cells import Cells, Variable
+from skghofl._privacy.crowd import Crowd
+from skghofl._privacy.rules import FEWEST_SUBJECTS, Rules
+from skghofl._privacy.spread import Cleared, Spread
+from skghofl._privacy.waiting import Waiting
+from skghofl._stats.moments import covers
+from skghofl._stats.summary import Summary
 
 
 @dataclass
-class Census:
-    """Each class's rows, and as many of its subjects as the guard needs to see."""
+class Guard:
+    """Judges a table's cells, and cuts the scatter of few subjects. `Census` judges the classes."""
 
-    enough: int | None
-    rows: Counter[str] = field(default_factory=Counter)
-    subjects: dict[str, set[str]] = field(default_factory=dict)
-    traits: dict[str, set[str]] = field(default_factory=dict)  # the subjects or rows that have each
+    rules: Rules
+    level: str
+    rank: int
+    n_features: int
+    variables: Sequence[Variable]  # of a table, and any targets; the other columns are embedded
+    _crowd: Crowd = field(init=False)
+    _waiting: Waiting = field(init=False)
+    _columns: list[int] = field(init=False, default_factory=list)
+    _classes: set[str] | None = field(init=False, default=None)  # None is all
 
-    def add(self, batch: Batch, kept: IntArray, targets: Targets | None = None) -> None:
-        if self.enough is None or batch.labels is None:
-            return
-        if batch.weights is not None:
-            kept = kept[batch.weights[kept] > 0]
-        labels = [str(label) for label in batch.labels[kept].tolist()]
-        self.rows.update(labels)
-        for trait, rows in traits(batch, kept, targets):
-            if len(rows) and len(seen := self.traits.setdefault(trait, set())) < self.enough:
-                owners = batch.names if batch.subjects is None else batch.subjects
-                seen.update(folded(owners[row]) for row in rows.tolist())
-        if batch.subjects is not None:
-            for label, subject in zip(labels, np.asarray(batch.subjects)[kept], strict=True):
-                if len(seen := self.subjects.setdefault(label, set())) < self.enough:
-                    seen.add(folded(subject))
+    def __post_init__(self) -> None:
+        self._crowd = Crowd(self.level if self.rules.cuts_scatters else "means", self.rank)
+        self._waiting = Waiting(self._n_embedded, max(8, 2 * self._least))
 
-    def absorb(self, other: "Census") -> None:
-        self.rows.update(other.rows)
-        for label, subjects in other.subjects.items():
-            self.subjects.setdefault(label, set()).update(subjects)
-        for trait, owners in other.traits.items():
-            self.traits.setdefault(trait, set()).update(owners)
+    @property
+    def _n_embedded(self) -> int:
+        return self.n_features - sum(len(variable.columns) for variable in self.variables)
 
-    def rare_traits(self, rules: Rules, name: object) -> frozenset[str]:
-        """The rare categories, gaps and labels, if the rules let the other rows go on."""
-        rare = [trait for trait, owners in self.traits.items() if len(owners) < (self.enough or 0)]
-        if not rare:
-            return frozenset()
-        found = (
-            f"{name} has fewer than {self.enough} {'subjects' if self.subjects else 'rows'} with"
+    @property
+    def _least(self) -> int:
+        """A masked site hides only what would stand out if no other site had the like."""
+        rules = self.rules
+        return FEWEST_SUBJECTS * (not rules.exact) if rules.is_masked else rules.least
+
+    def passed(self, sample: Sample, subjects: IntArray | None) -> Sample:
+        """The rows that may go into the upload at once."""
+        self._crowd.add(sample, subjects)
+        return self._waiting.add(sample, subjects) if self.variables and self._least else sample
+
+    def thinned(self) -> list[Sample]:
+        """As many of the waiting rows as may go on, so that a worker hands back few."""
+        return [self._waiting.thin()] if self._waiting.samples else []
+
+    def absorb(self, other: "Guard") -> None:
+        self._crowd.absorb(other._crowd)
+        self._waiting.absorb(other._waiting)
+
+    def evened(self, name: str) -> list[Sample]:
+        """The rows that waited, with no cell that singles a subject out."""
+        if not self._waiting.samples:
+            return []
+        cells, n_changes = Cells(*self._waiting.held(), list(self.variables)), -1
+        while n_changes < (n_changes := cells.n_changes):  # each change may bring another
+            self._even(cells)
+        if done := cells.describe():
+            warn(f"Rare values or gaps would single out subjects of {name}, so {done}.")
+        return [cells.sample.take(cells.is_kept)]
+
+    def _even(self, cells: Cells) -> None:
+        rules, least, labels = self.rules, self._least, np.unique(cells.sample.labels)
+        is_by_class = covers(self.level, "compact")
+        for label in labels if not rules.is_masked else ():
+            if cells.n_subjects(rows := cells.rows_of(label)) < least:
+                cells.is_kept[rows] = False
+            elif is_by_class or rules.min_count:
+                cells.even_rare_values(rows, least)
+            else:  # a class's mean of one subject's value is that value
+                cells.even_rare_values(rows, 2, numbers_only=True)
+        cells.even_rare_values(cells.rows_of(), least)
+        targets = self.variables[
+            len(self.variables) - len(rules.targets.names if rules.targets else ()) :
+        ]
+        judged = next(
+            own
+            for own in (self.variables, targets, [])
+            if cells.even_lone_rows(cells.rows_of(), own)
         )
-        found += f" {'; '.join(rare[:8])}{'; and more' if rare[8:] else ''}"
-        if rules.small_classes == "refuse":
-            raise InputError(
-                f"{found}. The statistics would reveal the sum of those rows, which the disclosure "
-                f"guard refuses. Leave the column out ({setting('ignore')}), have rare categories "
-                f"joined as aliases, or drop those rows with {setting('small_classes', 'drop')}."
-            )
-        warn(f"{found}, so the disclosure guard left those rows out.")
-        return frozenset(rare)
+        self._columns = [at for variable in judged for at in variable.columns]
+        if is_by_class:
+            self._classes = {
+                str(label)
+                for label in labels
+                if cells.even_lone_rows(cells.rows_of(label), self.variables)
+            }
 
-    def to_leave_out(self, rules: Rules, name: object) -> frozenset[str]:
-        """The small classes, if the rules let the rest go on without them."""
-        counts = {label: len(own) for label, own in self.subjects.items()} or self.rows
-        small = sorted(label for label, count in counts.items() if count < (self.enough or 0))
-        if not small:
-            return frozenset()
-        found = f"{name} has fewer than {self.enough} {'subjects' if self.subjects else 'rows'}"
-        if len(small) == len(counts):
-            raise InputError(f"{found} in every class, so the disclosure guard lets nothing out.")
-        if rules.small_classes == "refuse":
-            raise InputError(
-                f"{found} of {listing(small)}, which the disclosure guard refuses. Add more, join "
-                f"classes ({setting('relabel')}), or leave them out with "
-                f"{setting('small_classes', 'drop')}."
-            )
-        warn(f"{found} of {listing(small)}, so the disclosure guard left those classes out.")
-        return frozenset(small)
+    def shown(self, summary: Summary) -> Summary:
+        """The upload, with no more of its scatters than its subjects are enough for."""
+        if not self.rules.cuts_scatters:
+            return summary
+        groups, labels = np.arange(self.n_features), [*map(str, summary.classes.tolist())]
+        for variable in self.variables:
+            groups[variable.columns] = variable.columns[0]
+        classes = labels if self._classes is None else self._classes
+        cleared = Cleared(self._n_embedded, groups, np.array(self._columns, int), classes)
+        moments = Spread(summary.moments, labels, self._crowd, cleared).shown()
+        if moments is summary.moments:
+            return summary
+        contributions = tuple(replace(own, is_cut=True) for own in summary.contributions)
+        return replace(summary, moments=moments, contributions=contributions)

@@ -12,11 +12,13 @@ from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.labels import as_labels, renamed
 from skghofl._base.names import folded
-from skghofl._base.params import check_choice, check_count, check_positive
+from skghofl._base.params import check_choice, check_count, check_flag, check_positive
 from skghofl._base.provenance import BOUNDS
 from skghofl._base.types import AnyArray, IntArray
 from skghofl._io.source import Batch, Source
 from skghofl._io.targets import TASKS, Targets
+
+FEWEST_SUBJECTS = 3  # the mean and the variance of two give both
 
 
 @dataclass(frozen=True)
@@ -24,21 +26,19 @@ class Rules:
     relabel: Mapping[str, str] = field(default_factory=dict)
     public_labels: Mapping[str, str] | None = None  # by each spelling; None allows any label
     min_count: int | None = None
-    small_classes: str = "refuse"
+    small_classes: str = "drop"
     max_norm: float | None = None
     max_rows_per_subject: int | None = None
     excluded: frozenset[str] = frozenset()  # the classes that the guard has left out
-    rare: frozenset[str] = frozenset()  # the traits whose rows it has left out
     targets: Targets | None = None
+    exact: bool = False  # the site trusts its server, so the guard does only what min_count asks
+    is_masked: bool = False  # so the rule is on the sum
 
     def __post_init__(self) -> None:
         check_count("min_count", self.min_count, optional=True)
         check_choice("small_classes", self.small_classes, ("refuse", "drop"))
         check_count("max_rows_per_subject", self.max_rows_per_subject, optional=True)
-        if self.small_classes == "drop" and self.min_count is None:
-            raise InputError(
-                f"Say which classes are small enough to drop, with {setting('min_count')}."
-            )
+        check_flag("exact", self.exact)
         if self.max_norm is not None:
             check_positive("max_norm", self.max_norm)
         elif self.max_rows_per_subject is not None:
@@ -54,6 +54,17 @@ class Rules:
                 "whether a whole class is there, which the noise does not hide. Leave "
                 f"{setting('min_count')} out."
             )
+
+    @property
+    def cuts_scatters(self) -> bool:
+        """Noise would not hide what a guard decides, as one row can sway that."""
+        return not (self.exact or self.is_masked or self.max_norm)
+
+    @property
+    def least(self) -> int:
+        """The fewest subjects of a class that leaves the site; 0 where any may."""
+        asked = 0 if self.is_masked else self.min_count or 0
+        return max(asked, FEWEST_SUBJECTS * self.cuts_scatters)
 
     def record(self) -> dict[str, str]:
         """What provenance says of the bounds; the server's noise is scaled to it."""
@@ -119,7 +130,7 @@ class Screened(Source):
                     f"{self._name} names no subjects, so their rows cannot be capped. Give a CSV "
                     f"with a `subject` column ({setting('subject_column')}), or subjects in Python."
                 )
-        elif (rules.min_count or rules.max_rows_per_subject) and "" in batch.subjects[usable]:
+        elif (rules.least or rules.max_rows_per_subject) and "" in batch.subjects[usable]:
             row = batch.names[usable[np.argmax(batch.subjects[usable] == "")]]
             raise InputError(f"Row {row} of {self._name} has no subject. Fill it in, or drop it.")
 
@@ -127,30 +138,12 @@ class Screened(Source):
         labels: Any = batch.labels
         if self._rules.excluded:
             yield from (row for row in usable.tolist() if str(labels[row]) in self._rules.excluded)
-        for trait, rows in traits(batch, usable, self.targets) if self._rules.rare else ():
-            if trait in self._rules.rare:
-                yield from rows.tolist()
         if (cap := self._rules.max_rows_per_subject) and batch.subjects is not None:
             for row in usable.tolist():
                 self.taken[subject := str(batch.subjects[row])] += 1
                 if self.taken[subject] > cap:
                     self.n_over_cap += 1
                     yield row
-
-
-def traits(batch: Batch, kept: IntArray, targets: Targets | None) -> Iterator[tuple[str, IntArray]]:
-    """Each group of rows whose sum an upload reveals, beside the classes."""
-    for name, cells in () if batch.table is None else batch.table.iloc[kept].items():
-        is_gap = cells.isna().to_numpy()
-        yield f"a gap in {name!r}", kept[is_gap]
-        if cells.dtype.kind == "f":
-            yield f"a value in {name!r}", kept[~is_gap]
-        for code, category in enumerate(cells.cat.categories if cells.dtype.kind != "f" else ()):
-            yield f"{category!r} in {name!r}", kept[cells.cat.codes.to_numpy() == code]
-    if targets is not None and targets.are_labels and batch.targets is not None:
-        for name, has in zip(targets.names, batch.targets[kept].T > 0, strict=True):
-            yield f"the label {name!r}", kept[has]
-            yield f"no label {name!r}", kept[~has]
 
 
 def warn_of_alike_subjects(name: str, subjects: Iterable[str]) -> None:

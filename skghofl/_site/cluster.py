@@ -4,6 +4,7 @@ Every task returns the statistics of its own rows and changes nothing else. So D
 tasks of a worker that dies, and no row counts twice.
 """
 
+import copy
 import os
 import threading
 import warnings
@@ -26,11 +27,9 @@ from skghofl._io.source import Batch, Source
 from skghofl._model.chain import Chain
 from skghofl._model.data import InMemory
 from skghofl._model.embedder_step import EmbedderStep
-from skghofl._model.stream import LeftOut, unit_of
-from skghofl._privacy.guard import Census
+from skghofl._model.stream import unit_of
 from skghofl._privacy.rules import Screened, warn_of_alike_subjects
 from skghofl._site.task import Outcome, Task
-from skghofl._site.watch import Watch
 from skghofl._stats.summary import Summary, add
 
 _INPUTS_PER_TASK, _VALUES_PER_TASK = 512, 2**21
@@ -104,10 +103,10 @@ def run_partitions(task: Task, source: Partitions, scheduler: Any) -> Outcome:
             "partition. Keep each subject's first ones in Dask beforehand."
         )
     warn_of_alike_subjects("X", result.taken)
-    return _finished(result)
+    return _finished(task, result, "X")
 
 
-def run_source(task: Task, source: Source, n_rows: int, scheduler: Any) -> Outcome:
+def run_source(task: Task, source: Source, n_rows: int, scheduler: Any, name: str) -> Outcome:
     with _connected(scheduler) as client, progress_bar(n_rows, unit_of(source), "auto") as advance:
         import dask
 
@@ -119,7 +118,7 @@ def run_source(task: Task, source: Source, n_rows: int, scheduler: Any) -> Outco
             tasks = [dask.delayed(_of_chunk)(sent, chunk) for chunk in wave]
             total = [_joined(*total, *_compute(_tree(tasks), scheduler=client))]
             advance(sum(len(chunk.batch.names) for chunk in wave))
-    return _finished(total[0])
+    return _finished(task, total[0], name)
 
 
 @contextmanager
@@ -205,7 +204,7 @@ def _of_chunk(sent: _Sent, chunk: _Chunk) -> _Result:
 def _of_partition(sent: _Sent, number: int, X: Any, y: Any, *columns: Any) -> _Result:
     task, labelled = sent.task, sent.task.reading.labelled
     if not len(X):
-        return _joined()
+        return _Result(task.begun(), [])
     try:
         source = InMemory(task.chain.embedder, X, y if labelled else UNLABELLED, *columns)
         screened = Screened(source, task.rules, "X", labelled=labelled)
@@ -233,23 +232,23 @@ def _run(task: Task, source: Source, n_rows: int, start: int) -> _Result:
 def _joined(*results: _Result) -> _Result:
     outcomes = [result.outcome for result in results]
     summaries = [summary for outcome in outcomes for summary in outcome.summaries]
-    left_out, census = LeftOut(), Census(max((o.census.enough or 0 for o in outcomes), default=0))
-    watch, taken = Watch(), Counter[str]()
+    total, taken = copy.deepcopy(replace(outcomes[0], summaries=[])), Counter[str]()
+    for outcome in outcomes[1:]:
+        total.left_out.absorb(outcome.left_out)
+        total.census.absorb(outcome.census)
+        total.watch.absorb(outcome.watch)
+        total.guard.absorb(outcome.guard)
     for result in results:
-        left_out.absorb(result.outcome.left_out)
-        census.absorb(result.outcome.census)
-        watch.absorb(result.outcome.watch)
         taken.update(result.taken)
     messages = list(dict.fromkeys(text for result in results for text in result.warnings))[:5]
-    return _Result(
-        Outcome([add(summaries)] if summaries else [], left_out, census, watch), messages, taken
-    )
+    return _Result(replace(total, summaries=[add(summaries)] if summaries else []), messages, taken)
 
 
-def _finished(result: _Result) -> Outcome:
+def _finished(task: Task, result: _Result, name: str) -> Outcome:
     for message in result.warnings:
         warn(f"In one of the cluster's tasks: {message}")
-    return replace(result.outcome, summaries=[*map(_within_rank, result.outcome.summaries)])
+    summaries = result.outcome.summaries + task.summarised(result.outcome.guard.evened(name))
+    return replace(result.outcome, summaries=[_within_rank(add(summaries))] if summaries else [])
 
 
 def _within_rank(summary: Summary) -> Summary:

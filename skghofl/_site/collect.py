@@ -39,7 +39,8 @@ def collect_stats(
     max_bytes: float = MAX_BYTES,
     subjects: Any = None,
     min_count: int | None = None,
-    small_classes: str = "refuse",
+    small_classes: str = "drop",
+    exact: bool = False,
     max_norm: float | None = None,
     max_rows_per_subject: int | None = None,
     scheduler: Any = None,
@@ -88,9 +89,13 @@ def collect_stats(
     subjects : array-like of shape (n_samples,), default=None
         Whose row each is, such as a patient's id. A file has them as its ``subject`` column.
     min_count : int, default=None
-        The disclosure guard: the fewest rows that a class may have, or subjects if any are named.
-    small_classes : {"refuse", "drop"}, default="refuse"
-        What the guard does with a smaller class.
+        The fewest subjects that a class may have, if more than three, and a table's value or gap
+        within a class. Where no subjects are named, each row is one.
+    small_classes : {"drop", "refuse"}, default="drop"
+        Whether a smaller class stays at the site, or stops the upload.
+    exact : bool, default=False
+        True keeps nothing back, for a server that you trust: rows can be rebuilt from such an
+        upload. By default none can; :doc:`/privacy` says what stays at the site.
     max_norm : float, default=None
         Scale longer rows down to this length, so that the server can `add_noise`.
     max_rows_per_subject : int, default=None
@@ -141,8 +146,9 @@ def collect_stats(
 
     Examples
     --------
-    >>> collect_stats(None, [[0.0], [2.0], [9.0]], ["cat", "cat", "dog"], client="oslo")
-    <ClassStatistics of oslo: 3 rows, 2 classes, 1 features, moments='pooled'>
+    >>> X, y = [[0.0], [1.0], [2.0], [7.0], [8.0], [9.0]], 3 * ["cat"] + 3 * ["dog"]
+    >>> collect_stats(None, X, y, client="oslo")
+    <ClassStatistics of oslo: 6 rows, 2 classes, 1 features, moments='pooled'>
     """
     X = as_records(X, wants_labels=use_labels and y is None)
     reading = ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable))
@@ -162,6 +168,7 @@ def collect_stats(
         part=part,
         fourth_moment=fourth_moment,
         scheduler=scheduler,
+        exact=exact,
         max_bytes=max_bytes,
     )
     chain = _site_chain(embed)
@@ -287,6 +294,7 @@ def collect_subset_means(
     provenance: Mapping[str, str] | None = None,
     skip_unreadable: bool = False,
     relabel: Mapping[Any, Any] | None = None,
+    exact: bool = False,
     **read_options: Any,
 ) -> Federation:
     """Collect the class means of several random subsets of a site's rows, for FedCOF.
@@ -316,6 +324,9 @@ def collect_subset_means(
         Leave out inputs that cannot be embedded, and list them in a warning.
     relabel : mapping, default=None
         Rename the site's labels by ``{old: new}``; classes that end up with one name are merged.
+    exact : bool, default=False
+        True keeps nothing back, for a server that you trust: rows can be rebuilt from such an
+        upload. By default none can; :doc:`/privacy` says what stays at the site.
     **read_options : dict
         The keywords that `collect_stats` lists for reading a file, such as ``label_column``.
         Any other keyword is refused.
@@ -334,7 +345,7 @@ def collect_subset_means(
         ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable)), X, y, sample_weight
     )
     upload, rules = (
-        UploadOptions(client=client, part=part, subsets=subsets),
+        UploadOptions(client=client, part=part, subsets=subsets, exact=exact),
         Rules(as_relabelling(relabel)),
     )
     run = SiteRun(_site_chain(embed), data, upload, level="means", rules=rules, declared=provenance)

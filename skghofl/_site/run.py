@@ -1,9 +1,9 @@
 """A site's run: the survey and the checks before it, and the guard after it."""
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,23 +12,29 @@ from skghofl._base.caller import by_caller, current_caller, setting
 from skghofl._base.errors import InputError, counted, listing, warn
 from skghofl._base.options import check_options, option
 from skghofl._base.provenance import HOLDOUT, as_provenance, recorded_steps
+from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._features.row_map import longest_row
-from skghofl._io.source import Source
+from skghofl._io.source import Batch, Source
 from skghofl._io.targets import Targets
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.map_step import MapStep
-from skghofl._model.stream import Survey
-from skghofl._privacy.guard import Census
+from skghofl._model.stream import Survey, unit_of
+from skghofl._privacy.cells import variables_of
+from skghofl._privacy.census import Census
 from skghofl._privacy.rules import Rules, Screened, check_can_be_protected, warn_of_alike_subjects
 from skghofl._site import cluster
 from skghofl._site.labels import warn_of_odd_labels
 from skghofl._site.task import Outcome, Task
+from skghofl._stats.coding import Coding
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.files import check_relabelling
-from skghofl._stats.moments import MAX_BYTES, check_size, covers
+from skghofl._stats.moments import MAX_BYTES, Moments, check_size, covers
 from skghofl._stats.summarise import checked_rank
+from skghofl._stats.summary import Summary, add
 from skghofl._stats.uploads import Uploads
+
+_PROBED_ROWS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +47,9 @@ class UploadOptions:
     fourth_moment: bool = option(False, "Add one number, for Ledoit-Wolf shrinkage in alignment.")
     scheduler: Any = option(
         None, "Share the work out on this Dask cluster.", type=str, metavar="ADDRESS"
+    )
+    exact: bool = option(
+        False, "For a server that you trust: keep nothing back, though rows can then be rebuilt."
     )
     max_bytes: float = MAX_BYTES
 
@@ -65,6 +74,7 @@ class SiteRun:
         self.rank = checked_rank(level, rank)
         check_can_be_protected(level, is_protected=rules.max_norm is not None)
         chain, targets = chain.at_site(), rules.targets
+        rules = replace(rules, exact=upload.exact)
         _check_reach(chain, data, level, targets)
         contribution, declared = (
             Contribution.new(upload.client, upload.part),
@@ -79,6 +89,7 @@ class SiteRun:
             )
         self._data, self._rules, self._scheduler = data, rules, upload.scheduler
         self.source: Source
+        self._has_subjects = data.columns[2] is not None
         if cluster.is_dask(data.X):  # the survey sees only its first row
             self.source = cluster.Partitions(chain.embedder, data.X, *data.columns)
             self.survey = Survey.of(
@@ -89,15 +100,23 @@ class SiteRun:
             self._rules = replace(rules, targets=self.source.targets)
             self.survey = self._checked_survey()
 
+        if upload.subsets > 1 and self._has_subjects and rules.least:
+            raise InputError(
+                f"A subset's mean may be one subject's. Leave {setting('subsets')} out."
+            )
         chain = chain.then()  # a head only says which columns to read
         if chain.embedder is not None and rules.max_norm is not None:
             chain = replace(chain, embedder=chain.embedder.row_by_row())
         if chain.embedder is None:
             probe = next(iter(self.source.batches(1))).inputs
+            is_table = _has_indicator(next(iter(self.source.batches(_PROBED_ROWS))))
         else:
-            probe = chain.embedder.encoder().probe_row
+            probe, is_table = chain.embedder.encoder().probe_row, False
         client = contribution.client or min(self.survey.clients, default=None)
         provenance, self.n_features = chain.trace(probe, client, declared | rules.record())
+        is_table |= chain.embedder is None and self.n_features < EMBEDDING_WIDTH
+        coding = Coding.recorded(provenance) if chain.columns else None
+        first = coding.n_embedded if coding else 0 if is_table else self.n_features
         if (targets := self.source.targets) is not None:
             provenance |= targets.record()
             self.n_features += len(targets.names)
@@ -113,12 +132,15 @@ class SiteRun:
         for step in bound.steps:
             provenance = step.traced(provenance, np.zeros((1, self.n_features)))
         check_size(level, len(self.survey.labels), self.n_features, upload.max_bytes, self.rank)
+        names = None if chain.steps else getattr(probe, "columns", None)
         self._task = Task(
             chain=chain,
             bound=bound,
             contribution=contribution,
             level=level,
             rank=rank,
+            n_features=self.n_features,
+            variables=variables_of(coding, targets, names, range(first, self.n_features)),
             provenance=provenance,
             rules=rules,
             reading=data.options,
@@ -133,28 +155,21 @@ class SiteRun:
         return Screened(self.source, rules or self._rules, self._data.name, labelled=labelled)
 
     def _exclude_small(self, census: Census) -> bool:
-        small = census.to_leave_out(self._rules, self._data.name)
-        rare = frozenset() if small else census.rare_traits(self._rules, self._data.name)
-        self._rules = replace(
-            self._rules, excluded=self._rules.excluded | small, rare=self._rules.rare | rare
-        )
-        return bool(small or rare)
-
-    def _census(self, screened: Screened) -> tuple[Survey, Census]:
-        census = Census(self._rules.min_count)
-        watch = partial(census.add, targets=self._rules.targets)
-        return Survey.of(screened, self._data.name, watch), census
+        unit = "subject" if self._has_subjects else unit_of(self.source)
+        small = census.to_leave_out(self._rules, self._data.name, unit)
+        self._rules = replace(self._rules, excluded=self._rules.excluded | small)
+        return bool(small)
 
     def _checked_survey(self) -> Survey:
-        name, screened = self._data.name, self._screened()
-        survey, census = self._census(screened)
+        name, screened, census = self._data.name, self._screened(), Census(self._rules.least)
+        survey = Survey.of(screened, name, census.add)
         check_relabelling(self._rules.relabel, screened.own_labels)
-        while self._exclude_small(census) and census.traits:  # fewer rows make more traits rare
-            _, census = self._census(self._screened())
+        self._has_subjects = bool(census.subjects)
         if self._data.options.labelled and not self._rules.targets:
             warn_of_odd_labels(
                 name, survey.labels, is_folder=self._data.is_file and os.path.isdir(name)
             )
+        self._exclude_small(census)
         if len(survey.clients) > 1:
             clients = listing(sorted(survey.clients))
             warn(f"{name} has rows of the clients {clients}; they all go into one upload.")
@@ -174,21 +189,52 @@ class SiteRun:
             outcome = self._stream()
         if outcome.left_out.count:
             warn(str(outcome.left_out))
-        if not outcome.summaries and self._rules.rare:
-            raise InputError("The disclosure guard leaves no row. Leave the rare columns out.")
         if not outcome.summaries:
             raise InputError("Every row is skipped or weighs zero. Give some a positive weight.")
-        uploads = Uploads.of(outcome.summaries)
+        summaries = _without_small_means(outcome.summaries, self._rules.least)
+        uploads = Uploads.of(map(outcome.guard.shown, summaries))
         outcome.watch.report(self._data.name, uploads.first, self._rules)
         return uploads.apart() if self._task.subsets > 1 else uploads
 
     def _stream(self) -> Outcome:
-        task = replace(self._task, rules=self._rules)
+        task, n_rows, name = (
+            replace(self._task, rules=self._rules),
+            self.survey.n_rows,
+            self._data.name,
+        )
         if isinstance(self.source, cluster.Partitions):
             return cluster.run_partitions(task, self.source, self._scheduler)
         if self._scheduler is None:
-            return task.run(self._screened(), self.survey.n_rows)
-        return cluster.run_source(task, self._screened(), self.survey.n_rows, self._scheduler)
+            return task.run(self._screened(), n_rows, name=name)
+        return cluster.run_source(task, self._screened(), n_rows, self._scheduler, name)
+
+
+def _has_indicator(batch: Batch) -> bool:
+    """Whether a column holds only 0 and 1, as no embedding's does."""
+    try:
+        values = np.asarray(batch.inputs, float)[batch.usable]
+    except (TypeError, ValueError):  # texts, records or categories, which a step makes rows of
+        return False
+    return bool((np.isin(values, (0, 1)).all(0) & values.any(0)).any())
+
+
+def _without_small_means(subsets: list[Summary], least: int) -> list[Summary]:
+    """Where a subset has too few rows of a class, they join the subset that has the most."""
+    if len(subsets) == 1 or not least:
+        return subsets
+    cells: dict[Any, list[tuple[float, int, Summary]]] = defaultdict(list)
+    for number, subset in enumerate(subsets):
+        moments = subset.moments
+        for c, label in enumerate(subset.classes.tolist()):
+            own = Moments(moments.counts[[c]], moments.n_rows[[c]], moments.means[[c]])
+            cell = replace(subset, classes=subset.classes[[c]], moments=own)
+            cells[label].append((moments.n_rows[c], number, cell))
+    joined = defaultdict(list)
+    for own_cells in cells.values():
+        _, largest, _ = max(own_cells, key=lambda cell: cell[0])
+        for n_rows, number, cell in own_cells:
+            joined[number if n_rows >= least else largest].append(cell)
+    return [add(joined[number]) for number in sorted(joined)]
 
 
 def _check_reach(chain: Chain, data: Data, level: str, targets: Targets | None) -> None:
@@ -209,10 +255,6 @@ def _check_reach(chain: Chain, data: Data, level: str, targets: Targets | None) 
 
 
 def _check_rules(rules: Rules, chain: Chain, upload: UploadOptions, *, labelled: bool) -> None:
-    if rules.min_count and upload.subsets > 1:
-        raise InputError(
-            f"A subset may hold fewer rows than the guard allows. Leave {setting('subsets')} out."
-        )
     if rules.max_norm is not None and (chain.aligners or not labelled):
         server = by_caller(python="an OTAligner at the server", command="`fit --align`")
         raise InputError(

@@ -1,22 +1,24 @@
 """Streaming some of a site's inputs into statistics: all of them, or one Dask task's share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from skghofl._base.caller import Caller
-from skghofl._base.rows import UNLABELLED, Sample
+from skghofl._base.rows import UNLABELLED, Sample, joined_samples
 from skghofl._io.source import ReadOptions, Source
 from skghofl._model.chain import Chain
 from skghofl._model.stream import LeftOut, embedded
-from skghofl._privacy.guard import Census
+from skghofl._privacy.cells import Variable
+from skghofl._privacy.census import Census, subject_numbers
+from skghofl._privacy.guard import Guard
 from skghofl._privacy.rules import Rules
 from skghofl._site.watch import Watch
 from skghofl._stats.accumulator import read_bare_rows
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.scatters import buffer_rows
-from skghofl._stats.summarise import RunningStatistics
+from skghofl._stats.summarise import RunningStatistics, checked_rank
 from skghofl._stats.summary import Summary
 from skghofl._stats.targets import with_targets
 
@@ -30,6 +32,7 @@ class Outcome:
     left_out: LeftOut
     census: Census
     watch: Watch
+    guard: Guard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,8 @@ class Task:
     contribution: Contribution
     level: str
     rank: int | None
+    n_features: int
+    variables: Sequence[Variable]  # the columns that are a table's, or targets
     provenance: Mapping[str, str]
     rules: Rules
     reading: ReadOptions
@@ -49,7 +54,22 @@ class Task:
     max_bytes: float
     caller: Caller
 
-    def run(self, source: Source, n_rows: int, start: int = 0) -> Outcome:
+    def run(self, source: Source, n_rows: int, start: int = 0, *, name: str = "") -> Outcome:
+        """With the input's name, this is all of it. Otherwise some rows go on waiting."""
+        outcome = self.begun()
+
+        def samples() -> Iterator[Sample]:
+            yield from self._samples(source, n_rows, start, outcome)
+            yield from outcome.guard.evened(name) if name else outcome.guard.thinned()
+
+        return replace(outcome, summaries=self.summarised(samples()))
+
+    def begun(self) -> Outcome:
+        rank = checked_rank(self.level, self.rank)
+        guard = Guard(self.rules, self.level, rank, self.n_features, self.variables)
+        return Outcome([], LeftOut(), Census(self.rules.least), Watch(), guard)
+
+    def summarised(self, samples: Iterable[Sample]) -> list[Summary]:
         running = RunningStatistics(
             self.contribution,
             self.level,
@@ -59,11 +79,10 @@ class Task:
             self.rank,
             with_fourth=self.with_fourth,
         )
-        outcome = Outcome([], LeftOut(), Census(self.rules.min_count), Watch())
         least = _ROWS_PER_FULL_UPDATE if self.level == "full" else _ROWS_PER_UPDATE
-        for sample in _gathered(self._samples(source, n_rows, start, outcome), least):
+        for sample in _gathered(samples, least):
             running.add(sample)
-        return replace(outcome, summaries=running.summaries())
+        return running.summaries()
 
     def _samples(
         self, source: Source, n_rows: int, start: int, outcome: Outcome
@@ -77,7 +96,6 @@ class Task:
             start=start,
         ):
             if len(kept):
-                outcome.census.add(batch, kept, self.rules.targets)
                 own = None if batch.clients is None else batch.clients[kept]
                 mapped = self.chain.transform(
                     rows, self.contribution.client or own, batch.table_at(kept)
@@ -90,27 +108,26 @@ class Task:
                 is_embedded = self.chain.embedder is not None
                 outcome.watch.add(checked, batch, kept, self.rules, is_embedded=is_embedded)
                 bounded = replace(checked, values=self.bound.transform(checked.values))
-                yield Sample.of(bounded, labels, weights)
+                is_table = bool(self.variables) and not self.variables[0].columns[0]
+                outcome.census.add(batch, kept, None if is_table else checked.values)
+                counted = kept if weights is None else kept[weights > 0]
+                subjects = (
+                    None
+                    if batch.subjects is None
+                    else subject_numbers(np.asarray(batch.subjects)[counted])
+                )
+                if len(counted):
+                    yield outcome.guard.passed(Sample.of(bounded, labels, weights), subjects)
             start += len(batch.names)
 
 
-def _gathered(samples: Iterator[Sample], least: int) -> Iterator[Sample]:
+def _gathered(samples: Iterable[Sample], least: int) -> Iterator[Sample]:
     waiting: list[Sample] = []
     for sample in samples:
         if len(sample.values):
             waiting.append(sample)
         if sum(len(part.values) for part in waiting) >= buffer_rows(sample.values.shape[1], least):
-            joined, waiting = _joined(waiting), []
+            joined, waiting = joined_samples(waiting), []
             yield joined
     if waiting:
-        yield _joined(waiting)
-
-
-def _joined(samples: list[Sample]) -> Sample:
-    if len(samples) == 1:
-        return samples[0]
-    values, labels, weights = (
-        np.concatenate([getattr(part, name) for part in samples])
-        for name in ("values", "labels", "weights")
-    )
-    return replace(samples[0], values=values, labels=labels, weights=weights, clients=None)
+        yield joined_samples(waiting)

@@ -1,18 +1,17 @@
-"""What a site can see in its rows and the server cannot: wild values, rare values and cut rows."""
+"""What a site can see in its rows and the server cannot: wild values, wild weights and cut rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, counted, listing, warn
+from skghofl._base.errors import counted, listing, warn
 from skghofl._base.provenance import COLUMNS
 from skghofl._base.rows import EMBEDDING_WIDTH, Rows
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._io.source import Batch
 from skghofl._privacy.rules import Rules
-from skghofl._stats.moments import covers
 from skghofl._stats.summary import Summary
 
 _LEAST_ROWS, _LEAST_ORDINARY = 20, 5
@@ -63,7 +62,6 @@ class Watch:
     heaviest: tuple[float, str] = (0, "")
     is_table: bool = False
     overall: _Columns | None = None  # of a table's columns, or else of the rows' lengths
-    by_class: dict[str, _Columns] = field(default_factory=dict)  # only under the guard
 
     @np.errstate(all="ignore")
     def add(
@@ -73,7 +71,7 @@ class Watch:
         if not (counts := weights > 0).any():
             return
         values = rows.values if counts.all() else rows.values[counts]
-        names, labels = (np.asarray(own)[kept[counts]] for own in (batch.names, batch.labels))
+        names = np.asarray(batch.names)[kept[counts]]
         lengths = np.sqrt(np.einsum("ij,ij->i", values, values, dtype=float))
         is_narrow = values.shape[1] < EMBEDDING_WIDTH and not is_embedded
         is_table = rows.feature_names is not None or is_narrow
@@ -85,10 +83,6 @@ class Watch:
                 heaviest=(weights.max(), batch.names[kept[weights.argmax()]]),
                 is_table=is_table,
                 overall=_Columns.of(values if is_table else lengths[:, None], names),
-                by_class={
-                    str(label): _Columns.of(values[labels == label], names[labels == label])
-                    for label in (np.unique(labels) if rules.min_count else ())
-                },
             )
         )
 
@@ -99,12 +93,9 @@ class Watch:
         self.n_rows, self.n_cut = self.n_rows + other.n_rows, self.n_cut + other.n_cut
         self.weight, self.heaviest = self.weight + other.weight, max(self.heaviest, other.heaviest)
         self.is_table, self.overall = other.is_table, other.overall.joined(self.overall)
-        for label, columns in other.by_class.items():
-            self.by_class[label] = columns.joined(self.by_class.get(label))
 
     @np.errstate(all="ignore")
     def report(self, name: str, upload: Summary, rules: Rules) -> None:
-        self._guard_rare_values(name, upload, rules.min_count)
         if rules.max_norm is None:
             self._warn_of_weights(name)
             self._warn_of_wild_values(name, upload)
@@ -155,34 +146,6 @@ class Watch:
             f"such as row {own.holders[at]}, where the rest have about "
             f"{values[at] - gaps[at]:.4g}. They would swamp the study's statistics. If they stand "
             "for missing values, mend or drop those rows."
-        )
-
-    def _guard_rare_values(self, name: str, upload: Summary, least: int | None) -> None:
-        """Where few rows leave a column's usual value, its scatter holds the sum of those rows."""
-        level = upload.moments.level
-        if least is None or not covers(level, "pooled") or upload.n_features == 1:
-            return
-        unusual = np.array([own.n_rows - own.ties.max(0) for own in self.by_class.values()])
-        unusual = unusual if covers(level, "compact") else unusual.sum(0, keepdims=True)
-        fewest = np.where(unusual > 0, unusual, least).min(0)
-        if fewest.min() >= least:
-            return
-        among = f"{name}, within a class," if covers(level, "compact") else f"{name},"
-        cure = (
-            f"Have every site leave the column out ({setting('ignore')}), or"
-            if self.is_table
-            else "To hide that,"
-        )
-        cure += f" use {setting('moments', 'diag')}."
-        if self.is_table and fewest.min() == 1:
-            raise InputError(
-                f"In column {listing(_names(upload, fewest == 1))} of {among} a single row leaves "
-                "the usual value. The scatter would reveal that whole row, which the disclosure "
-                f"guard refuses. {cure} Or leave the row out."
-            )
-        warn(
-            f"In column {listing(_names(upload, fewest < least))} of {among} fewer than {least} "
-            f"rows leave the usual value, so the scatter reveals the sum of those rows. {cure}"
         )
 
 

@@ -131,7 +131,8 @@ def from_state(state: State, file: str) -> Summary:
 
 def contribution_state(contribution: Contribution) -> State:
     release = {} if contribution.release is None else {"release": vars(contribution.release)}
-    return {name: getattr(contribution, name) for name in ("client", "part", "id")} | release
+    names = "client", "part", "id", *["is_cut"] * contribution.is_cut
+    return {name: getattr(contribution, name) for name in names} | release
 
 
 def stored_contribution(state: State, file: str) -> Contribution:
@@ -141,7 +142,7 @@ def stored_contribution(state: State, file: str) -> Contribution:
     if own:
         budget = float(own["epsilon"]), float(own["delta"])
         release = Release(*budget, str(own["id"]), str(own.get("condition", "")))
-    return Contribution(client, part, str(state["id"]), file, release)
+    return Contribution(client, part, str(state["id"]), file, release, bool(state.get("is_cut")))
 
 
 def stored_classes(state: State) -> AnyArray:

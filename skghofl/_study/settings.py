@@ -122,10 +122,10 @@ class StudySettings:
     sites: Any = ()
     round: int = 1
     min_count: int | None = option(
-        None, "The fewest rows a class may have, or subjects if named.", "privacy"
+        None, "The fewest subjects of a class, or of a value in it.", "privacy", show_default="3"
     )
     small_classes: Literal["refuse", "drop"] | None = option(
-        None, "What --min-count does to a smaller class.", "privacy", show_default="refuse"
+        None, "What becomes of a smaller class.", "privacy", show_default="drop"
     )
     secure_sum: bool = option(False, "Mask uploads; the server sees their sum.", "privacy")
     quorum: int | None = option(
@@ -269,7 +269,7 @@ def rules_of(study: StudySettings, relabel: Any = None) -> Rules:
         public_labels=None if study.task else public or None,
         targets=as_targets(study.task, study.targets, public),
         min_count=study.min_count,
-        small_classes=study.small_classes or "refuse",
+        small_classes=study.small_classes or "drop",
         max_norm=study.max_norm,
         max_rows_per_subject=study.max_rows_per_subject,
     )

@@ -97,7 +97,7 @@ class Site:
             if encoder := settings_for(study, "encoder", "features").get("encoder"):
                 declared["encoder"] = encoder
         declared |= {"study": study.fingerprint} if study.id else {}
-        rules = rules_of(study, self.relabel)
+        rules = replace(rules_of(study, self.relabel), is_masked=self.is_masked)
         run = SiteRun(
             chain,
             self.data,

@@ -206,6 +206,7 @@ class Study(StudySettings):
         max_bytes: float = MAX_BYTES,
         ledger: PathLike | None = None,
         fourth_moment: bool = False,
+        exact: bool = False,
         **options: Any,
     ) -> Any:
         """At a site: `collect_stats` as the study says, with noise if sites add it.
@@ -238,7 +239,7 @@ class Study(StudySettings):
             upload is never masked.
         subsets : int, default=1
             Collect the means of this many random subsets, as `collect_subset_means` does. More
-            than 1 needs ``moments="means"``, and no secure sum or guard.
+            than 1 needs ``moments="means"``, and no secure sum.
         aligner : str or path-like, default=None
             The file of a fitted aligner, as ``skghofl align`` writes it, for the second round.
             The inputs go through its encoder, its feature map and this site's alignment.
@@ -249,6 +250,9 @@ class Study(StudySettings):
             names. In a secure sum it is `mask` that records.
         fourth_moment : bool, default=False
             Add one number to the upload, for `OTAligner`'s ``shrinkage="ledoit-wolf"``.
+        exact : bool, default=False
+            True keeps nothing back, for a server that you trust: rows can be rebuilt from such an
+            upload. By default none can; :doc:`/privacy` says what stays at the site.
         **options : dict
             The keywords that `collect_stats` lists for reading a file, and the embedder's
             parameters that belong to a machine, such as ``weights``, ``device`` and ``cache``.
@@ -273,6 +277,7 @@ class Study(StudySettings):
                 subsets=subsets,
                 fourth_moment=fourth_moment,
                 scheduler=scheduler,
+                exact=exact,
                 max_bytes=max_bytes,
             ),
             machine=machine,

@@ -1,0 +1,171 @@
+"""Keeping rows out of a scatter.
+
+The scatter of fewer rows than features fixes those rows up to a rotation, which what is known of
+features can undo. So it is cut to a few directions, none of them one subject's, and the diagonal.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from skghofl._base.linalg import pack_triangle, unpack_triangle
+from skghofl._base.types import AnyArray, FloatArray, IntArray
+from skghofl._privacy.crowd import Block, Crowd
+from skghofl._stats.directions import Directions, column_units, leading, stacked, top_eigen
+from skghofl._stats.moments import Moments, covers
+
+# A combination of directions is a subject's own if they make up this much of its variance,
+# and no more than this share of their distance from the class mean lies outside it.
+_OWN_VARIANCE, _LEAST_HIDDEN = 1 / 3, 0.3
+
+
+@dataclass(frozen=True, eq=False)
+class Cleared:
+    """What the guard on a table's cells has found fit to show."""
+
+    n_embedded: int  # the first columns, which it does not judge
+    groups: IntArray  # the variable that each column codes; class means imply products within one
+    columns: IntArray  # whose products with every column single out no one at the site
+    classes: Collection[str]  # of which that holds for all judged columns, within the class
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """Cuts one site's moments."""
+
+    moments: Moments
+    labels: list[str]
+    crowd: Crowd
+    cleared: Cleared
+
+    def shown(self) -> Moments:
+        """The very same moments, where there are subjects enough."""
+        moments = self.moments
+        if not covers(moments.level, "pooled"):
+            return moments
+        if moments.level == "full":
+            return self._full()
+        if moments.compact is not None:
+            return self._compact(moments.compact)
+        pooled = self._joint(moments.scatter("pooled"), np.arange(len(self.labels)))
+        return moments if pooled is moments.scatter("pooled") else moments.but(pooled=pooled)
+
+    def _block(self, classes: AnyArray | list[int]) -> Block:
+        return self.crowd.block([self.labels[c] for c in classes], self.moments.means[classes])
+
+    def _is_whole(self, c: int, block: Block) -> bool:
+        is_cleared = self.labels[c] in self.cleared.classes
+        return is_cleared and (block.is_large or not self.cleared.n_embedded)
+
+    def _joint(self, scatter: FloatArray, classes: IntArray, n_spent: int = 0) -> FloatArray:
+        cleared, block = self.cleared, self._block(classes)
+        columns = cleared.columns if len(classes) == len(self.labels) else cleared.columns[:0]
+        if cleared.n_embedded + len(columns) == len(scatter) and (
+            block.is_large or not cleared.n_embedded
+        ):
+            return self._without_lone_columns(scatter, classes)
+        rest, points = _given(scatter, block.points, columns)
+        rows = _directions(rest, points, block.n_directions - n_spent)
+        is_kept = cleared.groups[:, None] == cleared.groups
+        return scatter - np.where(is_kept, 0, rest - rows.T @ rows)
+
+    def _without_lone_columns(
+        self, scatter: FloatArray, classes: AnyArray | list[int]
+    ) -> FloatArray:
+        is_lone = self.crowd.lone_columns([self.labels[c] for c in classes])
+        is_lone[self.cleared.n_embedded :] = False
+        if not is_lone.any():
+            return scatter
+        is_hidden = (is_lone[:, None] | is_lone) & ~np.eye(len(scatter), dtype=bool)
+        return np.where(is_hidden, 0, scatter)
+
+    def _compact(self, held: Directions) -> Moments:
+        moments, stacks, small, n_spent = self.moments, list(held.stacks), [], 0
+        units = column_units(moments.scatter("diag"))
+        for c in range(len(held)):
+            is_whole = self._is_whole(c, block := self._block([c]))
+            # A class whose whole scatter is shown could be subtracted, and so hides no other.
+            if not (is_whole and held.rank >= held.n_features):
+                small.append(c)
+            if not is_whole:
+                rows = (held[c] / units)[: block.n_directions]
+                rows = leading(_impersonal(rows, block.points / units, units), held.rank)
+                stacks[c] = stacked(rows * units)
+            n_spent += len(stacks[c][0].values) if stacks[c] and small[-1:] == [c] else 0
+        directions = Directions(held.rank, held.n_features, stacks)
+        if (len(self.cleared.classes) == len(held) and not self.cleared.n_embedded) or not small:
+            return moments
+        directions.add_to(packed := np.zeros_like(moments.triangles("pooled")))
+        shown = unpack_triangle(packed, symmetric=True)
+        rest = moments.scatter("pooled") - shown
+        cut = self._joint(rest, np.array(small), n_spent)
+        if cut is rest:
+            return moments if directions == held else moments.but(compact=directions)
+        return moments.but(compact=directions, pooled=shown + cut)
+
+    def _full(self) -> Moments:
+        """Beside its own directions, a small class gets the correlations of all small ones."""
+        moments, groups = self.moments, self.cleared.groups
+        packed, small, n_spent = moments.triangles("full").copy(), {}, 0
+        joint = np.zeros((len(groups), len(groups)))
+        for c in range(len(packed)):
+            scatter = unpack_triangle(packed[c], symmetric=True)
+            if self._is_whole(c, block := self._block([c])):
+                packed[c] = pack_triangle(self._without_lone_columns(scatter, [c]))
+                continue
+            small[c] = rows = _directions(scatter, block.points, block.n_directions)
+            joint, n_spent = joint + scatter - rows.T @ rows, n_spent + len(rows)
+        if small and len(set(groups)) == len(groups):
+            joint = self._joint(joint, np.array([*small]), n_spent)
+        else:  # a gap and its value must stay as they go together in each class
+            joint = np.zeros_like(joint)
+        spreads = column_units(np.diag(joint)[None].clip(0))
+        for c, rows in small.items():
+            rest = unpack_triangle(packed[c], symmetric=True) - (own := rows.T @ rows)
+            scales = np.sqrt(np.diag(rest).clip(0)) / spreads
+            shape = np.where(groups[:, None] == groups, rest, joint * np.outer(scales, scales))
+            packed[c] = pack_triangle(own + shape)
+        if np.array_equal(packed, moments.triangles("full")):
+            return moments
+        cut = Moments.from_triangles(moments.counts, moments.n_rows, moments.means, packed)
+        return cut.but(diag=moments.diag, fourth=moments.fourth)
+
+
+def _given(
+    scatter: FloatArray, points: FloatArray, columns: IntArray
+) -> tuple[FloatArray, FloatArray]:
+    """What these columns leave unexplained of a scatter, and of its points."""
+    if not len(columns):
+        return scatter, points
+    units = column_units(np.diag(scatter)[None].clip(0))[columns, None]
+    within = np.linalg.pinv(scatter[np.ix_(columns, columns)] / units / units.T, 1e-10, True)
+    slopes = within @ (scatter[columns] / units) / units
+    return scatter - scatter[:, columns] @ slopes, points - points[:, columns] @ slopes
+
+
+def _directions(scatter: FloatArray, points: FloatArray, most: int) -> FloatArray:
+    if most <= 0:
+        return scatter[:0]
+    variances = np.diag(scatter)
+    units = column_units(np.where(variances > 1e-20 * variances.max(), variances, 0)[None])
+    values, vectors = top_eigen(scatter / np.outer(units, units), min(most, len(scatter)))
+    return _impersonal(np.sqrt(values)[:, None] * vectors, points / units, units) * units
+
+
+def _impersonal(rows: FloatArray, points: FloatArray, units: FloatArray) -> FloatArray:
+    """These directions, less any combination of them that is nearly one subject's own."""
+    while len(rows):
+        # A row may be near in the features' own units, or in those of their spreads.
+        found = [_own_combinations(rows * scale, points * scale) for scale in (1.0, units)]
+        if not len(own := np.concatenate(found)):
+            break
+        rows = np.linalg.svd(own[:1])[2][1:] @ rows
+    return rows
+
+
+def _own_combinations(rows: FloatArray, points: FloatArray) -> FloatArray:
+    weights = points @ np.linalg.pinv(rows)
+    outside = points - weights @ rows
+    is_near = np.vecdot(outside, outside) < _LEAST_HIDDEN**2 * np.vecdot(points, points)
+    return weights[is_near & (np.vecdot(weights, weights) > _OWN_VARIANCE)]
