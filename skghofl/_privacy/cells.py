@@ -30,7 +30,7 @@ class Variable(NamedTuple):
 
     name: str
     kind: Literal["number", "category", "target"]
-    columns: list[int]  # a listed number has its value, and then its gap
+    columns: IntArray  # a listed number has its value, and then its gap
 
     def states(self, values: FloatArray, least: int) -> IntArray:
         """The groups of rows that a linear function of its columns tells apart."""
@@ -68,10 +68,18 @@ def variables_of(
             columns = (coding.n_embedded + np.flatnonzero(coding.owners == at)).tolist()
             is_number = column.type == "number"
             columns += [next(gaps)] if is_number else []
-            found.append(Variable(column.name, "number" if is_number else "category", columns))
+            found.append(
+                Variable(column.name, "number" if is_number else "category", np.array(columns))
+            )
     for at, name in enumerate(targets.names if targets else (), n_features):
-        found.append(Variable(name, "number" if targets and targets.are_labels else "target", [at]))
+        found.append(
+            Variable(name, "number" if targets and targets.are_labels else "target", np.array([at]))
+        )
     return found
+
+
+def columns_of(variables: Sequence[Variable]) -> IntArray:
+    return np.array([at for variable in variables for at in variable.columns], int)
 
 
 @dataclass
@@ -128,9 +136,9 @@ class Cells:
 
     def even_lone_rows(self, rows: IntArray, variables: Sequence[Variable]) -> bool:
         """Return whether these rows are enough for their products to be shown."""
-        columns = [at for variable in variables for at in variable.columns]
+        columns = columns_of(variables)
         before = self.sample.values[rows], self.is_kept.copy(), set(self._changed)
-        while columns and len(kept := rows[self.is_kept[rows]]):
+        while len(columns) and len(kept := rows[self.is_kept[rows]]):
             labels = self.sample.labels[kept]
             classes = (labels[:, None] == np.unique(labels)).astype(float)
             design = np.c_[standardised(self.sample.values[np.ix_(kept, columns)]), classes]
@@ -148,19 +156,17 @@ class Cells:
                 break
             self._hide(kept, is_alone, classes, variables)
         self.sample.values[rows], self.is_kept, self._changed = before
-        return not columns
+        return not len(columns)
 
     def _hide(
         self, rows: IntArray, is_alone: AnyArray, classes: FloatArray, variables: Sequence[Variable]
     ) -> None:
         """Change as few cells as bring each lone row among the others."""
-        columns = [at for variable in variables for at in variable.columns]
+        columns = columns_of(variables)
         values = self.sample.values
         others = values[rows[~is_alone]].astype(float)
-        centre, spreads = others[:, columns].mean(0), others[:, columns].std(0)
-        spreads = np.where(
-            np.ptp(others[:, columns], 0) > 0, spreads, values[np.ix_(rows, columns)].std(0, float)
-        )
+        centre, is_varied = others[:, columns].mean(0), np.ptp(others[:, columns], 0) > 0
+        spreads = np.where(is_varied, others.std(0)[columns], values[rows].std(0, float)[columns])
         spreads[spreads == 0] = 1
         design = np.c_[(others[:, columns] - centre) / spreads, classes[~is_alone]]
         inverse = np.linalg.inv(design.T @ design + 1e-8 * np.eye(design.shape[1]))

@@ -80,10 +80,10 @@ class Crowd:
                 if owner in own or not self._has_enough(own, len(point) - 1):
                     own[owner] = own.get(owner, 0) + point
                     self.everyone.add(owner)
-        for key, theirs in other.holders.items():
-            ends = self.holders.get(key, theirs)
+        for key, others in other.holders.items():
+            ends = self.holders.get(key, others)
             self.holders[key] = np.array(
-                [np.minimum(ends[0], theirs[0]), np.maximum(ends[1], theirs[1])]
+                [np.minimum(ends[0], others[0]), np.maximum(ends[1], others[1])]
             )
 
     def lone_columns(self, labels: Sequence[str]) -> AnyArray:

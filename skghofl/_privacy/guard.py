@@ -8,7 +8,7 @@ import numpy as np
 from skghofl._base.errors import warn
 from skghofl._base.rows import Sample
 from skghofl._base.types import IntArray
-from skghofl._privacy.cells import Cells, Variable
+from skghofl._privacy.cells import Cells, Variable, columns_of
 from skghofl._privacy.crowd import Crowd
 from skghofl._privacy.rules import FEWEST_SUBJECTS, Rules
 from skghofl._privacy.spread import Cleared, Spread
@@ -26,14 +26,14 @@ class Guard:
     rank: int
     n_features: int
     variables: Sequence[Variable]  # of a table, and any targets; the other columns are embedded
-    _crowd: Crowd = field(init=False)
-    _waiting: Waiting = field(init=False)
-    _columns: list[int] = field(init=False, default_factory=list)
+    crowd: Crowd = field(init=False)
+    waiting: Waiting = field(init=False)
+    _judged: Sequence[Variable] = field(init=False, default=())
     _classes: set[str] | None = field(init=False, default=None)  # None is all
 
     def __post_init__(self) -> None:
-        self._crowd = Crowd(self.level if self.rules.cuts_scatters else "means", self.rank)
-        self._waiting = Waiting(self._n_embedded, max(8, 2 * self._least))
+        self.crowd = Crowd(self.level if self.rules.cuts_scatters else "means", self.rank)
+        self.waiting = Waiting(self._n_embedded, max(8, 2 * self._least))
 
     @property
     def _n_embedded(self) -> int:
@@ -47,22 +47,22 @@ class Guard:
 
     def passed(self, sample: Sample, subjects: IntArray | None) -> Sample:
         """The rows that may go into the upload at once."""
-        self._crowd.add(sample, subjects)
-        return self._waiting.add(sample, subjects) if self.variables and self._least else sample
+        self.crowd.add(sample, subjects)
+        return self.waiting.add(sample, subjects) if self.variables and self._least else sample
 
     def thinned(self) -> list[Sample]:
         """As many of the waiting rows as may go on, so that a worker hands back few."""
-        return [self._waiting.thin()] if self._waiting.samples else []
+        return [self.waiting.thin()] if self.waiting.samples else []
 
     def absorb(self, other: "Guard") -> None:
-        self._crowd.absorb(other._crowd)
-        self._waiting.absorb(other._waiting)
+        self.crowd.absorb(other.crowd)
+        self.waiting.absorb(other.waiting)
 
     def evened(self, name: str) -> list[Sample]:
         """The rows that waited, with no cell that singles a subject out."""
-        if not self._waiting.samples:
+        if not self.waiting.samples:
             return []
-        cells, n_changes = Cells(*self._waiting.held(), list(self.variables)), -1
+        cells, n_changes = Cells(*self.waiting.held(), list(self.variables)), -1
         while n_changes < (n_changes := cells.n_changes):  # each change may bring another
             self._even(cells)
         if done := cells.describe():
@@ -83,12 +83,11 @@ class Guard:
         targets = self.variables[
             len(self.variables) - len(rules.targets.names if rules.targets else ()) :
         ]
-        judged = next(
+        self._judged = next(
             own
             for own in (self.variables, targets, [])
             if cells.even_lone_rows(cells.rows_of(), own)
         )
-        self._columns = [at for variable in judged for at in variable.columns]
         if is_by_class:
             self._classes = {
                 str(label)
@@ -104,9 +103,6 @@ class Guard:
         for variable in self.variables:
             groups[variable.columns] = variable.columns[0]
         classes = labels if self._classes is None else self._classes
-        cleared = Cleared(self._n_embedded, groups, np.array(self._columns, int), classes)
-        moments = Spread(summary.moments, labels, self._crowd, cleared).shown()
-        if moments is summary.moments:
-            return summary
-        contributions = tuple(replace(own, is_cut=True) for own in summary.contributions)
-        return replace(summary, moments=moments, contributions=contributions)
+        cleared = Cleared(self._n_embedded, groups, columns_of(self._judged), classes)
+        moments = Spread(summary.moments, labels, self.crowd, cleared).shown()
+        return replace(summary, moments=moments)

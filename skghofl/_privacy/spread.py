@@ -13,7 +13,8 @@ from skghofl._base.linalg import pack_triangle, unpack_triangle
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._privacy.crowd import Block, Crowd
 from skghofl._stats.directions import Directions, column_units, leading, stacked, top_eigen
-from skghofl._stats.moments import Moments, covers
+from skghofl._stats.moments import Moments, Withheld, covers
+from skghofl._stats.triangles import Triangles
 
 # A combination of directions is a subject's own if they make up this much of its variance,
 # and no more than this share of their distance from the class mean lies outside it.
@@ -48,8 +49,7 @@ class Spread:
             return self._full()
         if moments.compact is not None:
             return self._compact(moments.compact)
-        pooled = self._joint(moments.scatter("pooled"), np.arange(len(self.labels)))
-        return moments if pooled is moments.scatter("pooled") else moments.but(pooled=pooled)
+        return self._with_pooled(moments, np.arange(len(self.labels)), 0)
 
     def _block(self, classes: AnyArray | list[int]) -> Block:
         return self.crowd.block([self.labels[c] for c in classes], self.moments.means[classes])
@@ -58,25 +58,48 @@ class Spread:
         is_cleared = self.labels[c] in self.cleared.classes
         return is_cleared and (block.is_large or not self.cleared.n_embedded)
 
-    def _joint(self, scatter: FloatArray, classes: IntArray, n_spent: int = 0) -> FloatArray:
-        cleared, block = self.cleared, self._block(classes)
-        columns = cleared.columns if len(classes) == len(self.labels) else cleared.columns[:0]
-        if cleared.n_embedded + len(columns) == len(scatter) and (
-            block.is_large or not cleared.n_embedded
-        ):
-            return self._without_lone_columns(scatter, classes)
+    def _is_large(self, classes: IntArray, block: Block) -> bool:
+        cleared = self.cleared
+        n_cleared = len(cleared.columns) if len(classes) == len(self.labels) else 0
+        is_cleared = cleared.n_embedded + n_cleared == len(cleared.groups)
+        return is_cleared and (block.is_large or not cleared.n_embedded)
+
+    def _cut(
+        self, scatter: FloatArray, classes: IntArray, n_spent: int
+    ) -> tuple[FloatArray, Withheld | None]:
+        """Some classes' joint scatter, beside which they have shown so many directions."""
+        groups = self.cleared.groups
+        if self._is_large(classes, block := self._block(classes)):
+            return self._without_lone_columns(scatter, classes), None
+        columns = self.cleared.columns[: None if len(classes) == len(self.labels) else 0]
         rest, points = _given(scatter, block.points, columns)
         rows = _directions(rest, points, block.n_directions - n_spent)
-        is_kept = cleared.groups[:, None] == cleared.groups
-        return scatter - np.where(is_kept, 0, rest - rows.T @ rows)
+        rest = rest - rows.T @ rows
+        variances = np.where(np.bincount(groups)[groups] == 1, np.diag(rest).clip(0), 0)
+        shown = scatter - np.where(groups[:, None] == groups, 0, rest)
+        return shown, Withheld(variances, n_spent + len(rows))
+
+    def _with_pooled(self, moments: Moments, classes: IntArray, n_spent: int) -> Moments:
+        """Cut what no class's directions hold, if these classes are too few for it."""
+        is_large = self._is_large(classes, self._block(classes))
+        if is_large and not self._lone_columns(classes).any():
+            return moments  # with no need to unpack it
+        packed = np.zeros_like(moments.triangles("pooled"))
+        if moments.compact is not None:
+            moments.compact.add_to(packed)
+        rest = unpack_triangle(moments.triangles("pooled") - packed, symmetric=True)
+        rest, withheld = self._cut(rest, classes, n_spent)
+        return moments.but(pooled=Triangles(packed + pack_triangle(rest)), withheld=withheld)
+
+    def _lone_columns(self, classes: AnyArray | list[int]) -> AnyArray:
+        is_lone = self.crowd.lone_columns([self.labels[c] for c in classes])
+        is_lone[self.cleared.n_embedded :] = False
+        return is_lone
 
     def _without_lone_columns(
         self, scatter: FloatArray, classes: AnyArray | list[int]
     ) -> FloatArray:
-        is_lone = self.crowd.lone_columns([self.labels[c] for c in classes])
-        is_lone[self.cleared.n_embedded :] = False
-        if not is_lone.any():
-            return scatter
+        is_lone = self._lone_columns(classes)
         is_hidden = (is_lone[:, None] | is_lone) & ~np.eye(len(scatter), dtype=bool)
         return np.where(is_hidden, 0, scatter)
 
@@ -86,29 +109,21 @@ class Spread:
         for c in range(len(held)):
             is_whole = self._is_whole(c, block := self._block([c]))
             # A class whose whole scatter is shown could be subtracted, and so hides no other.
-            if not (is_whole and held.rank >= held.n_features):
-                small.append(c)
-            if not is_whole:
-                rows = (held[c] / units)[: block.n_directions]
-                rows = leading(_impersonal(rows, block.points / units, units), held.rank)
-                stacks[c] = stacked(rows * units)
-            n_spent += len(stacks[c][0].values) if stacks[c] and small[-1:] == [c] else 0
-        directions = Directions(held.rank, held.n_features, stacks)
-        if (len(self.cleared.classes) == len(held) and not self.cleared.n_embedded) or not small:
-            return moments
-        directions.add_to(packed := np.zeros_like(moments.triangles("pooled")))
-        shown = unpack_triangle(packed, symmetric=True)
-        rest = moments.scatter("pooled") - shown
-        cut = self._joint(rest, np.array(small), n_spent)
-        if cut is rest:
-            return moments if directions == held else moments.but(compact=directions)
-        return moments.but(compact=directions, pooled=shown + cut)
+            if is_whole and (held.rank >= held.n_features or not self.cleared.n_embedded):
+                continue
+            rows = (held[c] / units)[: block.n_directions]
+            if len(rows := _impersonal(rows, block.points / units, units)) < len(held[c]):
+                stacks[c] = stacked(leading(rows, held.rank) * units)
+            small.append(c)
+            n_spent += len(rows)
+        moments = moments.but(compact=Directions(held.rank, held.n_features, stacks))
+        return self._with_pooled(moments, np.array(small), n_spent) if small else moments
 
     def _full(self) -> Moments:
         """Beside its own directions, a small class gets the correlations of all small ones."""
         moments, groups = self.moments, self.cleared.groups
         packed, small, n_spent = moments.triangles("full").copy(), {}, 0
-        joint = np.zeros((len(groups), len(groups)))
+        joint: FloatArray = np.zeros((len(groups), len(groups)))
         for c in range(len(packed)):
             scatter = unpack_triangle(packed[c], symmetric=True)
             if self._is_whole(c, block := self._block([c])):
@@ -117,7 +132,7 @@ class Spread:
             small[c] = rows = _directions(scatter, block.points, block.n_directions)
             joint, n_spent = joint + scatter - rows.T @ rows, n_spent + len(rows)
         if small and len(set(groups)) == len(groups):
-            joint = self._joint(joint, np.array([*small]), n_spent)
+            joint, _ = self._cut(joint, np.array([*small]), n_spent)
         else:  # a gap and its value must stay as they go together in each class
             joint = np.zeros_like(joint)
         spreads = column_units(np.diag(joint)[None].clip(0))
@@ -129,7 +144,8 @@ class Spread:
         if np.array_equal(packed, moments.triangles("full")):
             return moments
         cut = Moments.from_triangles(moments.counts, moments.n_rows, moments.means, packed)
-        return cut.but(diag=moments.diag, fourth=moments.fourth)
+        withheld = Withheld(np.zeros(len(groups)), n_spent) if small else None
+        return cut.but(diag=moments.diag, fourth=moments.fourth, withheld=withheld)
 
 
 def _given(

@@ -64,7 +64,7 @@ def standardised(values: FloatArray) -> FloatArray:
 
 
 def _needed(design: FloatArray, folds: IntArray, n_folds: int) -> AnyArray:
-    """The rows that span each fold, and those that lie outside any fold's span, or far out in it."""
+    """The rows that span each fold, and those that lie outside any fold's span."""
     is_needed, step = np.zeros(len(design), bool), 4 * design.shape[1]
     for fold in range(n_folds):
         outside, spanning = np.ones(len(design), bool), np.zeros(len(design), bool)

@@ -30,7 +30,6 @@ class Contribution:
     id: str
     file: str | None = field(default=None, compare=False)  # for messages; never saved
     release: Release | None = None
-    is_cut: bool = field(default=False, compare=False)  # to few directions, by the guard
 
     @classmethod
     def new(cls, client: object = None, part: object = None) -> "Contribution":

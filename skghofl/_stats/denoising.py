@@ -1,4 +1,4 @@
-"""Estimating the true moments from those that differential privacy has noised.
+"""Estimating the true moments from those that noise or the disclosure guard has blurred.
 
 This only processes what was released, so it costs no privacy. The floors were chosen on held-out
 training rows.
@@ -11,18 +11,21 @@ from sklearn.isotonic import isotonic_regression
 
 from skghofl._base.provenance import BOUNDS
 from skghofl._base.types import FloatArray
-from skghofl._stats.moments import Moments, Noise
+from skghofl._stats.moments import Moments, Noise, Withheld
 from skghofl._stats.summary import Summary
 
 _RELATIVE_FLOOR = 0.3  # under an eigenvalue, of their mean; never above half the noise's radius
 _NOISE_FLOOR = 0.02  # added to that floor, of the radius
 _LEAST_SIGNAL = 1e-3  # the classes' share of a direction's variance
 _RIDGE = 0.05  # added to every within-class eigenvalue, of the radius
+_TRUSTED_SHARE, _TEMPERING = 1 / 3, 0.75  # of the directions shown; a power of their variances
 
 
 def denoised(summary: Summary) -> Summary:
     """What a head should read. Exact statistics, and those with no scatter, stay as they are."""
     moments = summary.moments
+    if moments.withheld is not None:
+        return replace(summary, moments=_completed(moments, moments.withheld))
     if moments.noise is None and BOUNDS in summary.provenance and moments.pooled is not None:
         # A small masked file's rounding can take a variance of zero below it.
         pooled = moments.pooled + np.diag(np.maximum(-np.diag(moments.pooled), 0))
@@ -45,6 +48,25 @@ def as_fewer_rows(summary: Summary) -> Summary:
     counts = 1 / (1 / moments.counts + mean_noise)
     scatter = max(np.maximum(counts - 1, 0).sum(), 1) * covariance
     return replace(summary, moments=Moments.from_pooled(counts, moments.means, scatter))
+
+
+def _completed(moments: Moments, withheld: Withheld) -> Moments:
+    """Give what was withheld the correlations of what was shown.
+
+    As a bare diagonal it would drown the narrow directions, in which features that share a large
+    common part keep their signal.
+    """
+    at, pooled = np.flatnonzero(withheld.variances), moments.scatter("pooled").copy()
+    shown = pooled[np.ix_(at, at)] - np.diag(withheld.variances[at])
+    if not (len(at) and withheld.n_shown):
+        return moments.but(withheld=None)
+    spreads = np.sqrt(np.maximum(np.diag(shown), 1e-3 * withheld.variances[at]))
+    values, vectors = np.linalg.eigh(shown / np.outer(spreads, spreads))
+    floor = values[::-1][min(int(_TRUSTED_SHARE * withheld.n_shown), len(at) - 1)]
+    shape = vectors * np.maximum(values, max(floor, 1e-6)) ** _TEMPERING @ vectors.T
+    scales = np.sqrt(withheld.variances[at] / np.diag(shape))
+    pooled[np.ix_(at, at)] = shown + (shape + shape.T) / 2 * np.outer(scales, scales)
+    return moments.but(pooled=pooled, withheld=None)
 
 
 def _estimates(moments: Moments, noise: Noise) -> tuple[FloatArray, FloatArray]:

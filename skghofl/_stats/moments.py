@@ -53,6 +53,14 @@ class Noise:
 
 
 @dataclass(frozen=True, eq=False)
+class Withheld:
+    """The part of the pooled scatter of which small sites showed only the diagonal."""
+
+    variances: FloatArray  # (d,)
+    n_shown: int  # the directions that they showed beside it
+
+
+@dataclass(frozen=True, eq=False)
 class Moments:
     """Counts, means and scatters (weighted sums of products about the class mean), in float64.
 
@@ -69,6 +77,7 @@ class Moments:
     noise: Noise | None = None  # with it, the scatter may have negative eigenvalues
     compact: Directions | None = None  # beside diag and pooled, which are whole
     fourth: float | None = None  # Σ‖x - mean‖⁴ over all rows; a sum or a map loses it
+    withheld: Withheld | None = None
 
     @classmethod
     def from_full(
@@ -177,6 +186,8 @@ class Moments:
         dropped: dict[str, Any] = dict.fromkeys(LEVELS[LEVELS.index(level) + 1 :])
         if (level, self.level) == ("compact", "full"):
             dropped["compact"] = self._as_directions()
+        if not covers(level, "pooled"):
+            dropped["withheld"] = None
         return self.but(**dropped, has_class_variances=self.has_class_variances or level == "means")
 
     def _as_directions(self) -> Directions:
@@ -199,7 +210,9 @@ class Moments:
             if covers(self.level, level)
         }
         compact = self.compact and self.compact.mapped(lambda rows: rows[:, order])
-        return self.but(means=self.means[:, order], diag=diag, compact=compact, **scatters)
+        withheld = self.withheld and Withheld(self.withheld.variances[order], self.withheld.n_shown)
+        means = self.means[:, order]
+        return self.but(means=means, diag=diag, compact=compact, withheld=withheld, **scatters)
 
 
 def of_rows(
@@ -219,7 +232,9 @@ def merge(parts: Sequence[Moments], codes: IntArray) -> Moments:
     sums = Scatters(level, codes.max() + 1, parts[0].means.shape[1], rank, is_sum=True)
     add_parts(sums, parts, codes)
     exact = level == "means" or all(part.has_class_variances for part in parts)
-    return finished(sums).but(has_class_variances=exact, noise=_joint_noise(parts, codes))
+    withheld = _joint_withheld(parts) if covers(level, "pooled") else None
+    noise = _joint_noise(parts, codes)
+    return finished(sums).but(has_class_variances=exact, noise=noise, withheld=withheld)
 
 
 def rank_of(moments: Moments) -> int:
@@ -281,6 +296,13 @@ def _joint_noise(parts: Sequence[Moments], codes: IntArray) -> Noise | None:
     noises = [part.noise or Noise(np.zeros(len(part.counts)), 0.0) for part in parts]
     sums: Any = np.bincount(codes, np.concatenate([noise.sums for noise in noises]))
     return Noise(sums, sum(noise.scatter for noise in noises))
+
+
+def _joint_withheld(parts: Sequence[Moments]) -> Withheld | None:
+    if not (cut := [part.withheld for part in parts if part.withheld]):
+        return None
+    variances = np.sum([own.variances for own in cut], 0)
+    return Withheld(variances, sum(own.n_shown for own in cut))
 
 
 def upload_bytes(

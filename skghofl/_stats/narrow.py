@@ -61,6 +61,7 @@ class _Draft:
         parts = [own[c] / units for c in range(len(own))]
         self.rows, self.heights = np.concatenate(parts), np.array([*map(len, parts)], np.int32)
         self.diag = moments.scatter("diag") / units**2
+        self.withheld = moments.withheld.variances / units**2 if moments.withheld else 0 * units
         self.pooled = moments.triangles("pooled") / pack_triangle(np.outer(units, units))
 
     def directions(self, dtype: str) -> State:
@@ -82,7 +83,7 @@ class _Draft:
         room = (self.rows.shape[1] - len(self.rows)) // 2
         if room < 1:
             return None
-        rest = Triangles(self.pooled).whole() - self.rows.T @ self.rows
+        rest = Triangles(self.pooled).whole() - self.rows.T @ self.rows - np.diag(self.withheld)
         if np.abs(rest).max() <= _NEGLIGIBLE:
             return self.rows[:0]
         values, vectors = top_eigen(rest, room)
@@ -132,7 +133,9 @@ def stored_scatters(state: State, directions: Directions) -> tuple[FloatArray, T
         pooled = pooled * pack_triangle(np.outer(units, units))
     else:
         rest = stored_array(state, "rest_rows", len(state["rest_rows"]), n_features) * units
-        add_products(pooled := np.zeros(triangle_size(n_features)), rest)
+        withheld = state.get("withheld", {"variances": np.zeros(n_features)})
+        pooled = pack_triangle(np.diag(stored_array(withheld, "variances", n_features)))
+        add_products(pooled, rest)
     diag = directions.add_to(pooled)
     if "diagonal_scatters" in state:
         diag = stored_array(state, "diagonal_scatters", n_classes, n_features)

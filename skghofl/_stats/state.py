@@ -20,13 +20,13 @@ from skghofl._base.provenance import (
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._io.container import check_version, stored_array
 from skghofl._stats.contribution import Contribution, Release
-from skghofl._stats.moments import LEVELS, Moments, Noise
+from skghofl._stats.moments import LEVELS, Moments, Noise, Withheld
 from skghofl._stats.narrow import directions_state, narrow_state, stored_directions, stored_scatters
 from skghofl._stats.summary import Summary
 from skghofl._stats.triangles import Triangles
 
 DTYPES = ("float64", "float32", "float16")
-_VERSION = 2
+_VERSION = 3
 
 
 def to_state(summary: Summary, dtype: Any = None) -> State:
@@ -64,6 +64,7 @@ def to_state(summary: Summary, dtype: Any = None) -> State:
         "provenance": dict(summary.provenance),
         "contributions": [contribution_state(c) for c in summary.contributions],
         **({} if moments.noise is None else {"noise": vars(moments.noise)}),
+        **({} if moments.withheld is None else {"withheld": vars(moments.withheld)}),
         **({} if moments.fourth is None else {"fourth_moment": np.array([moments.fourth])}),
         "counts": moments.counts,
         "per_weight": per_weight,
@@ -117,6 +118,11 @@ def from_state(state: State, file: str) -> Summary:
         moments = moments.but(noise=noise)
     elif moments.diag is not None and moments.diag.min() < 0:
         raise ValueError("a variance is negative")
+    if "withheld" in state:
+        variances = stored_array(state["withheld"], "variances", n_features)
+        if variances.min() < 0 or moments.level not in ("pooled", "compact", "full"):
+            raise ValueError("what it withholds should be part of a scatter")
+        moments = moments.but(withheld=Withheld(variances, int(state["withheld"]["n_shown"])))
     if "fourth_moment" in state:
         moments = moments.but(fourth=stored_array(state, "fourth_moment", 1).item())
     return Summary(
@@ -131,8 +137,7 @@ def from_state(state: State, file: str) -> Summary:
 
 def contribution_state(contribution: Contribution) -> State:
     release = {} if contribution.release is None else {"release": vars(contribution.release)}
-    names = "client", "part", "id", *["is_cut"] * contribution.is_cut
-    return {name: getattr(contribution, name) for name in names} | release
+    return {name: getattr(contribution, name) for name in ("client", "part", "id")} | release
 
 
 def stored_contribution(state: State, file: str) -> Contribution:
@@ -142,7 +147,7 @@ def stored_contribution(state: State, file: str) -> Contribution:
     if own:
         budget = float(own["epsilon"]), float(own["delta"])
         release = Release(*budget, str(own["id"]), str(own.get("condition", "")))
-    return Contribution(client, part, str(state["id"]), file, release, bool(state.get("is_cut")))
+    return Contribution(client, part, str(state["id"]), file, release)
 
 
 def stored_classes(state: State) -> AnyArray:

@@ -93,9 +93,10 @@ class Study(StudySettings):
     round : int, default=1
         The round of the secure sum, whose masks serve once.
     min_count : int, default=None
-        The disclosure guard: the fewest rows that a class may have, or subjects if any are named.
-    small_classes : {"refuse", "drop"}, default=None
-        What the guard does with a smaller class. None is ``"refuse"``.
+        The fewest subjects that a class may have, if more than three, and a table's value or gap
+        within a class. Where no subjects are named, each row is one.
+    small_classes : {"drop", "refuse"}, default=None
+        Whether a smaller class stays at the site, or stops the upload. None is ``"drop"``.
     secure_sum : bool, default=False
         Uploads are masked, and the server learns only their sum.
     quorum : int, default=None
