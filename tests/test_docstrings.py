@@ -5,18 +5,28 @@ import inspect
 import pytest
 
 import skghofl
-from tests.test_interface import interface
 
 validate = pytest.importorskip("numpydoc.validate")
 
 LAYOUT = {"GL01", "GL02", "SS06"}  # a summary starts beside the quotes, and may take two lines
 WHERE_THEY_APPLY = {"ES01", "EX01", "SA01"}  # more prose, examples and related names
-NAMES = [name for name in interface() if not name.startswith("skghofl") and "__" not in name]
 # These implement a published method, or one of the theory page.
 WITH_FORMULAS = [
     *(name for name in skghofl.__all__ if name.endswith("Classifier")),
     *("OTAligner", "FeatureMap", "add_noise"),
 ]
+
+
+def public_names():
+    for name in skghofl.__all__:
+        yield name
+        thing = getattr(skghofl, name)
+        for base in thing.__mro__ if inspect.isclass(thing) else ():
+            own = vars(base) if base.__module__.startswith("skghofl") else ()
+            yield from (f"{name}.{m}" for m in own if m[0] != "_" and not m.endswith("_request"))
+
+
+NAMES = [name for name in dict.fromkeys(public_names()) if "__" not in name]
 
 
 def public(name):

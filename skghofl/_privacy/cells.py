@@ -59,7 +59,7 @@ def variables_of(
     if coding is None:
         own = range(judged.start, n_features)
         found = [
-            Variable(str(names[at]) if names is not None else f"x{at}", "number", [at])
+            Variable(str(names[at]) if names is not None else f"x{at}", "number", np.array([at]))
             for at in own
         ]
     else:

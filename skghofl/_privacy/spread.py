@@ -111,7 +111,7 @@ class Spread:
             # A class whose whole scatter is shown could be subtracted, and so hides no other.
             if is_whole and (held.rank >= held.n_features or not self.cleared.n_embedded):
                 continue
-            rows = (held[c] / units)[: block.n_directions]
+            rows: FloatArray = (held[c] / units)[: block.n_directions]
             if len(rows := _impersonal(rows, block.points / units, units)) < len(held[c]):
                 stacks[c] = stacked(leading(rows, held.rank) * units)
             small.append(c)
