@@ -37,7 +37,7 @@ from skghofl._report.upload_plots import (
     plot_site_differences,
 )
 from skghofl._simulation import dirichlet_clients, domain_label_skew
-from skghofl._site.collect import collect_stats, collect_subset_means, private_stats
+from skghofl._study.collect import collect_stats, collect_subset_means, private_stats
 from skghofl._stats.accumulator import StatsAccumulator
 from skghofl._stats.federation import Federation
 from skghofl._stats.statistics import ClassStatistics

@@ -14,12 +14,13 @@ from skghofl._base.params import check_count, check_positive
 
 PRECISION = "precision"  # recorded where it is not float32
 BOUNDS = "bounds"  # on what one row or subject can add, as differential privacy needs
-# No user can have declared these three, as they are no identifiers.
+# No user can have declared these four, as they are no identifiers.
 TARGETS = "task and targets"  # where rows have other than one class
 COLUMNS = "column rules"  # how a table's cells were read
 HOLDOUT = "held out"  # a share of the subjects
+PROTECTION = "protected by"  # what of its study must follow a file, and any model from it
 TABLE_PREFIX = "TableEncoder "  # starts the record of rows that are coded, and not yet imputed
-_LISTED = (COLUMNS, HOLDOUT)  # sites may differ in these, and a sum has a line for each version
+_LISTED = (COLUMNS, HOLDOUT, PROTECTION)  # sites may differ in these, and a sum has a line for each version
 _MAY_DIFFER = (PRECISION, *_LISTED)
 SEEN = "pipeline."  # starts the fields that an accumulator took from the Pipeline around it
 STATE = " state:"  # in a foreign step's record, before the hash of all that it holds
@@ -173,7 +174,14 @@ def stored_provenance(stored: Mapping[str, Any]) -> dict[str, str]:
     provenance = {key: str(value) for key, value in stored.items()}
     if BOUNDS in provenance:
         bounds_of(provenance)
+    protection_of(provenance)
     return provenance
+
+
+def protection_of(provenance: Mapping[str, str]) -> dict[str, Any]:
+    """Those of ``secure_sum``, ``noise`` and ``min_count`` that the study has set."""
+    lines = provenance.get(PROTECTION, "").splitlines()
+    return {name: value for line in lines for name, value in json.loads(line).items()}
 
 
 def bounds_of(provenance: Mapping[str, str]) -> tuple[float, int | None]:

@@ -15,7 +15,6 @@ from skghofl._base.errors import InputError, file_size, listing, warn
 from skghofl._cli import options as opt
 from skghofl._cli.console import fits_terminal, say, show_table
 from skghofl._cli.flags import flag
-from skghofl._cli.owners import check_own_file
 from skghofl._evaluation import metrics
 from skghofl._evaluation.comparison import chosen_metric
 from skghofl._evaluation.evaluation import (
@@ -101,7 +100,6 @@ def evaluate(
     if output is not None:
         inputs = [*models, input, local, machine.get("weights"), study, *weights.values()]
         opt.check_output(output, [*inputs, key], "masked evaluation" if key else "evaluation")
-        check_own_file(output, client)
     guard = opt.given({"min_count": min_count, "small_classes": small_classes})
     plan = opt.fixed_study(study, guard) if study else Study(id="", **guard)
     departure = Departure.of(plan, client, output, key, ledger)

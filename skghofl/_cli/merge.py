@@ -9,7 +9,7 @@ from skghofl._cli import options as opt
 from skghofl._cli.console import say
 from skghofl._cli.evaluate import show_scores
 from skghofl._cli.flags import flag
-from skghofl._cli.owners import check_merged_file
+from skghofl._study.outputs import check_merged_file
 from skghofl._evaluation.evaluation import Evaluation, read_evaluations
 from skghofl._evaluation.protect_sums import KIND, are_masked, open_masked
 from skghofl._io.container import kind_of
@@ -67,7 +67,7 @@ def merge(
     merged = gather(files, plan, opt.parse_relabel(relabel), apart=not total_only)
     if epsilon is not None:
         merged = uploads_of(add_noise(as_stats(merged), classes=labels, **budget))
-    merged.warn_if_unnoised()
+    merged.check_noise()
     warn_of_odd_sites(merged)  # a sum was screened as it was added
     # Each site was warned of its own small classes; the sum is a new disclosure.
     (stats := as_stats(merged)).save(output, dtype=dtype, warn_small_classes=total_only)

@@ -11,7 +11,6 @@ from skghofl._base.errors import byte_size, counted, file_size
 from skghofl._cli import options as opt
 from skghofl._cli.console import say
 from skghofl._cli.flags import Flags
-from skghofl._cli.owners import check_own_file
 from skghofl._io.source import ReadOptions
 from skghofl._model.data import Data
 from skghofl._model.stream import unit_of
@@ -62,8 +61,7 @@ def stats(
     """
     centre = Path(settings["center"]) if "center" in settings else None
     inputs = [input, machine.get("weights"), aligner, study, key, centre]
-    opt.check_output(output, inputs, "statistics")
-    check_own_file(output, upload.get("client"), upload.get("part"))
+    opt.check_output(output, inputs, "masked" if key else "statistics")
     site = Site(
         study=_plan(study, opt.parse_settings(settings, classes), upload["subsets"]),
         data=Data(ReadOptions.of(reading, labels="ignored" if no_labels else "required"), input),

@@ -23,7 +23,7 @@ from skghofl._study.roster import binding_of
 from skghofl._study.site import Site
 from skghofl._study.study import Study
 
-_OWN_SETTINGS = ("client", "study", "input", "key", "ledger")
+_OWN_SETTINGS = ("client", "study", "input", "key", "ledger", "exact")
 
 _log = logging.getLogger("flwr")
 
@@ -105,7 +105,7 @@ def _collect(study: Study, config: Mapping[str, Any], path: Path) -> None:
         reading["ignore"] = [name.strip() for name in str(reading["ignore"]).split(",")]
     data, upload = (
         Data(ReadOptions.of(reading), config["input"]),
-        UploadOptions(client=config["client"]),
+        UploadOptions(client=config["client"], exact=config.get("exact", False)),
     )
     site = Site(study=study, data=data, upload=upload, machine=machine, ledger=config.get("ledger"))
     site.write(path, key=config["key"] if study.secure_sum else None)

@@ -4,8 +4,8 @@ import hashlib
 import json
 import math
 import secrets
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,12 +23,12 @@ from skghofl._evaluation.subjects import Clusters
 from skghofl._evaluation.target_sums import TargetSums, shapes_of
 from skghofl._io.container import kind_of, read_file, write_file
 from skghofl._io.targets import Targets
-from skghofl._privacy.masked import Files, Masked, check_digit, masked_state
+from skghofl._privacy.masked import Files, Masked, check_digit
 from skghofl._privacy.masks import Round, from_pairs, to_pairs
 from skghofl._privacy.shared_noise import UNIT, SharedNoise
+from skghofl._study.outputs import ALL_SITES
 
 KIND = "masked evaluation"
-ALL_SITES = "all sites"
 _MOST_BYTES = 2**30
 _SPARSE = {"outcomes", "scores", "typicality", "recalls", "turns", "both"}
 
@@ -170,11 +170,6 @@ def models_of(entries: Sequence[Entry]) -> list[Model]:
     return [Model(entry.model, entry.name, entry.classes, entry.task) for entry in entries]
 
 
-def _with_share(entries: Sequence[Entry], noise: SharedNoise) -> IntArray:
-    ordered = sorted(entries, key=lambda entry: entry.model)
-    return noise.added_to(np.concatenate([to_release(entry.counts) for entry in ordered]))
-
-
 def _noised_entries(
     models: Sequence[Model], numbers: IntArray, noise: SharedNoise, sites: Sequence[str], id_: str
 ) -> list[Entry]:
@@ -188,26 +183,37 @@ def _noised_entries(
     return [found[model.id] for model in models]
 
 
-def noised_alone(entries: Sequence[Entry], noise: SharedNoise) -> list[Entry]:
-    numbers, site = _with_share(entries, noise), entries[0].site
-    return _noised_entries(models_of(entries), numbers, noise, [site], secrets.token_hex(8))
+@dataclass(frozen=True)
+class EvaluationSums:
+    """A site's counts on their way out."""
 
+    entries: Sequence[Entry]
+    cap: int  # of a subject's rows, under noise
+    write: Callable[[Sequence[Entry], PathLike], None]
 
-def write_masked(
-    entries: Sequence[Entry],
-    noise: SharedNoise | None,
-    round_: Round,
-    key: PathLike,
-    path: PathLike,
-) -> None:
-    numbers = (
-        [_with_share(entries, noise)] if noise else _exact_numbers(entries, len(round_.roster))
-    )
-    client = entries[0].site
-    state = masked_state(map(to_pairs, [np.zeros(1, np.int64), *numbers]), round_, client, key)
-    state["contributions"] = [{"client": client, "part": None}]
-    state["models"] = [vars(model) for model in models_of(entries)]
-    write_file(path, KIND, state | ({"noise": vars(noise)} if noise else {}))
+    def bounded(self) -> tuple[FloatArray, float]:
+        """The models share one budget."""
+        ordered = sorted(self.entries, key=lambda entry: entry.model)
+        vector = np.concatenate([to_release(entry.counts) for entry in ordered])
+        return vector, self.cap * math.sqrt(len(ordered))
+
+    def with_noise(self, numbers: IntArray, noise: SharedNoise) -> Self:
+        models, sites = models_of(self.entries), [self.entries[0].site]
+        entries = _noised_entries(models, numbers, noise, sites, secrets.token_hex(8))
+        return replace(self, entries=entries)
+
+    def words(self, n_sites: int, noised: IntArray | None) -> Iterable[AnyArray]:
+        numbers = _exact_numbers(self.entries, n_sites) if noised is None else [noised]
+        return map(to_pairs, [np.zeros(1, np.int64), *numbers])
+
+    def masked_state(self, masked: list[AnyArray], n_sites: int, *, is_noised: bool) -> State:
+        return {
+            "contributions": [{"client": self.entries[0].site, "part": None}],
+            "models": [vars(model) for model in models_of(self.entries)],
+        }
+
+    def save(self, path: PathLike) -> None:
+        self.write(self.entries, path)
 
 
 @dataclass(frozen=True, eq=False)

@@ -216,7 +216,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             )
         needs = self._needs(uploads.level)
         uploads = uploads.require(needs)
-        uploads.warn_if_unnoised()
+        uploads.check_noise()
         warn_of_odd_sites(uploads)
         if needs.apart:
             return self._fit_uploads(uploads.apart(allow_sums=needs.allow_sums), needs)

@@ -23,6 +23,7 @@ _STORED = (
     "ledger",
     "search",
 )
+_IRREPLACEABLE = ("key", "study", "ledger", "masked", "masked evaluation", "roll call")
 _MOST_HEADER = 100_000_000  # bytes, in safetensors
 NOUNS = {
     "statistics": "statistics",
@@ -93,7 +94,7 @@ def _stored_kind(header: bytes) -> str | None:
 def check_replaceable(path: PathLike, kind: str | None, *, strict: bool) -> None:
     """Refuse to put a file of this kind in the place of one that is read-only or of another.
 
-    Unless ``strict``, another kind counts only if it is a key or a study, or its name is telling.
+    Unless ``strict``, another counts only if it cannot be made again, or its name is telling.
     """
     if not os.path.exists(path):
         return
@@ -101,10 +102,12 @@ def check_replaceable(path: PathLike, kind: str | None, *, strict: bool) -> None
     if not (os.stat(path).st_mode & 0o222 and os.access(path, os.W_OK)):
         raise InputError(f"{path} is read-only. Make it writable, or give another name.")
     held = kind_in(path)
-    if held == "nothing" or (held is not None and held == kind) or {held, kind} <= {*UPLOADS}:
+    if held == "nothing" or (held is not None and held == kind):
+        return
+    if held in ("statistics", "federation") and kind in UPLOADS:
         return
     suffix = Path(os.path.realpath(path)).suffix.lower()
-    if strict or held in ("key", "study", "ledger") or suffix in _TELLING_SUFFIXES:
+    if strict or held in _IRREPLACEABLE or suffix in _TELLING_SUFFIXES:
         what = NOUNS[held] if held else "something that skghofl did not write"
         cure = "Give another name" + ("" if held in ("key", "ledger") else ", or delete it first")
         raise InputError(f"{path} holds {what}, which would be lost. {cure}.")

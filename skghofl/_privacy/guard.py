@@ -43,7 +43,7 @@ class Guard:
     def _least(self) -> int:
         """A masked site hides only what would stand out if no other site had the like."""
         rules = self.rules
-        return FEWEST_SUBJECTS * (not rules.exact) if rules.is_masked else rules.least
+        return FEWEST_SUBJECTS * (not (rules.exact or rules.max_norm)) if rules.is_masked else rules.least
 
     def passed(self, sample: Sample, subjects: IntArray | None) -> Sample:
         """The rows that may go into the upload at once."""
@@ -72,7 +72,12 @@ class Guard:
     def _even(self, cells: Cells) -> None:
         rules, least, labels = self.rules, self._least, np.unique(cells.sample.labels)
         is_by_class = covers(self.level, "compact")
-        for label in labels if not rules.is_masked else ():
+        if rules.is_masked:
+            cells.even_lone_rows(cells.rows_of(), self.variables)
+            return
+        if rules.min_count:
+            cells.blank_small_cells(least)
+        for label in labels:
             if cells.n_subjects(rows := cells.rows_of(label)) < least:
                 cells.is_kept[rows] = False
             elif is_by_class or rules.min_count:

@@ -3,6 +3,8 @@
 import base64
 import hashlib
 import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -18,7 +20,9 @@ _PREFIX = "x25519:"
 
 
 def create_key(path: PathLike) -> str:
-    """Write a new private key for the secure sum, readable by its owner only.
+    """Write a new private key for the secure sum.
+
+    On Linux and macOS only its owner can read it. On Windows it has the rights of its folder.
 
     Parameters
     ----------
@@ -88,11 +92,26 @@ class Key:
         write_file(path, "key", state, private=True)
 
 
-def spend_masks(path: PathLike, binding: str, data_hash: str) -> bool:
-    """Record that this data goes under a round's masks; False if other data already has."""
-    with locked(path):
-        key = Key.load(path)
-        if binding not in key.masked:
-            key.masked[binding] = data_hash
-            key.save(path)
-    return key.masked[binding] == data_hash
+@dataclass
+class Spending:
+    """Entries for a key's file, none of which may ever get another value."""
+
+    path: PathLike
+    entries: Mapping[str, str]
+    refusal: InputError
+    _earlier: Key | None = None
+
+    def locked(self) -> AbstractContextManager[object]:
+        return locked(self.path)
+
+    def pay(self) -> None:
+        key = Key.load(self.path)
+        if any(key.masked.get(name, value) != value for name, value in self.entries.items()):
+            raise self.refusal
+        if not self.entries.keys() <= key.masked.keys():
+            self._earlier = key
+            Key(key.private, {**key.masked, **self.entries}).save(self.path)
+
+    def refund(self) -> None:
+        if self._earlier is not None and Key.load(self.path).masked != self._earlier.masked:
+            self._earlier.save(self.path)

@@ -1,6 +1,7 @@
 """Masking any whole numbers at a site, and opening their sum at the server."""
 
 import hashlib
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,9 +13,10 @@ from skghofl._base.types import AnyArray, PathLike, State
 from skghofl._io.atomic import check_destination
 from skghofl._io.container import check_version, kind_of, read_file
 from skghofl._io.kinds import check_replaceable
-from skghofl._privacy.keys import Key, spend_masks
+from skghofl._privacy.keys import Key, Spending
 from skghofl._privacy.masks import Round, Secrets, mask_of, ring_sum
 from skghofl._privacy.recovery import (
+    Answer,
     Answers,
     RollCall,
     answer_to,
@@ -27,6 +29,7 @@ VERSION = 2
 LEAST_SITES = 3  # of two, each could subtract its own statistics from the sum
 MOST_WITH_QUORUM = 100  # the shares grow with the cube of the sites
 PRESENT = " present"  # in a key's file, marks the list that it endorsed in a round
+MODELS = " models"  # and those that it evaluated there
 _KINDS = ("masked", "masked evaluation")
 
 M = TypeVar("M", bound="Masked")
@@ -60,32 +63,31 @@ def own_key(round_: Round, client: str, path: PathLike) -> Key:
     return key
 
 
-def check_output(path: PathLike, kind: str, key_path: PathLike) -> None:
-    """Refuse before anything is spent on a file that could not be written."""
-    if check_destination(path) == check_destination(key_path):
-        raise InputError(f"{path} is the private key, and would be lost. Give another name.")
-    check_replaceable(path, kind, strict=False)
-
-
 def check_unspent(round_: Round, client: str, key_path: PathLike) -> None:
     """New noise is other data, so that refusal need not wait for the work."""
     if round_.binding in own_key(round_, client, key_path).masked:
         raise _spent(round_, client, "has masked its share of the noise")
 
 
-def masked_state(
-    segments: Iterable[AnyArray], round_: Round, client: str, key_path: PathLike
-) -> State:
-    """Mask numbers that are given in words, and record that in the key's file."""
+def mask_words(
+    segments: Iterable[AnyArray],
+    round_: Round,
+    client: str,
+    key_path: PathLike,
+    models: Iterable[str] = (),
+) -> tuple[State, Spending]:
+    """Mask numbers that are given in words. The key's file must record that, before they leave."""
     own = Secrets(round_, client, own_key(round_, client, key_path))
     digest, masked = hashlib.sha256(), []
     for number, words in enumerate(segments):
         digest.update(words.tobytes())
         masked.append(ring_sum([(1, words), (1, mask_of(own.streams, words, number))]))
     shares = {"shares": sealed_shares(own)} if round_.quorum else {}
-    if not spend_masks(key_path, round_.binding, digest.hexdigest()):
-        raise _spent(round_, client, "has masked other data")
-    return {"version": VERSION, **round_.to_state(), "masked": masked, **shares}
+    entries = {round_.binding: digest.hexdigest()}
+    if round_.quorum and models:
+        entries[round_.binding + MODELS] = json.dumps(sorted(models))
+    spending = Spending(key_path, entries, _spent(round_, client, "has masked other data"))
+    return {"version": VERSION, **round_.to_state(), "masked": masked, **shares}, spending
 
 
 def _spent(round_: Round, client: str, what: str) -> InputError:
@@ -229,7 +231,7 @@ class AnotherListError(InputError):
     """The site has endorsed another list of the present in this round."""
 
 
-def write_answer(call: RollCall, expected: Round, key_path: PathLike, path: PathLike) -> None:
+def answer_call(call: RollCall, expected: Round, key_path: PathLike) -> tuple[Answer, Spending]:
     """The site goes by its own copy of the study, whatever the call says of the quorum."""
     _require_quorum(expected)
     if call.round != replace(expected, topic=call.round.topic):
@@ -237,7 +239,6 @@ def write_answer(call: RollCall, expected: Round, key_path: PathLike, path: Path
             "This roll call is of another study, round or roster than this site's study file. "
             "Check both with the coordinator."
         )
-    check_output(path, "answer", key_path)
     key = own_key(call.round, client := key_holder(expected, key_path), key_path)
     answer = answer_to(call, Secrets(call.round, client, key))
     if call.round.binding not in key.masked:
@@ -245,13 +246,15 @@ def write_answer(call: RollCall, expected: Round, key_path: PathLike, path: Path
             f"The roll call has {client!r} as present, but {key_path} has masked no such file. "
             "Send nothing, and tell the coordinator."
         )
-    if not spend_masks(key_path, call.round.binding + PRESENT, call.id):
-        raise AnotherListError(
-            f"{client} has answered a roll call of other sites in round {call.round.number}, and "
-            "two sums would reveal their difference. The coordinator should keep to the first "
-            "call."
-        )
-    answer.save(path)
+    # A model may be evaluated beside others, or in another round, under other masks.
+    models = json.loads(key.masked.get(call.round.binding + MODELS, "[]"))
+    entries = {model + PRESENT: json.dumps(call.present) for model in models}
+    refusal = AnotherListError(
+        f"{client} has answered a roll call of other sites in round {call.round.number}, or for "
+        "one of these models, and two sums would reveal their difference. The coordinator should "
+        "keep to the sites of the first call."
+    )
+    return answer, Spending(key_path, entries | {call.round.binding + PRESENT: call.id}, refusal)
 
 
 def key_holder(round_: Round, key_path: PathLike) -> str:

@@ -1,4 +1,4 @@
-"""Differential privacy: one Gaussian mechanism, from OpenDP, on the raw sums of bounded rows."""
+"""Differential privacy: the Gaussian mechanism on the raw sums of bounded rows."""
 
 import secrets
 from collections import Counter
@@ -15,7 +15,8 @@ from skghofl._base.labels import as_labels
 from skghofl._base.linalg import pack_triangle, triangle_size, unpack_triangle
 from skghofl._base.params import check_positive
 from skghofl._base.provenance import BOUNDS, bounds_of
-from skghofl._base.types import AnyArray, FloatArray
+from skghofl._base.types import AnyArray, FloatArray, IntArray
+from skghofl._privacy.shared_noise import UNIT, SharedNoise
 from skghofl._features.row_map import longest_row
 from skghofl._privacy.rules import check_can_be_protected
 from skghofl._stats.contribution import Release, privacy_spent
@@ -29,7 +30,7 @@ USUAL_DELTA = 1e-5
 # The shares of the squared sensitivity for counts, class sums and outer products.
 _SHARES = (0.02, 0.73, 0.25)
 SENSITIVITY = 1.001  # one row's, with ample room for the rounding of float64 sums
-_GRID = -40  # OpenDP rounds to multiples of 2 ** _GRID, and accounts for that
+
 
 
 def add_noise(stats: Any, *, classes: Any, epsilon: float, delta: float) -> ClassStatistics:
@@ -79,12 +80,13 @@ def add_noise(stats: Any, *, classes: Any, epsilon: float, delta: float) -> Clas
     With ``max_rows_per_subject``, it is multiplied by that cap, and by the most parts that any one
     site has sent.
 
-    OpenDP draws the noise, with the least :math:`\sigma` for which
+    OpenDP draws the noise on a fine grid, with the least :math:`\sigma` for which
 
     .. math::
 
-        \min_{t > 1}\; \frac{1}{t - 1} \left(1 - \frac{1}{t}\right)^t
-        \exp\left((t - 1)\left(\frac{t\,\Delta_2^2}{2\sigma^2} - \varepsilon\right)\right)
+        \Phi\left(\frac{\Delta_2}{2\sigma} - \frac{\varepsilon\sigma}{\Delta_2}\right)
+        - e^\varepsilon\,
+        \Phi\left(-\frac{\Delta_2}{2\sigma} - \frac{\varepsilon\sigma}{\Delta_2}\right)
         \le \delta.
 
     Counts are then raised to at least 2, and the sums are centred into means and a pooled
@@ -92,24 +94,35 @@ def add_noise(stats: Any, *, classes: Any, epsilon: float, delta: float) -> Clas
 
     References
     ----------
+    - Balle and Wang, *Improving the Gaussian Mechanism for Differential Privacy*, 2018,
+      arXiv 1805.06530.
     - Canonne, Kamath and Steinke, *The Discrete Gaussian for Differential Privacy*, 2020,
       arXiv 2004.00010.
     """
     labels = check_budget(classes, epsilon, delta)
     total = uploads_of(stats).map(checked_for_noise).total()
-    max_norm, cap = bounds_of(total.provenance)
-    layout = Layout(labels, total.n_features, max_norm)
-    # A subject may have rows in each part that its site has sent.
-    n_parts = max(Counter(c.name for c in total.contributions).values())
-    n_rows = n_parts * cap if cap else 1
-    exact = layout.vector(total)
-    scale = noise_scale(len(exact), n_rows * SENSITIVITY, float(epsilon), float(delta))
-    noised = np.array(_mechanism(len(exact), scale)(exact))
-    release = Release(float(epsilon), float(delta), secrets.token_hex(8))
-    contributions = tuple(replace(c, release=release) for c in total.contributions)
-    moments = layout.moments(noised, scale)
-    return ClassStatistics(
-        Summary(labels, moments, total.feature_names, total.provenance, contributions)
+    exact = Layout.of(total, labels).vector(total)
+    noise = SharedNoise(float(epsilon), float(delta), 1, 1, 1, sensitivity_of(total), len(exact))
+    numbers, release = noise.added_to(exact), noise.release(1, secrets.token_hex(8))
+    return ClassStatistics(noised_summary(total, labels, numbers, noise.deviation(1), release))
+
+
+def sensitivity_of(summary: Summary) -> float:
+    """A subject may have rows in each part that its site has sent."""
+    n_parts = max(Counter(c.name for c in summary.contributions).values())
+    _, cap = bounds_of(summary.provenance)
+    return (n_parts * cap if cap else 1) * SENSITIVITY
+
+
+def noised_summary(
+    header: Summary, classes: Any, numbers: IntArray, deviation: float, release: Release
+) -> Summary:
+    layout = Layout.of(header, classes)
+    return replace(
+        header,
+        classes=layout.classes,
+        moments=layout.moments(numbers / UNIT, deviation),
+        contributions=tuple(replace(c, release=release) for c in header.contributions),
     )
 
 
@@ -167,6 +180,10 @@ class Layout:
     n_features: int
     max_norm: float
 
+    @classmethod
+    def of(cls, summary: Summary, classes: Any) -> "Layout":
+        return cls(np.asarray(classes), summary.n_features, bounds_of(summary.provenance)[0])
+
     @property
     def size(self) -> int:
         return len(self.classes) * (1 + self.n_features) + triangle_size(self.n_features)
@@ -210,25 +227,3 @@ def public_positions(summary: Summary, classes: Any) -> list[int]:
             f"{listing(classes)}. Map it to one of them ({setting('relabel')})."
         )
     return [positions[str(label)] for label in summary.classes]
-
-
-def _mechanism(size: int, scale: float) -> Any:
-    import opendp.prelude as dp
-
-    dp.enable_features("contrib")
-    vectors = dp.vector_domain(dp.atom_domain(T=float, nan=False), size=size)
-    gaussian = dp.m.make_gaussian(vectors, dp.l2_distance(T=float), scale, k=_GRID)
-    return dp.c.make_zCDP_to_approxDP(gaussian)
-
-
-@cache
-def noise_scale(size: int, sensitivity: float, epsilon: float, delta: float) -> float:
-    """The least deviation for which OpenDP's own accounting grants the guarantee."""
-    import opendp.prelude as dp
-
-    def is_private(ratio: float) -> bool:
-        return _mechanism(size, ratio * sensitivity).map(sensitivity).epsilon(delta) <= epsilon
-
-    if not is_private(1e6):
-        raise InputError(f"At epsilon={epsilon:g} nothing but noise would be left. Raise it.")
-    return sensitivity * dp.binary_search(is_private, bounds=(1e-2, 1e6))

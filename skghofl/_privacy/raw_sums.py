@@ -30,9 +30,7 @@ def segment_sizes(level: str, n_classes: int, n_features: int) -> list[int]:
     return [n_classes + 1, table, *products.get(level, [])]
 
 
-def check_range(moments: Moments, names: Sequence[str] | None, n_sites: int) -> None:
-    """Refuse what the integers cannot hold, since clipping it would change the head silently."""
-    counts = moments.counts
+def check_rows(counts: FloatArray, n_sites: int) -> None:
     rounding = np.abs(np.ldexp(np.rint(np.ldexp(counts, _COUNT)), -_COUNT) / counts - 1).max()
     if counts.sum() >= MOST_ROWS / n_sites or rounding > 1e-5:
         raise InputError(
@@ -40,6 +38,11 @@ def check_range(moments: Moments, names: Sequence[str] | None, n_sites: int) -> 
             f"sum's range, which is from 0.1 to {MOST_ROWS / n_sites:.3g} in all. "
             "Scale the sample weights."
         )
+
+
+def check_range(moments: Moments, names: Sequence[str] | None) -> None:
+    """Refuse what the integers cannot hold, since clipping it would change the head silently."""
+    counts = moments.counts
     variances = np.zeros_like(moments.means) if moments.diag is None else moments.diag
     sizes = np.hypot(moments.means, np.sqrt(variances / counts[:, None])).max(0)
     spreads = np.sqrt((variances.sum(0) + np.square(moments.between).sum(0)) / counts.sum())

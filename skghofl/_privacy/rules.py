@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, counted, listing, warn
 from skghofl._base.labels import as_labels, renamed
 from skghofl._base.names import folded
 from skghofl._base.params import check_choice, check_count, check_flag, check_positive
@@ -33,6 +33,7 @@ class Rules:
     targets: Targets | None = None
     exact: bool = False  # the site trusts its server, so the guard does only what min_count asks
     is_masked: bool = False  # so the rule is on the sum
+    is_noised: bool = False  # now or later
 
     def __post_init__(self) -> None:
         check_count("min_count", self.min_count, optional=True)
@@ -65,6 +66,11 @@ class Rules:
         """The fewest subjects of a class that leaves the site; 0 where any may."""
         asked = 0 if self.is_masked else self.min_count or 0
         return max(asked, FEWEST_SUBJECTS * self.cuts_scatters)
+
+    @property
+    def cap(self) -> int | None:
+        """Noise that is scaled to a row hides a named subject only if it has one row."""
+        return self.max_rows_per_subject or (1 if self.is_noised else None)
 
     def record(self) -> dict[str, str]:
         """What provenance says of the bounds; the server's noise is scaled to it."""
@@ -105,6 +111,18 @@ class Screened(Source):
             unwanted = dict.fromkeys(self._unwanted(batch, usable), "")
             yield replace(batch, dropped=unwanted | batch.dropped)
 
+    def warn_of_cap(self) -> None:
+        if not self.n_over_cap:
+            return
+        why = "" if self._rules.max_rows_per_subject else (
+            " The noise is scaled to one row of a subject. To keep more, at the cost of more "
+            f"noise, set {setting('max_rows_per_subject')}."
+        )
+        warn(
+            f"Left out {counted(self.n_over_cap, 'row')} of subjects that have more than "
+            f"{self._rules.cap}; each keeps its first ones.{why}"
+        )
+
     def _mapped(self, labels: AnyArray, usable: IntArray) -> AnyArray:
         self.own_labels.update(map(str, np.unique(labels[usable])))
         if self._rules.relabel:
@@ -130,7 +148,7 @@ class Screened(Source):
                     f"{self._name} names no subjects, so their rows cannot be capped. Give a CSV "
                     f"with a `subject` column ({setting('subject_column')}), or subjects in Python."
                 )
-        elif (rules.least or rules.max_rows_per_subject) and "" in batch.subjects[usable]:
+        elif (rules.least or rules.cap) and "" in batch.subjects[usable]:
             row = batch.names[usable[np.argmax(batch.subjects[usable] == "")]]
             raise InputError(f"Row {row} of {self._name} has no subject. Fill it in, or drop it.")
 
@@ -138,7 +156,7 @@ class Screened(Source):
         labels: Any = batch.labels
         if self._rules.excluded:
             yield from (row for row in usable.tolist() if str(labels[row]) in self._rules.excluded)
-        if (cap := self._rules.max_rows_per_subject) and batch.subjects is not None:
+        if (cap := self._rules.cap) and batch.subjects is not None:
             for row in usable.tolist():
                 self.taken[subject := str(batch.subjects[row])] += 1
                 if self.taken[subject] > cap:

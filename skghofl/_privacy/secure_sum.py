@@ -1,8 +1,10 @@
 """Masked uploads, of which the server learns only the sum."""
 
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,12 +12,14 @@ from skghofl._base.caller import by_caller
 from skghofl._base.errors import InputError, listing
 from skghofl._base.names import folded
 from skghofl._base.provenance import bounds_of, stored_provenance
-from skghofl._base.types import AnyArray, PathLike, State
+from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, State
 from skghofl._io.container import kind_of, read_file, write_file
 from skghofl._privacy import raw_sums, windows
-from skghofl._privacy.masked import Files, Masked, check_digit, check_output, masked_state
+from skghofl._privacy.masked import Files, Masked, check_digit
 from skghofl._privacy.masks import WORDS, Round, from_pairs, from_words, to_pairs, to_words
-from skghofl._privacy.noising import Layout, public_positions
+from skghofl._privacy.noising import Layout, checked_for_noise, noised_summary, public_positions, sensitivity_of
+from skghofl._stats.federation import as_stats
+from skghofl._stats.uploads import Uploads
 from skghofl._privacy.shared_noise import UNIT, SharedNoise
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import LEVELS, Moments
@@ -28,65 +32,71 @@ from skghofl._stats.state import (
 from skghofl._stats.summary import Summary, add
 
 
-def write_masked(
-    summary: Summary,
-    round_: Round,
-    classes: Sequence[str],
-    key_path: PathLike,
-    path: PathLike,
-    *,
-    is_noised: bool,
-) -> None:
-    """Exact sums, in a small file where the rows are bounded."""
-    raw_sums.check_range(summary.moments, summary.feature_names, len(round_.roster))
-    moments = summary.moments.reordered(_column_order(summary))
-    segments = raw_sums.to_segments(moments, public_positions(summary, classes), len(classes))
-    sizes = raw_sums.segment_sizes(moments.level, len(classes), summary.n_features)
-    if cuts := windows.windows_of(summary, sizes, len(round_.roster)):
-        windows.check_fit(summary, cuts, is_noised=is_noised)
-        segments = (cut.rounded(own) for cut, own in zip(cuts, segments, strict=True))
-    state = _state(map(to_words, segments), summary, round_, classes, key_path, path)
-    if cuts:
-        state["masked"] = [cut.cut(own) for cut, own in zip(cuts, state["masked"], strict=True)]
-    write_file(path, "masked", state)
+@dataclass(frozen=True)
+class UploadSums:
+    """A site's statistics on their way out."""
 
+    uploads: Uploads
+    classes: Sequence[Any] = ()  # the public ones, which masks and noise need
+    dtype: str | None = None
+    warn_small_classes: bool = True
+    is_masked: bool = False
+    awaits_noise: bool = False  # from the server
 
-def write_with_share(
-    summary: Summary,
-    round_: Round,
-    layout: Layout,
-    noise: SharedNoise,
-    key: PathLike,
-    path: PathLike,
-) -> None:
-    """Sums with this site's share of the noise."""
-    if (n_rows := summary.moments.counts.sum()) >= raw_sums.MOST_ROWS / len(round_.roster):
-        raise InputError(f"{n_rows:,.0f} rows are out of the secure sum's range.")
-    ordered = replace(summary, moments=summary.moments.reordered(_column_order(summary)))
-    words = to_pairs(np.append(noise.added_to(layout.vector(ordered)), 0))
-    state = _state(iter([words]), summary, round_, layout.classes.tolist(), key, path)
-    write_file(path, "masked", state | {"noise": vars(noise)})
+    @cached_property
+    def _summary(self) -> Summary:
+        total = self.uploads.total()
+        order = _column_order(total) if self.is_masked else range(total.n_features)
+        return replace(total, moments=total.moments.reordered(order))
 
+    def bounded(self) -> tuple[FloatArray, float]:
+        summary = checked_for_noise(self._summary)
+        if (n_rows := summary.moments.counts.sum()) >= raw_sums.MOST_ROWS:
+            raise InputError(f"{n_rows:,.0f} rows are out of the noise's range.")
+        return Layout.of(summary, self.classes).vector(summary), sensitivity_of(summary)
 
-def _state(
-    segments: Iterator[AnyArray],
-    summary: Summary,
-    round_: Round,
-    classes: Sequence[str],
-    key_path: PathLike,
-    path: PathLike,
-) -> State:
-    (client,) = summary.clients
-    check_output(path, "masked", key_path)
-    return masked_state(segments, round_, client, key_path) | {
-        "contributions": [contribution_state(c) for c in summary.contributions],
-        "moments": summary.moments.level,
-        "has_class_variances": summary.moments.has_class_variances,
-        "classes": list(classes),
-        "n_features": summary.n_features,
-        "feature_names": summary.feature_names,
-        "provenance": dict(summary.provenance),
-    }
+    def with_noise(self, numbers: IntArray, noise: SharedNoise) -> Self:
+        release = noise.release(1, secrets.token_hex(8))
+        summary = noised_summary(self._summary, self.classes, numbers, noise.deviation(1), release)
+        return replace(self, uploads=Uploads.of([summary]))
+
+    def _cuts(self, n_sites: int) -> list[windows.Window] | None:
+        """Bounded rows make a small file."""
+        summary = self._summary
+        sizes = raw_sums.segment_sizes(summary.moments.level, len(self.classes), summary.n_features)
+        return windows.windows_of(summary, sizes, n_sites)
+
+    def words(self, n_sites: int, noised: IntArray | None) -> Iterable[AnyArray]:
+        summary = self._summary
+        raw_sums.check_rows(summary.moments.counts, n_sites)
+        if noised is not None:
+            return [to_pairs(np.append(noised, 0))]
+        raw_sums.check_range(self.uploads.total().moments, summary.feature_names)
+        positions = public_positions(summary, self.classes)
+        segments = raw_sums.to_segments(summary.moments, positions, len(self.classes))
+        if cuts := self._cuts(n_sites):
+            windows.check_fit(summary, cuts, is_noised=self.awaits_noise)
+            segments = (cut.rounded(own) for cut, own in zip(cuts, segments, strict=True))
+        return map(to_words, segments)
+
+    def masked_state(self, masked: list[AnyArray], n_sites: int, *, is_noised: bool) -> State:
+        summary = self._summary
+        if not is_noised and (cuts := self._cuts(n_sites)):
+            masked = [cut.cut(own) for cut, own in zip(cuts, masked, strict=True)]
+        return {
+            "masked": masked,
+            "contributions": [contribution_state(c) for c in summary.contributions],
+            "moments": summary.moments.level,
+            "has_class_variances": summary.moments.has_class_variances,
+            "classes": list(self.classes),
+            "n_features": summary.n_features,
+            "feature_names": summary.feature_names,
+            "provenance": dict(summary.provenance),
+        }
+
+    def save(self, path: PathLike) -> None:
+        stats = as_stats(self.uploads)
+        stats.save(path, dtype=self.dtype, warn_small_classes=self.warn_small_classes)
 
 
 def _column_order(summary: Summary) -> list[int]:
@@ -201,11 +211,6 @@ def _with_noise(
 ) -> Summary:
     numbers = from_pairs(total)
     check_digit(numbers[-1])
-    layout = Layout(header.classes, header.n_features, bounds_of(header.provenance)[0])
     # Opening the same files again gives the same sum, and so is no new release.
     release = noise.release(n_present, round_.binding[:16])
-    return replace(
-        header,
-        moments=layout.moments(numbers[:-1] / UNIT, noise.deviation(n_present)),
-        contributions=tuple(replace(c, release=release) for c in header.contributions),
-    )
+    return noised_summary(header, header.classes, numbers[:-1], noise.deviation(n_present), release)

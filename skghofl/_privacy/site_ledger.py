@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from skghofl._base.caller import by_caller
 from skghofl._base.errors import InputError
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 VARIABLE = "SKGHOFL_LEDGER"
-_VERSION = 1
+_VERSION = 2
+MOST_DELTA = 1e-3  # in all, under a budget
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class Line:
     file: str = ""
     epsilon: float | None = 0.0  # None where the site added no noise, as JSON has no infinity
     delta: float = 0.0
+    counts: Mapping[str, Any] | None = None  # of an upload, to tell one that differs by few rows
 
 
 class PrivacyLedger:
@@ -50,7 +52,8 @@ class PrivacyLedger:
         The ledger's file.
     budget : float, default=None
         Start the ledger with this budget for ε, or change it to this, which is recorded too. A
-        release that would pass it is refused, and so is any without noise. ``math.inf`` records
+        release that would pass it is refused, and so is any without noise, or one that would take
+        the sum of δ past 0.001. ``math.inf`` records
         and never refuses. None opens a ledger that exists.
 
     See Also
@@ -100,6 +103,7 @@ class PrivacyLedger:
         import pandas as pd
 
         table = pd.DataFrame(map(vars, _read(self)[1]), columns=[f.name for f in fields(Line)])
+        table = table.drop(columns="counts")
         table = table.astype({"epsilon": float, "round": "Int64"}).fillna({"epsilon": math.inf})
         return table.assign(time=pd.to_datetime(table["time"]))
 
@@ -111,26 +115,34 @@ class PrivacyLedger:
 
 
 def check_affordable(ledger: PathLike | None, line: Line) -> None:
-    """Refuse before the work. `recorded` decides, since another run may come between."""
+    """Refuse before the work. `Account.pay` decides, since another run may come between."""
     if path := _path_of(ledger):
         _check(path, *_read(path), line)
 
 
-@contextmanager
-def recorded(ledger: PathLike | None, line: Line) -> Iterator[None]:
-    """The entry is on disk before the release is, so a crash can only count too much."""
-    if not (path := _path_of(ledger)):
-        yield
-        return
-    with locked(path):
-        budget, lines = _read(path)
-        _check(path, budget, lines, line)
-        _write(path, budget, [*lines, replace(line, time=_now())])
-        try:
-            yield
-        except InputError:  # a refusal, which comes before anything is written
-            _write(path, budget, lines)
-            raise
+def lines_of(ledger: PathLike | None) -> list[Line]:
+    return _read(path)[1] if (path := _path_of(ledger)) else []
+
+
+class Account:
+    """A release's entry, in the site's ledger if it keeps one."""
+
+    def __init__(self, ledger: PathLike | None, line: Line) -> None:
+        self._path, self._line = _path_of(ledger), replace(line, time=_now())
+        self._earlier: tuple[float, list[Line]] | None = None
+
+    def locked(self) -> AbstractContextManager[object]:
+        return locked(self._path) if self._path else nullcontext()
+
+    def pay(self) -> None:
+        if self._path:
+            budget, lines = self._earlier = _read(self._path)
+            _check(self._path, budget, lines, self._line)
+            _write(self._path, budget, [*lines, self._line])
+
+    def refund(self) -> None:
+        if self._path and self._earlier and _read(self._path) != self._earlier:
+            _write(self._path, *self._earlier)
 
 
 def _path_of(ledger: PathLike | None) -> str | None:
@@ -138,7 +150,12 @@ def _path_of(ledger: PathLike | None) -> str | None:
 
 
 def _check(path: PathLike, budget: float, lines: list[Line], line: Line) -> None:
-    spent = _sum(each.epsilon for each in lines)
+    spent, slack = _sum(each.epsilon for each in lines), _sum(each.delta for each in lines)
+    if budget < math.inf and line.delta and slack + _sum([line.delta]) > _sum([MOST_DELTA]):
+        raise InputError(
+            f"{path} allows a delta of {MOST_DELTA:g} in all, of which {float(slack):g} is spent. "
+            f"This release costs {line.delta:g}, and was not made. Use a smaller delta."
+        )
     if line.epsilon == 0 or spent + _sum([line.epsilon]) <= _sum([budget]):
         return
     cost = "has no noise from this site" if line.epsilon is None else f"costs {line.epsilon:g}"

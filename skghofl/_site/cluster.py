@@ -93,7 +93,7 @@ def _beside(X: Any, column: Any) -> list[Any]:
 def run_partitions(task: Task, source: Partitions, scheduler: Any) -> Outcome:
     import dask
 
-    sent, cap = _Sent(task), task.rules.max_rows_per_subject
+    sent, cap = _Sent(task), task.rules.cap
     tasks = [dask.delayed(_of_partition)(sent, n, *part) for n, part in enumerate(source.parts)]
     with _connected(scheduler) as client:
         (result,) = _compute(_tree(tasks), scheduler=client)

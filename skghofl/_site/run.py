@@ -70,6 +70,7 @@ class SiteRun:
         rank: int | None = None,
         rules: Rules,
         declared: Mapping[str, str] | None = None,
+        protection: Mapping[str, str] | None = None,
     ) -> None:
         self.rank = checked_rank(level, rank)
         check_can_be_protected(level, is_protected=rules.max_norm is not None)
@@ -93,7 +94,7 @@ class SiteRun:
         if cluster.is_dask(data.X):  # the survey sees only its first row
             self.source = cluster.Partitions(chain.embedder, data.X, *data.columns)
             self.survey = Survey.of(
-                self._screened(replace(rules, max_rows_per_subject=None)), data.name
+                self._screened(replace(rules, max_rows_per_subject=None, is_noised=False)), data.name
             )
         else:
             self.source = data.open_for_upload(chain, targets)
@@ -120,6 +121,7 @@ class SiteRun:
         if (targets := self.source.targets) is not None:
             provenance |= targets.record()
             self.n_features += len(targets.names)
+        provenance |= protection or {}
         if data.options.holdout is not None:
             provenance[HOLDOUT] = repr(float(data.options.holdout))
         is_mapped = recorded_steps(provenance) != recorded_steps(declared)  # here, and not on trust
@@ -174,11 +176,7 @@ class SiteRun:
             clients = listing(sorted(survey.clients))
             warn(f"{name} has rows of the clients {clients}; they all go into one upload.")
         warn_of_alike_subjects(name, screened.taken)
-        if screened.n_over_cap:
-            warn(
-                f"Left out {counted(screened.n_over_cap, 'row')} of subjects that have more than "
-                f"{self._rules.max_rows_per_subject}; each keeps its first ones."
-            )
+        screened.warn_of_cap()
         return survey
 
     def run(self) -> Uploads:

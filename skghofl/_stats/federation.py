@@ -198,6 +198,7 @@ class Federation(Mapping[str, ClassStatistics]):
             Warn if a class has one or two rows, which the file would reveal.
         """
         uploads = self._uploads()
+        uploads.check_masks()
         stored = [{"client": client, **to_state(part, dtype)} for client, part in uploads]
         if warn_small_classes:
             warn_of_small_classes(uploads.summaries)

@@ -17,6 +17,7 @@ from skghofl._stats import covariances
 from skghofl._stats.contribution import Contribution, privacy_spent
 from skghofl._stats.from_arrays import moments_of
 from skghofl._stats.ledger import checked_sum
+from skghofl._stats.uploads import Uploads
 from skghofl._stats.state import from_state, to_state, warn_of_small_classes
 from skghofl._stats.summary import Summary
 
@@ -244,6 +245,7 @@ class ClassStatistics:
         warn_small_classes : bool, default=True
             Warn if a class has one or two rows, which the file would reveal.
         """
+        Uploads.of([self._summary]).check_masks()
         state = to_state(self._summary, dtype)
         if warn_small_classes:
             warn_of_small_classes([self._summary])

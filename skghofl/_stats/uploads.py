@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from skghofl._base.caller import by_caller
 from skghofl._base.clients import client_groups
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.provenance import BOUNDS, joint_provenance
+from skghofl._base.provenance import BOUNDS, joint_provenance, protection_of
 from skghofl._base.rows import Sample
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import LEVELS, MAX_BYTES
@@ -116,8 +116,21 @@ class Uploads(tuple[Upload, ...]):
     def by_client(self) -> dict[str, Summary]:
         return {client: add(own) for client, own in self.parts().items()}
 
-    def warn_if_unnoised(self) -> None:
+    def check_masks(self) -> None:
+        """Before they are written as they are."""
+        for summary in self.summaries:
+            if protection_of(summary.provenance).get("secure_sum") and not summary.clients[1:]:
+                raise InputError(
+                    f"{summary.name} is of a study with a secure sum, so it may leave only under "
+                    "masks. Write it with Study.mask."
+                )
+
+    def check_noise(self) -> None:
+        """Before anything is made of them."""
         if BOUNDS in self.first.provenance and not all(c.release for c in self.contributions):
+            if protection_of(self.provenance).get("noise"):
+                cure = by_caller(python="Use Study.fit or Study.total.", command="Give --study.")
+                raise InputError(f"The study of these uploads adds noise, and they have none yet. {cure}")
             cure = by_caller(
                 python="Use Study.fit, or add_noise first.",
                 command="Give --study, or run `merge --sum --epsilon` first.",

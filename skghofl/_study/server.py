@@ -21,12 +21,12 @@ from skghofl._model.fit import fit_chain, needs_of
 from skghofl._model.head_step import HeadStep
 from skghofl._model.model_file import aligned_chain, load_model
 from skghofl._privacy.secure_sum import unmask
-from skghofl._stats.federation import read_uploads
+from skghofl._stats.federation import as_stats, read_uploads, uploads_of
 from skghofl._stats.files import check_relabelling, lowest_moments, read_files
 from skghofl._stats.uploads import Needs, Uploads
 from skghofl._study.roster import admit, round_of, warn_of_absent
 from skghofl._study.settings import StudySettings
-from skghofl._study.site import noised
+from skghofl._privacy.noising import add_noise
 
 
 def as_paths(paths: Any) -> list[PathLike]:
@@ -58,7 +58,8 @@ def total_of(study: StudySettings, files: Sequence[PathLike]) -> Uploads:
             f"The upload of {listing(sorted(with_noise))} has noise already and the others' have "
             "none, so the server cannot add the study's. Have it collected again, without noise."
         )
-    return noised(study, total)
+    budget: dict[str, Any] = {"epsilon": study.epsilon, "delta": study.delta}
+    return uploads_of(add_noise(as_stats(total), classes=study.labels, **budget))
 
 
 def _is_sum(files: Sequence[PathLike]) -> bool:

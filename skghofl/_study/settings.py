@@ -15,6 +15,7 @@ from skghofl._base.errors import InputError, listing
 from skghofl._base.labels import as_relabelling
 from skghofl._base.names import as_name, folded
 from skghofl._base.options import check_options, option, options_of
+from skghofl._base.provenance import PROTECTION
 from skghofl._base.params import check_choice, check_count, check_positive
 from skghofl._features.embedder import pixel_range_option
 from skghofl._features.feature_map import FeatureMap
@@ -272,7 +273,16 @@ def rules_of(study: StudySettings, relabel: Any = None) -> Rules:
         small_classes=study.small_classes or "drop",
         max_norm=study.max_norm,
         max_rows_per_subject=study.max_rows_per_subject,
+        is_masked=study.secure_sum,
+        is_noised=bool(study.epsilon or (study.max_norm and not study.secure_sum)),
     )
+
+
+def protection_record(study: StudySettings) -> dict[str, str]:
+    facts = {"secure_sum": study.secure_sum, "noise": study.noise}
+    facts |= {"min_count": study.min_count and int(study.min_count)}
+    given = {name: value for name, value in facts.items() if value}
+    return {PROTECTION: json.dumps(given)} if given else {}
 
 
 def _map_params(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,9 @@ from skghofl._study import study_file
 from skghofl._study.roster import round_of
 from skghofl._study.server import as_paths, fit_files, total_of
 from skghofl._study.settings import StudySettings, as_roster
-from skghofl._study.site import Site, answer, mask
+from skghofl._study.site import Site, mask
+from skghofl._study.exit import Exit
+from skghofl._study.outputs import check_roll_call
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,8 +238,8 @@ class Study(StudySettings):
         relabel : mapping, default=None
             Rename the site's labels by ``{old: new}``, before the study's aliases apply.
         use_labels : bool, default=True
-            False makes a label-free upload, for the first of two rounds of alignment. Such an
-            upload is never masked.
+            False makes a label-free upload, for the first of two rounds of alignment. A study
+            with masks or noise refuses it.
         subsets : int, default=1
             Collect the means of this many random subsets, as `collect_subset_means` does. More
             than 1 needs ``moments="means"``, and no secure sum.
@@ -334,7 +336,8 @@ class Study(StudySettings):
         list of str
             The sites that are absent.
         """
-        (call := call_roll(as_paths(paths), round_of(self))).save(path)
+        check_roll_call(path, call := call_roll(as_paths(paths), round_of(self)))
+        call.save(path)
         return call.absent
 
     def answer(
@@ -358,7 +361,7 @@ class Study(StudySettings):
         list of str
             The sites that the call has as absent.
         """
-        return answer(self, roll_call, path, key, ledger).absent
+        return Exit.answer(self, roll_call, path, key, ledger).absent
 
     def total(self, paths: Sequence[PathLike]) -> ClassStatistics:
         """At the server: check and add up files, unmasking and adding noise as the study says.

@@ -15,6 +15,7 @@ from skghofl._study.settings import section
 
 _VERSION = 1
 _MAX_BYTES = 2**22
+_TITLE = "A skghofl study. Every site needs the same copy of this file."
 _TOP = ("name", "id", "round", *section(None))
 _SECTIONS = {name: section(name) for name in ("encoder", "feature_map", "privacy")}
 _COLUMNS_HELP = (
@@ -41,6 +42,11 @@ def read_settings(path: PathLike) -> dict[str, Any]:
         raise InputError(f"{path} lacks a study's format, name or id. {cure}")
     if version > _VERSION:
         raise InputError(f"{path} was written in a newer format. Upgrade skghofl to open it.")
+    if _TITLE.encode() in content and not ("privacy" in document and document.keys() & _LISTS):
+        raise InputError(
+            f"{path} lacks [privacy], or the [labels] and [sites] after it, so it may have been cut "
+            "short and lost its protections. Get a whole copy, or put those headings back."
+        )
     _check_keys(path, "the top", document, (*_TOP, *_SECTIONS, *_LISTS, "columns"))
     for group, keys in _SECTIONS.items():
         _check_keys(path, f"[{group}]", table := document.pop(group, {}), keys)
@@ -57,7 +63,7 @@ def _check_keys(path: PathLike, where: str, table: Any, known: Sequence[str]) ->
 
 def write_settings(path: PathLike, settings: Mapping[str, Any]) -> None:
     document = tomlkit.document()
-    document.add(tomlkit.comment("A skghofl study. Every site needs the same copy of this file."))
+    document.add(tomlkit.comment(_TITLE))
     document.update({"format": _VERSION} | _given(settings, _TOP))
     for group, keys in _SECTIONS.items():
         document[group] = _given(settings, keys)

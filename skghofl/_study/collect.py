@@ -21,6 +21,8 @@ from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._stats.federation import Federation, as_federation
 from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics
+from skghofl._study.settings import StudySettings
+from skghofl._study.site import release, upload_exit
 
 
 def collect_stats(
@@ -99,7 +101,7 @@ def collect_stats(
     max_norm : float, default=None
         Scale longer rows down to this length, so that the server can `add_noise`.
     max_rows_per_subject : int, default=None
-        Keep only this many of each subject's rows, the first, so that noise protects the subject.
+        Under noise, keep each subject's first so many rows; None is 1. The noise grows with it.
     scheduler : str or distributed.Client, default=None
         A Dask cluster, or its address, whose workers share the work and must see the same files.
         A Dask array or DataFrame goes by Dask's default scheduler if none is given.
@@ -150,10 +152,8 @@ def collect_stats(
     >>> collect_stats(None, X, y, client="oslo")
     <ClassStatistics of oslo: 6 rows, 2 classes, 1 features, moments='pooled'>
     """
-    X = as_records(X, wants_labels=use_labels and y is None)
     reading = ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable))
-    if not use_labels or (y is None and not _holds_labels(X, reading)):
-        reading = replace(reading, labels="ignored")
+    data = _data(reading, X, y, sample_weight, subjects, use_labels=use_labels)
     rules = Rules(
         relabel=as_relabelling(relabel),
         min_count=min_count,
@@ -161,8 +161,8 @@ def collect_stats(
         max_norm=max_norm,
         max_rows_per_subject=max_rows_per_subject,
         targets=as_targets(task, targets),
+        is_noised=max_norm is not None,
     )
-    data = Data(reading, X, y, sample_weight, subjects)
     upload = UploadOptions(
         client=client,
         part=part,
@@ -171,14 +171,10 @@ def collect_stats(
         exact=exact,
         max_bytes=max_bytes,
     )
-    chain = _site_chain(embed)
-    check_flag("public_steps", public_steps)
-    if max_norm is not None:
-        chain = chain.at_site()
-        steps = [step.for_privacy(is_public=public_steps) for step in chain.steps]
-        chain = Chain(chain.embedder, steps)
+    chain = _site_chain(embed, max_norm, public_steps)
+    (way := upload_exit(StudySettings(id=""), upload, labelled=data.options.labelled)).check()
     run = SiteRun(chain, data, upload, level=moments, rank=rank, rules=rules, declared=provenance)
-    return ClassStatistics(run.run().total())
+    return ClassStatistics(release(way, run.run(), exact=exact).total())
 
 
 def private_stats(
@@ -221,9 +217,9 @@ def private_stats(
         Longer rows are scaled down to this length, and the noise grows with it. Rows to predict
         need the same: ``FeatureMap(power=1, normalize=False, max_norm=max_norm)``.
     subjects : array-like of shape (n_samples,), default=None
-        Whose row each is, such as a patient's id. It needs ``max_rows_per_subject``.
+        Whose row each is, such as a patient's id. The noise then protects whole subjects.
     max_rows_per_subject : int, default=None
-        Keep only this many of each subject's rows, the first, so that noise protects the subject.
+        Under noise, keep each subject's first so many rows; None is 1. The noise grows with it.
     embed : embedder or Pipeline, default=None
         What turns ``X`` into rows; None if it is features already.
     client : str, default=None
@@ -259,27 +255,20 @@ def private_stats(
     >>> stats.classes.tolist(), stats.privacy
     (['cat', 'dog'], {'oslo': (1.0, 1e-05)})
     """
-    refuse_unknown(read_options, options_of(ReadOptions))
-    check_budget(classes, epsilon, delta)
+    reading, labels = ReadOptions.of(read_options), check_budget(classes, epsilon, delta)
     check_positive("max_norm", max_norm)
-    names_subjects = subjects is not None or read_options.get("subject_column") is not None
-    if names_subjects and max_rows_per_subject is None:
-        raise InputError("To protect whole subjects, cap their rows with max_rows_per_subject.")
-    bounded = collect_stats(
-        embed,
-        X,
-        y,
-        client=client,
-        part=part,
-        provenance=provenance,
-        subjects=subjects,
+    data, upload = _data(reading, X, y, None, subjects), UploadOptions(client=client, part=part)
+    rules = Rules(
+        relabel=as_relabelling(relabel),
         max_norm=max_norm,
         max_rows_per_subject=max_rows_per_subject,
-        relabel=relabel,
-        public_steps=public_steps,
-        **read_options,
+        is_noised=True,
     )
-    return add_noise(bounded, classes=classes, epsilon=epsilon, delta=delta)
+    study = StudySettings(id="", labels=labels.tolist(), epsilon=epsilon, delta=delta)
+    (way := upload_exit(study, upload, labelled=data.options.labelled)).check()
+    chain = _site_chain(embed, max_norm, public_steps)
+    run = SiteRun(chain, data, upload, level="pooled", rules=rules, declared=provenance)
+    return ClassStatistics(release(way, run.run(), exact=False, classes=labels).total())
 
 
 def collect_subset_means(
@@ -348,8 +337,9 @@ def collect_subset_means(
         UploadOptions(client=client, part=part, subsets=subsets, exact=exact),
         Rules(as_relabelling(relabel)),
     )
+    (way := upload_exit(StudySettings(id=""), upload, labelled=True)).check()
     run = SiteRun(_site_chain(embed), data, upload, level="means", rules=rules, declared=provenance)
-    return as_federation(run.run())
+    return as_federation(release(way, run.run(), exact=exact))
 
 
 def _holds_labels(X: Any, reading: ReadOptions) -> bool:
@@ -363,6 +353,18 @@ def _holds_labels(X: Any, reading: ReadOptions) -> bool:
     return bool(found)
 
 
-def _site_chain(embed: Any) -> Chain:
+def _data(reading: ReadOptions, X: Any, y: Any, *columns: Any, use_labels: bool = True) -> Data:
+    X = as_records(X, wants_labels=use_labels and y is None)
+    if not use_labels or (y is None and not _holds_labels(X, reading)):
+        reading = replace(reading, labels="ignored")
+    return Data(reading, X, y, *columns)
+
+
+def _site_chain(embed: Any, max_norm: float | None = None, public_steps: bool = False) -> Chain:
+    check_flag("public_steps", public_steps)
     chain = Chain.of(embed)
-    return chain if chain.head is None else chain.then(chain.head.as_transformer())  # refused
+    chain = chain if chain.head is None else chain.then(chain.head.as_transformer())  # refused
+    if max_norm is None:
+        return chain
+    chain = chain.at_site()
+    return Chain(chain.embedder, [step.for_privacy(is_public=public_steps) for step in chain.steps])

@@ -1,0 +1,182 @@
+"""The one way out of a site: noise, masks, the ledger and the file, as the study says.
+
+Rows are guarded and bounded on their way into the sums, by `Rules`.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol, Self, TypeVar
+
+from skghofl._base.caller import setting
+from skghofl._base.clients import client_name
+from skghofl._base.errors import InputError
+from skghofl._base.names import as_name
+from skghofl._base.termination import tidy_on_termination
+from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, State
+from skghofl._io.atomic import check_destination
+from skghofl._io.container import write_file
+from skghofl._io.kinds import check_replaceable
+from skghofl._privacy.keys import Spending
+from skghofl._privacy.masked import answer_call, check_unspent, key_holder, mask_words, own_key
+from skghofl._privacy.masks import Round
+from skghofl._privacy.recovery import RollCall
+from skghofl._privacy.shared_noise import SharedNoise
+from skghofl._privacy.site_ledger import Account, Line, check_affordable
+from skghofl._study.outputs import check_own_file, check_repeatable
+from skghofl._study.roster import round_of
+from skghofl._study.settings import StudySettings
+from skghofl._study.trust import shared_noise
+
+
+class Sums(Protocol):
+    """Whatever adds across sites, in a layout that is the same at every one."""
+
+    def bounded(self) -> tuple[FloatArray, float]:
+        """As one vector, and the furthest that a row or a capped subject can move it."""
+
+    def with_noise(self, numbers: IntArray, noise: SharedNoise) -> Self:
+        """From that vector, in steps of the noise's grid."""
+
+    def words(self, n_sites: int, noised: IntArray | None) -> Iterable[AnyArray]:
+        """The whole numbers to mask: the exact ones, or else those of the noised vector."""
+
+    def masked_state(self, masked: list[AnyArray], n_sites: int, *, is_noised: bool) -> State:
+        """What its file stores of the masked numbers, and beside them."""
+
+    def save(self, path: PathLike) -> None: ...
+
+
+S = TypeVar("S", bound=Sums)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exit:
+    """One thing that is to leave a site. With no path, it leaves as a value in Python."""
+
+    study: StudySettings
+    what: str  # for the ledger
+    kind: str  # of its file
+    client: Any
+    part: Any = None
+    is_noised: bool = False
+    path: PathLike | None = None
+    key: PathLike | None = None
+    ledger: PathLike | None = None
+    topic: str = ""  # each has masks of its own
+    models: tuple[str, ...] = ()  # the ids of those that it evaluates
+
+    @property
+    def _round(self) -> Round:
+        return replace(round_of(self.study), topic=self.topic)
+
+    def line(self, counts: Mapping[str, Any] | None = None) -> Line:
+        study = self.study
+        return Line(
+            what=self.what + (", with noise" if self.is_noised else ""),
+            study=study.name if study.id else "",
+            fingerprint=study.fingerprint if study.id else "",
+            round=int(study.round) if study.secure_sum else None,
+            client="" if self.client is None else client_name(self.client),
+            file="" if self.path is None else os.path.abspath(self.path),
+            epsilon=float(study.epsilon or 0) if self.is_noised else None,
+            delta=float(study.delta or 0) if self.is_noised else 0.0,
+            counts=counts,
+        )
+
+    def check(self) -> None:
+        """Refuse before the work."""
+        is_masked = self.study.secure_sum
+        if self.path is not None and (self.key is not None) != is_masked:
+            raise InputError(
+                f"This study uses a secure sum. Give the site's private key, with {setting('key')}."
+                if is_masked
+                else f"{setting('key')} masks under a study with a secure sum. Leave it out."
+            )
+        if self.key is not None:
+            if self.client is None:
+                raise InputError(f"A masked file is one site's. Give {setting('client')}.")
+            check = check_unspent if self.is_noised else own_key
+            check(self._round, client_name(self.client), self.key)
+        if self.path is not None:
+            self._check_path(self.path)
+        check_affordable(self.ledger, self.line())
+
+    def _check_path(self, path: PathLike) -> None:
+        if check_destination(path) == (self.key and check_destination(self.key)):
+            raise InputError(f"{path} is the private key, and would be lost. Give another name.")
+        check_replaceable(path, self.kind, strict=False)
+        if self.kind != "answer":  # which holds nothing that cannot be made again
+            check_own_file(path, self.client, None if self.part is None else as_name(self.part))
+            check_repeatable(path, self._round if self.study.secure_sum else None)
+
+    def release(self, sums: S, counts: Mapping[str, Any] | None = None) -> S:
+        """Return what left, but for any masks."""
+        self.check()
+        noise = numbers = None
+        if self.is_noised:
+            vector, sensitivity = sums.bounded()
+            noise = shared_noise(self.study, sensitivity, len(vector))
+            numbers = noise.added_to(vector)
+        if self.key is None:
+            if noise is not None and numbers is not None:
+                sums = sums.with_noise(numbers, noise)
+            self._leave(self.line(counts), sums.save)
+            return sums
+        round_, n_sites = self._round, len(self.study.sites)
+        # Noise hides a site in the difference of two sums, so only exact ones need one list.
+        models = () if self.is_noised else self.models
+        words, client = sums.words(n_sites, numbers), client_name(self.client)
+        state, spending = mask_words(words, round_, client, self.key, models)
+        state |= sums.masked_state(state["masked"], n_sites, is_noised=self.is_noised)
+        state |= {"noise": vars(noise)} if noise else {}
+        self._leave(self.line(), partial(write_file, kind=self.kind, state=state), spending)
+        return sums
+
+    def _leave(
+        self, line: Line, write: Callable[[PathLike], None], spending: Spending | None = None
+    ) -> None:
+        """The costs are on disk before the file is, so a crash can only count too much."""
+        costs = [Account(self.ledger, line), *([spending] if spending else [])]
+        with tidy_on_termination(), ExitStack() as locks:
+            for cost in costs:
+                locks.enter_context(cost.locked())
+            earlier = _identity(self.path)
+            try:
+                for cost in costs:
+                    cost.pay()
+                if self.path is not None:
+                    write(self.path)
+            except BaseException:
+                for cost in costs if _identity(self.path) == earlier else ():
+                    cost.refund()  # what never left costs nothing
+                raise
+
+    @classmethod
+    def answer(
+        cls,
+        study: StudySettings,
+        roll_call: PathLike,
+        path: PathLike,
+        key: PathLike,
+        ledger: PathLike | None,
+    ) -> RollCall:
+        call, client = RollCall.load(roll_call), key_holder(round_of(study), key)
+        answer, spending = answer_call(call, round_of(study), key)
+        what = f"an answer to a roll call of {len(call.present)} sites"
+        way = cls(
+            study=study, what=what, kind="answer", client=client, path=path, key=key, ledger=ledger
+        )
+        way._check_path(path)
+        way._leave(replace(way.line(), epsilon=0.0), answer.save, spending)
+        return call
+
+
+def _identity(path: PathLike | None) -> tuple[int, int] | None:
+    """It changes when another file takes the name."""
+    with suppress(OSError):
+        if path is not None:
+            return (found := os.stat(path)).st_ino, found.st_mtime_ns
+    return None
