@@ -37,10 +37,10 @@ from skghofl._report.upload_plots import (
     plot_site_differences,
 )
 from skghofl._simulation import dirichlet_clients, domain_label_skew
-from skghofl._study.collect import collect_stats, collect_subset_means, private_stats
 from skghofl._stats.accumulator import StatsAccumulator
 from skghofl._stats.federation import Federation
 from skghofl._stats.statistics import ClassStatistics
+from skghofl._study.collect import collect_stats, collect_subset_means, private_stats
 from skghofl._study.study import Study
 
 __all__ = [

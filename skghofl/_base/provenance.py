@@ -20,7 +20,11 @@ COLUMNS = "column rules"  # how a table's cells were read
 HOLDOUT = "held out"  # a share of the subjects
 PROTECTION = "protected by"  # what of its study must follow a file, and any model from it
 TABLE_PREFIX = "TableEncoder "  # starts the record of rows that are coded, and not yet imputed
-_LISTED = (COLUMNS, HOLDOUT, PROTECTION)  # sites may differ in these, and a sum has a line for each version
+_LISTED = (
+    COLUMNS,
+    HOLDOUT,
+    PROTECTION,
+)  # sites may differ in these, and a sum has a line for each version
 _MAY_DIFFER = (PRECISION, *_LISTED)
 SEEN = "pipeline."  # starts the fields that an accumulator took from the Pipeline around it
 STATE = " state:"  # in a foreign step's record, before the hash of all that it holds

@@ -28,7 +28,7 @@ from skghofl._evaluation.evaluation import (
     scores_at,
 )
 from skghofl._evaluation.judging import StandIn, evaluate_data
-from skghofl._evaluation.protect import Departure, describe_protection
+from skghofl._evaluation.protect import describe_file, describe_protection, exit_of
 from skghofl._evaluation.search import SiteSearch, stand_ins
 from skghofl._evaluation.tables import as_text, comparison_text, verdict
 from skghofl._evaluation.thresholds import Aim
@@ -38,6 +38,7 @@ from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.model_file import load_model, open_model, save_model
 from skghofl._model.target_step import TargetStep
+from skghofl._site.run import UploadOptions
 from skghofl._study.settings import StudySettings
 from skghofl._study.study import Study
 
@@ -85,6 +86,7 @@ def evaluate(
         opt.privacy_option("--protect", help="Refuse unless -o will be masked or noised."),
     ] = False,
     ledger: opt.Ledger = None,
+    exact: Annotated[bool, flag(UploadOptions, "exact")] = False,
     *,
     machine: opt.Machine,
     reading: opt.Reading,
@@ -102,7 +104,7 @@ def evaluate(
         opt.check_output(output, [*inputs, key], "masked evaluation" if key else "evaluation")
     guard = opt.given({"min_count": min_count, "small_classes": small_classes})
     plan = opt.fixed_study(study, guard) if study else Study(id="", **guard)
-    departure = Departure.of(plan, client, output, key, ledger)
+    way = exit_of(plan, client, output, key, ledger)
     if protect and not (plan.secure_sum or plan.epsilon):
         raise InputError("--protect needs a --study with noise or a secure sum.")
     mapping = opt.parse_relabel(relabel)
@@ -128,15 +130,16 @@ def evaluate(
             local=local,
             study=plan,
             relabel=mapping,
-            departure=departure,
+            way=way,
+            exact=exact,
             may_leave=output is not None,
         )
 
     show_scores(evaluation, per_class=per_class, metric=metric)
     if local is None:
         say("To see this site's own model beside them, give its upload or its data as --local.")
-    if departure is not None:
-        say(f"Wrote {output} ({file_size(departure.path)}), which {departure.description}.")
+    if way is not None and output is not None:
+        say(f"Wrote {output} ({file_size(output)}), which {describe_file(way)}.")
 
 
 def show(table: pd.DataFrame, text: Callable[[pd.DataFrame], Any] = as_text) -> None:

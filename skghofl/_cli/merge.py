@@ -9,13 +9,13 @@ from skghofl._cli import options as opt
 from skghofl._cli.console import say
 from skghofl._cli.evaluate import show_scores
 from skghofl._cli.flags import flag
-from skghofl._study.outputs import check_merged_file
 from skghofl._evaluation.evaluation import Evaluation, read_evaluations
 from skghofl._evaluation.protect_sums import KIND, are_masked, open_masked
 from skghofl._io.container import kind_of
 from skghofl._privacy.noising import USUAL_DELTA, add_noise, check_budget, describe_guarantee
 from skghofl._stats.federation import Federation, as_stats, uploads_of
 from skghofl._stats.screening import warn_of_odd_sites
+from skghofl._study.outputs import check_merged_file
 from skghofl._study.roster import round_of
 from skghofl._study.server import gather
 from skghofl._study.settings import StudySettings

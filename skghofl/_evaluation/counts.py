@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.special import logit, softmax
 from sklearn.utils import gen_batches
 
-from skghofl._base.types import FloatArray, IntArray, State
+from skghofl._base.types import AnyArray, FloatArray, IntArray, State
 from skghofl._evaluation.temperatures import TEMPERATURES, at_temperatures
 from skghofl._io.container import stored_array
 
@@ -89,13 +89,14 @@ class Counts:
         *,
         probabilistic: bool,
         predictions: IntArray | None = None,  # by default, the highest scores
+        bins: AnyArray | None = None,  # by default, those of the scores
     ) -> Self:
         """A row's scores are its evidence, which a temperature would divide, plus the offsets."""
         scores, n_classes = evidence + offsets, evidence.shape[1]
         is_own = truth[:, None] == np.arange(n_classes)
         calibration = np.zeros((3, len(TEMPERATURES), N_CONFIDENCES))
         brier = np.zeros(len(TEMPERATURES))
-        bins = score_bins(scores, probabilistic=probabilistic)
+        bins = score_bins(scores, probabilistic=probabilistic) if bins is None else bins
         predictions = scores.argmax(1) if predictions is None else predictions
         if probabilistic:
             for rows in _sharing_offsets(offsets):

@@ -30,6 +30,8 @@ class Entry:
     clusters: Clusters | None = None  # where a subject has several rows
     pairs: Pairs | None = None  # where other models were evaluated in the same run
     cover: Cover | None = None  # where it was masked or noised
+    # Where it was counted here: what may be written in its place, or else why nothing may.
+    leaving: "Entry | str | None" = None
 
     @property
     def sites(self) -> tuple[str, ...]:

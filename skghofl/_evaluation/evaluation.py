@@ -39,7 +39,7 @@ from skghofl._evaluation.entries import (
 )
 from skghofl._evaluation.pairs import Pairs
 from skghofl._evaluation.protect_cover import Cover
-from skghofl._evaluation.protect_sums import are_masked, open_masked
+from skghofl._evaluation.protect_sums import EvaluationSums, are_masked, open_masked
 from skghofl._evaluation.subjects import Clusters
 from skghofl._evaluation.target_scores import each_target
 from skghofl._evaluation.target_sums import TargetSums
@@ -49,6 +49,8 @@ from skghofl._heads.fitted import FittedHead
 from skghofl._io.container import check_version, read_file, write_file
 from skghofl._model.chain import Chain
 from skghofl._stats.statistics import starts_sum
+from skghofl._study.exit import Exit
+from skghofl._study.settings import StudySettings
 
 Model = TypeVar("Model")
 
@@ -349,19 +351,25 @@ class Evaluation:
     def save(self, path: PathLike) -> None:
         """Write a versioned, checksummed file, whole or not at all.
 
+        Unless `evaluate` was given ``exact=True``, the file counts rows in groups of five
+        subjects, so that it tells no one's label. Its AUROC and calibration differ a little.
+
         Parameters
         ----------
         path : str or path-like
             The file to write.
         """
-        entries = [
-            {name: getattr(entry, name) for name in ("site", "model", "name", "classes")}
-            | entry.counts.to_state()
-            | ({} if entry.turns is None else {"turns": table_state(entry.turns)})
-            | {name: own.to_state() for name in _FURTHER if (own := getattr(entry, name))}
-            for entry in self._entries
-        ]
-        write_file(path, "evaluation", {"version": _VERSION, "entries": entries})
+        if not any(entry.leaving for entry in self._entries):
+            return write_entries(self._entries, path)
+        client = None if self.sites[1:] else self.sites[0]
+        way = Exit(
+            study=StudySettings(id=""),
+            what="an evaluation",
+            kind="evaluation",
+            client=client,
+            path=path,
+        )
+        way.release(EvaluationSums(as_they_leave(self._entries), 1, write_entries))
 
     @classmethod
     def load(cls, path: PathLike, *others: PathLike) -> "Evaluation":
@@ -428,6 +436,26 @@ class Evaluation:
         return f"<Evaluation of {listing(self.models)} at {listing(self.sites)}>"
 
 
+def as_they_leave(entries: Iterable[Entry]) -> list[Entry]:
+    found = []
+    for entry in entries:
+        if isinstance(entry.leaving, str):
+            raise InputError(entry.leaving)
+        found.append(entry.leaving or entry)
+    return found
+
+
+def write_entries(entries: Sequence[Entry], path: PathLike) -> None:
+    stored = [
+        {name: getattr(entry, name) for name in ("site", "model", "name", "classes")}
+        | entry.counts.to_state()
+        | ({} if entry.turns is None else {"turns": table_state(entry.turns)})
+        | {name: own.to_state() for name in _FURTHER if (own := getattr(entry, name))}
+        for entry in entries
+    ]
+    write_file(path, "evaluation", {"version": _VERSION, "entries": stored})
+
+
 def entries_of(evaluation: Evaluation, model: str | None = None) -> list[Entry]:
     """Those of a model, by its name, or else all."""
     return evaluation._entries if model is None else evaluation._of(model)  # noqa: SLF001 (the package's one way in)
@@ -490,8 +518,8 @@ def _warn_of_falls(changes: Changes) -> None:
     if (table := changes.sensitivities) is None:
         if not np.isclose(before, after):
             warn(
-                f"With unequal priors, the new temperature changes predictions: {accuracy}. An "
-                "older evaluation cannot tell in which classes, so evaluate the new model."
+                f"With unequal priors, the new temperature changes predictions: {accuracy}. The "
+                "evaluation cannot tell in which classes, so evaluate the new model."
             )
         return
     falls = (table["before"] - table["after"]).sort_values(ascending=False, kind="stable")

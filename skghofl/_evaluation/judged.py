@@ -47,6 +47,14 @@ class Judged:
         return sparse.csr_array((self.weights[named], (alike[codes], named)), shape)
 
     @cached_property
+    def owners(self) -> IntArray:
+        """Each row's subject, as a number below that of the rows."""
+        owners, members = np.arange(len(self.weights)), self._members.tocoo()
+        firsts = self._members.indices[self._members.indptr[:-1]]
+        owners[members.col] = firsts[members.row]
+        return owners
+
+    @cached_property
     def _alone(self) -> FloatArray:
         return self.weights * (self.subjects == "")
 

@@ -16,11 +16,15 @@ from skghofl._base.caller import setting
 from skghofl._base.clients import client_groups, client_name
 from skghofl._base.errors import InputError, SkghoflWarning, listing, warn
 from skghofl._base.labels import as_relabelling, lookalikes
+from skghofl._base.params import check_flag
+from skghofl._base.provenance import protection_of
 from skghofl._base.types import IntArray, PathLike
 from skghofl._evaluation.class_judge import ClassJudge
+from skghofl._evaluation.entries import Entry
 from skghofl._evaluation.evaluation import LOCAL, Evaluation
+from skghofl._evaluation.grouping import GROUP_SIZE, GuardOnCounts
 from skghofl._evaluation.overlap import Overlap
-from skghofl._evaluation.protect import Departure, bound_rows, warn_if_bare
+from skghofl._evaluation.protect import bound_rows, checked_exit, exit_of, plain_refusal, release
 from skghofl._evaluation.protect_sums import Model
 from skghofl._evaluation.target_judge import TargetJudge
 from skghofl._heads.registry import HEAD_OF_TASK, named_head
@@ -38,6 +42,7 @@ from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._stats.federation import read_uploads, uploads_of
 from skghofl._stats.moments import covers
 from skghofl._stats.uploads import Uploads
+from skghofl._study.exit import Exit
 from skghofl._study.roster import check_site
 from skghofl._study.settings import rules_of
 from skghofl._study.study import Study
@@ -58,6 +63,7 @@ def evaluate(
     output: PathLike | None = None,
     key: PathLike | None = None,
     ledger: PathLike | None = None,
+    exact: bool = False,
     **read_options: Any,
 ) -> Evaluation:
     """At a site: count how models do on labelled inputs that were not in its upload.
@@ -100,6 +106,9 @@ def evaluate(
         The site's private key, for the ``output`` of a study with a secure sum.
     ledger : PrivacyLedger or path, default=None
         Record the ``output`` here, within its budget, as for `Study.collect`.
+    exact : bool, default=False
+        True lets the file count each row by its own score, for public rows or a server that you
+        trust. By default it counts rows in groups of five subjects, and so tells no one's label.
     **read_options : dict
         The keywords that `collect_stats` lists for reading a file, such as ``label_column``.
         Any other keyword is refused.
@@ -107,7 +116,7 @@ def evaluate(
     Returns
     -------
     Evaluation
-        The counts of each model at each site. They are exact, whatever the ``output`` holds.
+        The counts of each model at each site. They are exact, whatever a file of them holds.
 
     See Also
     --------
@@ -117,9 +126,9 @@ def evaluate(
     named = dict(models) if isinstance(models, Mapping) else {"model": models}
     reading = ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable))
     data = Data(reading, X, y, sample_weight, subjects)
-    departure = Departure.of(study, client, output, key, ledger)
+    way = exit_of(study, client, output, key, ledger)
     return evaluate_data(
-        named, data, client=client, local=local, study=study, relabel=relabel, departure=departure
+        named, data, client=client, local=local, study=study, relabel=relabel, way=way, exact=exact
     )
 
 
@@ -140,36 +149,51 @@ def evaluate_data(
     local: Any,
     study: Study | None,
     relabel: Mapping[Any, Any] | None,
-    departure: Departure | None = None,
+    way: Exit | None = None,
+    exact: bool = False,
     may_leave: bool = True,
 ) -> Evaluation:
     if not models or LOCAL in models:
         raise InputError(f"Give one model or more, with none named {LOCAL!r}.")
     rules = Rules(as_relabelling(relabel))
     if study is not None:
-        rules = replace(rules_of(study, relabel), max_norm=None, max_rows_per_subject=None)
+        unbounded: Any = {"max_norm": None, "max_rows_per_subject": None, "is_noised": False}
+        rules = replace(rules_of(study, relabel), **unbounded)
     if rules.targets is not None:  # for its aliases
         data.options = replace(data.options, targets=rules.targets)
     judges: list[Any] = [_judge(name, model, data, client) for name, model in models.items()]
     if len({judge.targets for judge in judges}) > 1:
         raise InputError(f"{listing(models)} have other tasks or targets. Evaluate them apart.")
     _check_task(study, targets := judges[0].targets)
-    rules = replace(rules, targets=targets)
+    check_flag("exact", exact)
+    protection = {
+        k: v for j in judges for k, v in protection_of(j.run.chain.head.provenance).items()
+    }
+    min_count = rules.min_count or (
+        protection.get("min_count") if may_leave and not exact else None
+    )
+    # Groups hide a small class, so it stays at the site only where that was asked for.
+    rules = replace(rules, targets=targets, min_count=min_count, exact=True)
+    refusal = plain_refusal(study, protection, exact=exact)
+    if way is not None and (way.study.secure_sum or way.is_noised):
+        refusal = ""
+    elif way is not None and refusal:
+        raise InputError(refusal)
     if study is not None and may_leave:
         named = sorted(judges[0].run.survey.clients - {""})
         for site in named if client is None and named else [client]:
             check_site(study, site)
-        warn_if_bare(study, departure)
     if any(isinstance(model, StandIn) for model in models.values()) and (
         others := sorted(judges[0].run.survey.clients - {client_name(client), ""})
     ):
         raise InputError(f"{data.name} has rows of {listing(others)}. Give this site's alone.")
     if len({judge.id for judge in judges}) < len(judges):
         raise InputError(f"Two of {listing(models)} are the very same model. Leave one out.")
-    if departure is not None:
-        departure.check([Model(j.id, j.name, j.classes, targets and targets.task) for j in judges])
-        if departure.is_noised:
-            rules = rules_of(departure.study, relabel)
+    if way is not None:
+        task = targets and targets.task
+        way = checked_exit(way, [Model(j.id, j.name, j.classes, task) for j in judges])
+        if way.is_noised:
+            rules = rules_of(way.study, relabel)
             for judge, model in zip(judges, models.values(), strict=True):
                 bound_rows(judge.run, model.model if isinstance(model, StandIn) else model)
     overlap = None
@@ -183,7 +207,6 @@ def evaluate_data(
     groups: dict[str, list[Any]] = {}
     for judge in judges:
         groups.setdefault(_reading(judge.run), []).append(judge)
-        judge.has_rivals = len(judges) > 1
     unnamed = secrets.token_hex(8)
     for group in groups.values():
         run = group[0].run
@@ -199,10 +222,15 @@ def evaluate_data(
     if entries := [entry for judge in judges for entry in judge.entries(judges)]:
         if overlap is not None:
             overlap.warn_if_any(data.name)
-        evaluation = Evaluation(entries)
-        if departure is not None:
-            departure.write(evaluation)
-        return evaluation
+        leaving: Sequence[Entry | str] = entries
+        if may_leave and not (refusal or (exact and not min_count) or (way and way.is_noised)):
+            guard = GuardOnCounts(max(GROUP_SIZE, min_count or 0), is_masked=rules.is_masked)
+            leaving = [entry for judge in judges for entry in judge.guarded(judges, guard)]
+        pairs = list(zip(entries, leaving, strict=True))
+        if way is not None:
+            release(way, [replace(entry, leaving=own) for entry, own in pairs])
+            refusal = plain_refusal(study, protection, exact=exact)
+        return Evaluation(replace(entry, leaving=refusal or own) for entry, own in pairs)
     raise InputError("Every row is skipped or weighs zero, so there is nothing to evaluate.")
 
 
@@ -231,12 +259,12 @@ def _reading(run: ModelRun) -> str:
 
 def _guarded(run: ModelRun, rules: Rules, *, by_client: bool) -> tuple[Survey, Rules]:
     """The rules, with the classes and rare labels that the guard now leaves out."""
-    name, censuses = run.data.name, defaultdict[str, Census](lambda: Census(rules.min_count or 0))
+    name, censuses = run.data.name, defaultdict[str, Census](lambda: Census(rules.least))
 
     def count(batch: Batch, kept: IntArray) -> None:
         """Each client's counts stand apart in the file, so each must pass the guard."""
         sites = batch.clients[kept] if by_client and batch.clients is not None else None
-        for site, index in client_groups(sites).items() if rules.min_count else ():
+        for site, index in client_groups(sites).items() if rules.least else ():
             census = censuses[f"The client {site!r} of {name}" if site else name]
             census.add(batch, kept[index])
 

@@ -1,118 +1,95 @@
 """How an evaluation leaves its site: masked and noised as its study says, and on record."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from skghofl._base.caller import setting
-from skghofl._base.clients import client_name
-from skghofl._base.errors import ArgumentError, InputError, listing, warn
-from skghofl._base.types import PathLike
+from skghofl._base.errors import ArgumentError, InputError, listing
 from skghofl._evaluation import protect_sums as sums
-from skghofl._evaluation.evaluation import LOCAL, Evaluation, entries_of
-from skghofl._io.atomic import check_destination
+from skghofl._evaluation.entries import Entry
+from skghofl._evaluation.evaluation import (
+    LOCAL,
+    Evaluation,
+    as_they_leave,
+    entries_of,
+    write_entries,
+)
 from skghofl._model.chain import Chain
 from skghofl._model.run import ModelRun
-from skghofl._privacy.masked import check_output, check_unspent, own_key
-from skghofl._privacy.masks import Round
 from skghofl._privacy.noising import check_budget
-from skghofl._privacy.shared_noise import SharedNoise
-from skghofl._privacy.site_ledger import Line, check_affordable, recorded
-from skghofl._study.roster import round_of
+from skghofl._study.exit import Exit
 from skghofl._study.settings import StudySettings
-from skghofl._study.site import ledger_line
 from skghofl._study.study import Study
 from skghofl._study.trust import shared_noise
 
 
-@dataclass(frozen=True)
-class Departure:
-    study: StudySettings
-    client: Any
-    path: PathLike
-    key: PathLike | None
-    ledger: PathLike | None
-
-    @classmethod
-    def of(cls, study: Any, client: Any, path: Any, key: Any, ledger: Any) -> "Departure | None":
-        if not isinstance(study, Study | None):
-            raise ArgumentError(
-                f"study must be a Study, not {study!r}. Open a file with Study.load."
-            )
-        study = study or Study(id="")
-        if path is not None:
-            return cls(study, client, path, key, ledger)
+def exit_of(study: Any, client: Any, path: Any, key: Any, ledger: Any) -> Exit | None:
+    """The sites add an evaluation's noise, even where the server adds that of the uploads."""
+    if not isinstance(study, Study | None):
+        raise ArgumentError(f"study must be a Study, not {study!r}. Open a file with Study.load.")
+    if path is None:
         if key is not None or ledger is not None:
             raise InputError(f"Nothing is written, to protect or record. Give {setting('output')}.")
         return None
+    study = study or Study(id="")
+    return Exit(
+        study=study,
+        what="a masked evaluation" if study.secure_sum else "an evaluation",
+        kind=sums.KIND if study.secure_sum else "evaluation",
+        client=client,
+        is_noised=study.epsilon is not None,
+        path=path,
+        key=key,
+        ledger=ledger,
+    )
 
-    @property
-    def is_masked(self) -> bool:
-        return self.study.secure_sum
 
-    @property
-    def is_noised(self) -> bool:
-        """The sites add it even where the server adds that of the uploads."""
-        return self.study.epsilon is not None
+def checked_exit(way: Exit, models: Sequence[sums.Model]) -> Exit:
+    """Refuse before the work. Each set of models has masks of its own."""
+    study, models = way.study, [model for model in models if model.name != LOCAL]
+    way = replace(way, topic=sums.topic_of(models), models=tuple(model.id for model in models))
+    if study.secure_sum or way.is_noised:
+        if way.client is None:
+            raise InputError(f"A protected evaluation is one site's. Give {setting('client')}.")
+        sums.check_size(models, is_noised=way.is_noised)
+    way.check()
+    if way.is_noised:
+        check_budget(study.labels, study.epsilon, study.delta)
+        shared_noise(study, 1, 1)
+    return way
 
-    def check(self, models: Sequence[sums.Model]) -> None:
-        """Refuse before the work."""
-        study = self.study
-        check_destination(self.path)
-        if (self.key is not None) != self.is_masked:
-            raise InputError(
-                f"This study uses a secure sum. Give the site's private key, with {setting('key')}."
-                if self.is_masked
-                else f"{setting('key')} masks under a study with a secure sum. Leave it out."
-            )
-        if self.is_masked or self.is_noised:
-            if self.client is None:
-                raise InputError(f"A protected evaluation is one site's. Give {setting('client')}.")
-            sums.check_size(models, is_noised=self.is_noised)
-        if self.key is not None:
-            check_output(self.path, sums.KIND, self.key)
-            check = check_unspent if self.is_noised else own_key
-            check(self._round(models), client_name(self.client), self.key)
-        if self.is_noised:
-            check_budget(study.labels, study.epsilon, study.delta)
-            self._noise(models)
-        check_affordable(self.ledger, self._line)
 
-    def write(self, evaluation: Evaluation) -> None:
-        entries = [entry for entry in entries_of(evaluation) if entry.name != LOCAL]
-        models = sums.models_of(entries)
-        noise = self._noise(models) if self.is_noised else None
-        with recorded(self.ledger, self._line):
-            if self.key is not None:
-                sums.write_masked(entries, noise, self._round(models), self.key, self.path)
-            elif noise:
-                Evaluation(sums.noised_alone(entries, noise)).save(self.path)
-            else:
-                evaluation.save(self.path)
+def release(way: Exit, entries: Sequence[Entry]) -> None:
+    if way.study.secure_sum or way.is_noised:
+        entries = [entry for entry in entries if entry.name != LOCAL]
+    cap = way.study.max_rows_per_subject or 1
+    way.release(sums.EvaluationSums(as_they_leave(entries), cap, write_entries))
 
-    @property
-    def description(self) -> str:
-        if not (self.is_masked or self.is_noised):
-            return "holds counts and no rows"
-        budget = f"noise for epsilon {self.study.epsilon:g}" if self.is_noised else ""
-        if not self.is_masked:
-            return f"has {budget}. The exact scores above stay here"
+
+def describe_file(way: Exit) -> str:
+    budget = f"noise for epsilon {way.study.epsilon:g}" if way.is_noised else ""
+    if way.study.secure_sum:
         share = f" and has a share of {budget}" if budget else ""
         return f"is masked{share}. It opens only in the sum, and the scores above stay here"
+    return (
+        f"has {budget}. The exact scores above stay here" if budget else "holds counts and no rows"
+    )
 
-    @property
-    def _line(self) -> Line:
-        what = "a masked evaluation" if self.is_masked else "an evaluation"
-        return ledger_line(self.study, what, self.client, self.path, is_noised=self.is_noised)
 
-    def _round(self, models: Sequence[sums.Model]) -> Round:
-        return replace(round_of(self.study), topic=sums.topic_of(models))
-
-    def _noise(self, models: Sequence[sums.Model]) -> SharedNoise:
-        """The models share one budget."""
-        sensitivity = (self.study.max_rows_per_subject or 1) * math.sqrt(len(models))
-        return shared_noise(self.study, sensitivity, sums.size_of_release(models))
+def plain_refusal(study: StudySettings | None, of_models: Mapping[str, Any], *, exact: bool) -> str:
+    """Why these counts may not be written as they are, if they may not."""
+    if study is not None and (study.secure_sum or study.epsilon):
+        return (
+            "The study masks or noises what leaves a site. Have the evaluation written so, by "
+            f"giving {setting('output')} to evaluate."
+        )
+    if (of_models.get("secure_sum") or of_models.get("noise")) and not exact:
+        return (
+            "The model is of a study that masks or noises what leaves a site. Give that study "
+            f"({setting('study')}), or {setting('exact', True)} if these rows are public."
+        )
+    return ""
 
 
 def bound_rows(run: ModelRun, model: Any) -> None:
@@ -125,12 +102,6 @@ def bound_rows(run: ModelRun, model: Any) -> None:
         )
     if run.chain.embedder is not None:
         run.chain = replace(run.chain, embedder=run.chain.embedder.row_by_row())
-
-
-def warn_if_bare(study: StudySettings, departure: Departure | None) -> None:
-    if (study.secure_sum or study.epsilon) and not departure:
-        cure = f"To write one that is, give {setting('output')}"
-        warn(f"This evaluation is neither masked nor noised, unlike the study's uploads. {cure}.")
 
 
 def describe_protection(evaluation: Evaluation) -> list[str]:

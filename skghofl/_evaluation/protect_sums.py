@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -21,7 +21,7 @@ from skghofl._evaluation.pairs import Pairs
 from skghofl._evaluation.protect_cover import Cover, from_release, release_size, to_release
 from skghofl._evaluation.subjects import Clusters
 from skghofl._evaluation.target_sums import TargetSums, shapes_of
-from skghofl._io.container import kind_of, read_file, write_file
+from skghofl._io.container import kind_of, read_file
 from skghofl._io.targets import Targets
 from skghofl._privacy.masked import Files, Masked, check_digit
 from skghofl._privacy.masks import Round, from_pairs, to_pairs

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,17 @@ from skghofl._io.columns import is_id
 from skghofl._io.schema import WITH_UNIT, is_gap, spelling
 from skghofl._io.source import ReadOptions
 
-_PERSON = re.compile(r"\b(pat|patient|subj|subject|participant|person|mrn|pid)(id)?\b")
+_PERSON = re.compile(r"\b(pat|patient|u?subj|subject|participant|person|mrn|pid)(id)?\b")
+_PERSONAL = re.compile(
+    r"\b((first|last|sur|fore|given|family|full|patient) ?name|^name$|born|birth ?(date|day)|dob|date"
+    r"|address|street|e ?mail|(tele)?phone|mobile|post ?code|zip ?code|iban)\b"
+)
+_DATE = re.compile(
+    r"\d{1,4}([-/. ])(\d{1,2}|[^\W\d]{3,9})\1\d{1,4}([T ].*)?|[^\W\d]{3,9}\.? \d\d?,? \d{4}"
+)
+_LONG_NUMBER = re.compile(r"\d{8,}")
+_PUBLIC_WORDS = {"yes", "no", "y", "n", "true", "false", "male", "female", "m", "f", "none"}
+_FEWEST_SUBJECTS = 3  # who share a text that is copied
 _NINES = re.compile(r"-9+|99+")
 _MOSTLY = 0.8
 _MOST_CATEGORIES = 100
@@ -25,7 +35,7 @@ _LEAST_ROWS = 10  # before distinct texts are taken for ids
 def draft(
     table: Iterable[tuple[str, Sequence[str]]], options: ReadOptions, targets: Iterable[str] = ()
 ) -> dict[str, dict[str, Any]]:
-    """From each column's name and cells."""
+    """From each column's name and cells. It goes to every site, so it copies no one's own value."""
     named = {
         "label": options.label_column,
         "subject": options.subject_column,
@@ -39,15 +49,53 @@ def draft(
     if not any(roles.get(folded(name)) == "subject" for name in cells):
         people = (n for n in cells if is_id(n) and _PERSON.search(" ".join(words_of(n))))
         roles.setdefault(folded(next(people, "")), "subject")
+    subjects = next((own for n, own in cells.items() if roles.get(folded(n)) == "subject"), None)
     return {
         name: {"type": roles.get(folded(name), "ignore")}
-        if folded(name) in roles or is_id(name)
-        else draft_column(own)
+        if folded(name) in roles or is_id(name) or _is_personal(name, cells)
+        else draft_column(own, _shared(own, subjects))
         for name, own in cells.items()
     }
 
 
-def draft_column(cells: Sequence[str]) -> dict[str, Any]:
+def _shared(cells: Sequence[str], subjects: Sequence[str] | None) -> set[object]:
+    """The spellings that enough subjects have."""
+    pairs = set(zip(cells, map(folded, subjects) if subjects else range(len(cells)), strict=True))
+    spellings = {cell: spelling(as_name(cell).strip()) for cell in set(cells)}
+    counts = Counter(text for text, _ in {(spellings[cell], owner) for cell, owner in pairs})
+    return {
+        text for text, n_subjects in counts.items() if n_subjects >= _FEWEST_SUBJECTS
+    } | _PUBLIC_WORDS
+
+
+def _is_personal(name: str, table: Mapping[str, Sequence[str]]) -> bool:
+    """Whether it holds dates, or names or numbers of people, who may have many rows each."""
+    texts = {text for cell in set(table[name]) if not marks_a_gap(text := as_name(cell).strip())}
+    if not texts:
+        return False
+    if sum(bool(_DATE.fullmatch(text)) for text in texts) >= _MOSTLY * len(texts):
+        return True
+    if all(map(_LONG_NUMBER.fullmatch, texts)) and len({*map(len, texts)}) == 1:
+        return len(texts) > 1 and not all(text.endswith("0") for text in texts)
+    if (
+        sum(as_number(text) is None and not WITH_UNIT.fullmatch(text) for text in texts)
+        < len(texts) / 2
+    ):
+        return False
+    if _PERSONAL.search(" ".join(words_of(name))):
+        return not {*map(folded, texts)} <= _PUBLIC_WORDS
+    # Only a person has one age, one height or one number in all their rows.
+    n_distinct = len(set(table[name]))
+    return len(texts) >= _LEAST_ROWS and any(
+        len(set(other)) > n_distinct / 2
+        and len(set(zip(table[name], other, strict=True))) == n_distinct
+        for own, other in table.items()
+        if own != name and any(as_number(cell) is not None for cell in other[:100])
+    )
+
+
+def draft_column(cells: Sequence[str], shared: Collection[object] | None = None) -> dict[str, Any]:
+    """Of its texts, it copies only those that are shared, if it is told which."""
     texts = Counter(as_name(cell).strip() for cell in cells)
     given = Counter({text: n for text, n in texts.items() if not marks_a_gap(text)})
     parts = {text: found for text in given if (found := WITH_UNIT.fullmatch(text))}
@@ -61,6 +109,7 @@ def draft_column(cells: Sequence[str]) -> dict[str, Any]:
     if is_numeric or len(words) <= (1 - _MOSTLY) * len(given):
         values = [number for text, number in numbers.items() if number is not None]
         codes = _codes(values)
+        words = [word for word in words if shared is None or spelling(word) in shared]
         return {
             "type": "number",
             "range": _plausible([v for v in values if v not in codes], given.total()),
@@ -72,9 +121,14 @@ def draft_column(cells: Sequence[str]) -> dict[str, Any]:
         if not is_gap(text) or (text == "-" and "+" in texts):
             categories.setdefault(spelling(text), text)
     is_id_like = given.total() >= _LEAST_ROWS and len(categories) > given.total() / 2
-    if is_id_like or len(categories) > _MOST_CATEGORIES:
+    listed = sorted(text for key, text in categories.items() if shared is None or key in shared)
+    if is_id_like or len(categories) > _MOST_CATEGORIES or not listed:
         return {"type": "ignore"}
-    return {"type": "category", "categories": sorted(categories.values())}
+    return {
+        "type": "category",
+        "categories": listed,
+        "others_missing": len(listed) < len(categories),
+    }
 
 
 def _codes(values: list[float]) -> list[float]:

@@ -24,7 +24,7 @@ from skghofl._base.types import AnyArray
 
 _KEYS = {
     "number": ("range", "unit", "missing", "flag_gaps"),
-    "category": ("categories", "missing", "flag_gaps"),
+    "category": ("categories", "missing", "others_missing", "flag_gaps"),
 }
 _ROLES = ("label", "subject", "image", "text")
 WITH_UNIT = re.compile(r"([-+\u2212]?[\d.,]*\d)\s*([^\d\s.,:/+-][^\d]*\d?)")
@@ -57,6 +57,7 @@ class Column:
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # with their aliases
     missing: Sequence[str] = ()
     flag_gaps: bool = True
+    others_missing: bool = False  # as a draft lists no category of very few subjects
 
     @classmethod
     def of(cls, name: str, given: Any) -> Self:
@@ -80,7 +81,9 @@ class Column:
             {as_name(key): _texts(name, "aliases", own) for key, own in categories.items()},
             _texts(name, "missing", given.get("missing", ())),
             given.get("flag_gaps", True),
+            given.get("others_missing", False),
         )
+        check_flag(f"others_missing of {name!r}", column.others_missing)
         check_flag(f"flag_gaps of {name!r}", column.flag_gaps)
         if kind == "category" and not all(map(str.strip, column.categories or [""])):
             raise InputError(f"The column {name!r} needs categories, such as ['F', 'M'].")
@@ -96,6 +99,7 @@ class Column:
         parts = [self.type, f"from {self.range[0]:g} to {self.range[1]:g}" if self.range else ""]
         parts += [self.unit or "", listing(self.categories, len(self.categories))]
         parts += [f"(missing: {listing(self.missing)})" if self.missing else ""]
+        parts += ["(any other is missing)" if self.others_missing else ""]
         return " ".join(filter(None, parts))
 
     @property
@@ -109,6 +113,7 @@ class Column:
             "unit": self.unit,
             "categories": aliased if any(aliased.values()) else list(aliased),
             "missing": list(self.missing),
+            "others_missing": self.others_missing,
         }
         given = {key: value for key, value in found.items() if value}
         return given | ({} if self.flag_gaps else {"flag_gaps": False})
@@ -155,6 +160,12 @@ class Column:
         if meanings:
             return next(iter(meanings))
         if is_gap(text):
+            return None
+        if self.others_missing:
+            warn(
+                f"{text[:40]!r} is none of the categories of {self.name!r}, so it counts as a gap. "
+                "If it names no one, have it listed as a category or an alias."
+            )
             return None
         raise CellError(
             f"{text[:40]!r} is none of {listing(self.categories)}. Mend it, or have it listed as a "
@@ -247,7 +258,9 @@ class Schema:
         absent = [own for own, at in zip(self.names, found, strict=True) if at is None]
         if len(absent) == len(found):
             raise InputError(f"{name} has none of the columns {listing(absent)}.")
-        absent = [own for own in absent if folded(own) not in others]
+        if ignored := [own for own in absent if folded(own) in others]:
+            warn(f"The listed column {listing(ignored)} is left out, so it is a gap in every row.")
+        absent = [own for own in absent if own not in ignored]
         if absent and strays:
             raise InputError(
                 f"{name} lacks the column {listing(absent)}, and has the unknown {listing(strays)}"

@@ -152,7 +152,10 @@ class Cells:
                 small = [
                     state
                     for state in (*given, _GAP)
-                    if any(0 < self.n_subjects(rows[own & (states == state)]) < least for own in classes)
+                    if any(
+                        0 < self.n_subjects(rows[own & (states == state)]) < least
+                        for own in classes
+                    )
                 ]
                 if not (small and given) or (small == [_GAP] and not has_blanked):
                     break

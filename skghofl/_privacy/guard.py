@@ -43,7 +43,11 @@ class Guard:
     def _least(self) -> int:
         """A masked site hides only what would stand out if no other site had the like."""
         rules = self.rules
-        return FEWEST_SUBJECTS * (not (rules.exact or rules.max_norm)) if rules.is_masked else rules.least
+        return (
+            FEWEST_SUBJECTS * (not (rules.exact or rules.max_norm))
+            if rules.is_masked
+            else rules.least
+        )
 
     def passed(self, sample: Sample, subjects: IntArray | None) -> Sample:
         """The rows that may go into the upload at once."""

@@ -10,9 +10,7 @@ from typing import TypeVar
 from skghofl._base.caller import by_caller, setting
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.types import AnyArray, PathLike, State
-from skghofl._io.atomic import check_destination
 from skghofl._io.container import check_version, kind_of, read_file
-from skghofl._io.kinds import check_replaceable
 from skghofl._privacy.keys import Key, Spending
 from skghofl._privacy.masks import Round, Secrets, mask_of, ring_sum
 from skghofl._privacy.recovery import (

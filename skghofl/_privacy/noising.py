@@ -3,7 +3,6 @@
 import secrets
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,9 @@ from skghofl._base.linalg import pack_triangle, triangle_size, unpack_triangle
 from skghofl._base.params import check_positive
 from skghofl._base.provenance import BOUNDS, bounds_of
 from skghofl._base.types import AnyArray, FloatArray, IntArray
-from skghofl._privacy.shared_noise import UNIT, SharedNoise
 from skghofl._features.row_map import longest_row
 from skghofl._privacy.rules import check_can_be_protected
+from skghofl._privacy.shared_noise import UNIT, SharedNoise
 from skghofl._stats.contribution import Release, privacy_spent
 from skghofl._stats.federation import uploads_of
 from skghofl._stats.moments import Moments, Noise
@@ -30,7 +29,6 @@ USUAL_DELTA = 1e-5
 # The shares of the squared sensitivity for counts, class sums and outer products.
 _SHARES = (0.02, 0.73, 0.25)
 SENSITIVITY = 1.001  # one row's, with ample room for the rounding of float64 sums
-
 
 
 def add_noise(stats: Any, *, classes: Any, epsilon: float, delta: float) -> ClassStatistics:

@@ -114,9 +114,13 @@ class Screened(Source):
     def warn_of_cap(self) -> None:
         if not self.n_over_cap:
             return
-        why = "" if self._rules.max_rows_per_subject else (
-            " The noise is scaled to one row of a subject. To keep more, at the cost of more "
-            f"noise, set {setting('max_rows_per_subject')}."
+        why = (
+            ""
+            if self._rules.max_rows_per_subject
+            else (
+                " The noise is scaled to one row of a subject. To keep more, at the cost of more "
+                f"noise, set {setting('max_rows_per_subject')}."
+            )
         )
         warn(
             f"Left out {counted(self.n_over_cap, 'row')} of subjects that have more than "

@@ -2,9 +2,9 @@
 
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,14 +13,19 @@ from skghofl._base.errors import InputError, listing
 from skghofl._base.names import folded
 from skghofl._base.provenance import bounds_of, stored_provenance
 from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, State
-from skghofl._io.container import kind_of, read_file, write_file
+from skghofl._io.container import kind_of, read_file
 from skghofl._privacy import raw_sums, windows
 from skghofl._privacy.masked import Files, Masked, check_digit
 from skghofl._privacy.masks import WORDS, Round, from_pairs, from_words, to_pairs, to_words
-from skghofl._privacy.noising import Layout, checked_for_noise, noised_summary, public_positions, sensitivity_of
+from skghofl._privacy.noising import (
+    Layout,
+    checked_for_noise,
+    noised_summary,
+    public_positions,
+    sensitivity_of,
+)
+from skghofl._privacy.shared_noise import SharedNoise
 from skghofl._stats.federation import as_stats
-from skghofl._stats.uploads import Uploads
-from skghofl._privacy.shared_noise import UNIT, SharedNoise
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import LEVELS, Moments
 from skghofl._stats.state import (
@@ -30,6 +35,7 @@ from skghofl._stats.state import (
     stored_names,
 )
 from skghofl._stats.summary import Summary, add
+from skghofl._stats.uploads import Uploads
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from skghofl._base.caller import by_caller, current_caller, setting
-from skghofl._base.errors import InputError, counted, listing, warn
+from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.options import check_options, option
 from skghofl._base.provenance import HOLDOUT, as_provenance, recorded_steps
 from skghofl._base.rows import EMBEDDING_WIDTH
@@ -49,7 +49,7 @@ class UploadOptions:
         None, "Share the work out on this Dask cluster.", type=str, metavar="ADDRESS"
     )
     exact: bool = option(
-        False, "For a server that you trust: keep nothing back, though rows can then be rebuilt."
+        False, "Keep nothing back, though the server can then read rows from the file.", "privacy"
     )
     max_bytes: float = MAX_BYTES
 
@@ -94,7 +94,8 @@ class SiteRun:
         if cluster.is_dask(data.X):  # the survey sees only its first row
             self.source = cluster.Partitions(chain.embedder, data.X, *data.columns)
             self.survey = Survey.of(
-                self._screened(replace(rules, max_rows_per_subject=None, is_noised=False)), data.name
+                self._screened(replace(rules, max_rows_per_subject=None, is_noised=False)),
+                data.name,
             )
         else:
             self.source = data.open_for_upload(chain, targets)

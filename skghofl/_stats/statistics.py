@@ -17,9 +17,9 @@ from skghofl._stats import covariances
 from skghofl._stats.contribution import Contribution, privacy_spent
 from skghofl._stats.from_arrays import moments_of
 from skghofl._stats.ledger import checked_sum
-from skghofl._stats.uploads import Uploads
 from skghofl._stats.state import from_state, to_state, warn_of_small_classes
 from skghofl._stats.summary import Summary
+from skghofl._stats.uploads import Uploads
 
 
 class ClassStatistics:

@@ -130,7 +130,9 @@ class Uploads(tuple[Upload, ...]):
         if BOUNDS in self.first.provenance and not all(c.release for c in self.contributions):
             if protection_of(self.provenance).get("noise"):
                 cure = by_caller(python="Use Study.fit or Study.total.", command="Give --study.")
-                raise InputError(f"The study of these uploads adds noise, and they have none yet. {cure}")
+                raise InputError(
+                    f"The study of these uploads adds noise, and they have none yet. {cure}"
+                )
             cure = by_caller(
                 python="Use Study.fit, or add_noise first.",
                 command="Give --study, or run `merge --sum --epsilon` first.",

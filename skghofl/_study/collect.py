@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import listing, warn
 from skghofl._base.labels import as_relabelling
-from skghofl._base.options import options_of, refuse_unknown
 from skghofl._base.params import check_flag, check_positive
 from skghofl._io.source import ReadOptions
 from skghofl._io.targets import as_targets
@@ -15,7 +14,7 @@ from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.data_set import label_column
 from skghofl._model.records import Records, as_records
-from skghofl._privacy.noising import add_noise, check_budget
+from skghofl._privacy.noising import check_budget
 from skghofl._privacy.rules import Rules
 from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._stats.federation import Federation, as_federation

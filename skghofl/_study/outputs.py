@@ -2,12 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
 from skghofl._base.caller import setting
-from skghofl._base.errors import counted
+from skghofl._base.clients import client_name
+from skghofl._base.errors import InputError, counted, listing
 from skghofl._base.provenance import recorded_steps
 from skghofl._base.types import PathLike, State
+from skghofl._io.container import read_metadata
 from skghofl._privacy.masks import Round
 from skghofl._privacy.recovery import RollCall
 from skghofl._privacy.rules import FEWEST_SUBJECTS
@@ -15,14 +21,6 @@ from skghofl._privacy.site_ledger import Line
 from skghofl._stats.federation import read_uploads
 from skghofl._stats.moments import covers
 from skghofl._stats.summary import Summary
-import re
-from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
-
-from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError, listing, warn
-from skghofl._io.container import read_metadata
 
 ALL_SITES = "all sites"  # whose entries an opened sum of evaluations has
 _RANDOM_ID = re.compile(r"[0-9a-f]{16}")
@@ -74,13 +72,19 @@ def check_difference(summary: Summary, output: PathLike | None, lines: Iterable[
     origin, state = summary.contributions[0], _header(output)
     own = counts_of(summary)
     cure = "give this one a part of its own"
-    earlier = [("The ledger", cure, line.counts) for line in lines if line.client == (origin.client or "")]
+    earlier = [
+        ("The ledger", cure, line.counts) for line in lines if line.client == (origin.client or "")
+    ]
     if output is not None and "has_class_variances" in state and "roster" not in state:
         with suppress(InputError):  # a damaged file tells nothing
             earlier.append((str(output), "delete it", counts_of(read_uploads(output).first)))
     least = summary.n_features if covers(summary.moments.level, "pooled") else 0
     for where, cure, counts in earlier:
-        if not counts or counts["series"] != own["series"] or not counts["rows"].keys() & own["rows"]:
+        if (
+            not counts
+            or counts["series"] != own["series"]
+            or not counts["rows"].keys() & own["rows"]
+        ):
             continue
         labels = {*counts["rows"], *own["rows"]}
         gaps = [abs(counts["rows"].get(c, 0) - own["rows"].get(c, 0)) for c in labels]

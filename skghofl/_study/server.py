@@ -20,13 +20,13 @@ from skghofl._model.chain import Chain
 from skghofl._model.fit import fit_chain, needs_of
 from skghofl._model.head_step import HeadStep
 from skghofl._model.model_file import aligned_chain, load_model
+from skghofl._privacy.noising import add_noise
 from skghofl._privacy.secure_sum import unmask
 from skghofl._stats.federation import as_stats, read_uploads, uploads_of
 from skghofl._stats.files import check_relabelling, lowest_moments, read_files
 from skghofl._stats.uploads import Needs, Uploads
 from skghofl._study.roster import admit, round_of, warn_of_absent
 from skghofl._study.settings import StudySettings
-from skghofl._privacy.noising import add_noise
 
 
 def as_paths(paths: Any) -> list[PathLike]:

@@ -15,8 +15,8 @@ from skghofl._base.errors import InputError, listing
 from skghofl._base.labels import as_relabelling
 from skghofl._base.names import as_name, folded
 from skghofl._base.options import check_options, option, options_of
-from skghofl._base.provenance import PROTECTION
 from skghofl._base.params import check_choice, check_count, check_positive
+from skghofl._base.provenance import PROTECTION
 from skghofl._features.embedder import pixel_range_option
 from skghofl._features.feature_map import FeatureMap
 from skghofl._features.pixels import as_pixel_range

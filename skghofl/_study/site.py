@@ -1,39 +1,30 @@
 """A site's upload as a study's settings say: for `Study.collect`, the command and Flower."""
 
-import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from skghofl._base.caller import setting
-from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError, warn
+from skghofl._base.errors import InputError
 from skghofl._base.provenance import BOUNDS, PROTECTION, bounds_of, without_steps
 from skghofl._base.types import PathLike
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.model_file import aligned_chain, open_model
 from skghofl._privacy import windows
-from skghofl._privacy.masked import check_unspent, key_holder, own_key, write_answer
 from skghofl._privacy.masks import WORDS
-from skghofl._privacy.noising import SENSITIVITY, Layout, add_noise, check_budget, checked_for_noise
-from skghofl._privacy.recovery import RollCall
+from skghofl._privacy.noising import check_budget, checked_for_noise
 from skghofl._privacy.rules import check_can_be_protected
 from skghofl._privacy.secure_sum import UploadSums
-from skghofl._study.exit import Exit
-from skghofl._study.outputs import check_difference, counts_of
-from skghofl._privacy.shared_noise import SharedNoise
 from skghofl._privacy.site_ledger import lines_of
 from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._stats.contribution import Contribution
-from skghofl._stats.federation import as_stats, uploads_of
 from skghofl._stats.moments import check_size
 from skghofl._stats.summary import Summary
 from skghofl._stats.uploads import Uploads
-from skghofl._study.roster import admit, check_site, round_of
+from skghofl._study.exit import Exit
+from skghofl._study.outputs import check_difference, counts_of
+from skghofl._study.roster import admit, check_site
 from skghofl._study.settings import (
     StudySettings,
     embedder_of,
@@ -43,7 +34,6 @@ from skghofl._study.settings import (
     rules_of,
     settings_for,
 )
-from skghofl._study.trust import shared_noise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +79,9 @@ class Site:
         if self.is_masked:
             return self._gathered(None)
         options = self.upload
-        way = upload_exit(self.study, options, labelled=self.data.options.labelled, ledger=self.ledger)
+        way = upload_exit(
+            self.study, options, labelled=self.data.options.labelled, ledger=self.ledger
+        )
         way.check()
         return release(way, self._gathered(None), exact=options.exact)
 
@@ -154,10 +146,14 @@ class Site:
         if dtype not in (None, "float64") and self.is_masked:
             raise InputError(f"A masked upload is whole numbers of a fixed size. {leave_dtype}")
         labelled = self.data.options.labelled
-        way = upload_exit(study, self.upload, labelled=labelled, path=path, key=key, ledger=self.ledger)
+        way = upload_exit(
+            study, self.upload, labelled=labelled, path=path, key=key, ledger=self.ledger
+        )
         way.check()
         uploads, exact = self._gathered(announce), self.upload.exact
-        return release(way, uploads, exact=exact, dtype=dtype, warn_small_classes=warn_small_classes)
+        return release(
+            way, uploads, exact=exact, dtype=dtype, warn_small_classes=warn_small_classes
+        )
 
 
 def upload_exit(
@@ -175,7 +171,9 @@ def upload_exit(
     )
 
 
-def release(way: Exit, uploads: Uploads, *, exact: bool, classes: Any = None, **storing: Any) -> Uploads:
+def release(
+    way: Exit, uploads: Uploads, *, exact: bool, classes: Any = None, **storing: Any
+) -> Uploads:
     study, counts = way.study, None
     if study.secure_sum:
         uploads = Uploads.of([_checked_for_masks(study, uploads)])

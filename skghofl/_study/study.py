@@ -20,12 +20,12 @@ from skghofl._stats.federation import as_stats, uploads_of
 from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._study import study_file
+from skghofl._study.exit import Exit
+from skghofl._study.outputs import check_roll_call
 from skghofl._study.roster import round_of
 from skghofl._study.server import as_paths, fit_files, total_of
 from skghofl._study.settings import StudySettings, as_roster
 from skghofl._study.site import Site, mask
-from skghofl._study.exit import Exit
-from skghofl._study.outputs import check_roll_call
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,127 @@
+"""The disclosure guard of an evaluation: rows count as the mean of a group of similar ones.
+
+Whoever has a subject's features and the model can compute their score, so a bin of their own would
+give their label. What is counted of the means tells only how many of a group have each label.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.special import log_softmax
+
+from skghofl._base.caller import setting
+from skghofl._base.types import AnyArray, FloatArray, IntArray
+from skghofl._evaluation.judged import Judged
+from skghofl._privacy.rules import FEWEST_SUBJECTS
+
+GROUP_SIZE = 5
+FEWEST_FOR_NUMBERS = 20  # a regression's sums are about so many equations in the true values
+
+
+@dataclass(frozen=True)
+class GuardOnCounts:
+    least: int  # subjects in a group
+    is_masked: bool  # so the rule is on the sum, and a site of any size may join
+
+    def at(self, site: str, rows: Judged, fewest: int = 0) -> "Grouping | str":
+        """Or else why nothing may leave."""
+        grouping = Grouping(rows.owners, self.least, self.is_masked)
+        if self.is_masked or grouping.n_subjects() >= (fewest := max(fewest, self.least)):
+            return grouping
+        return (
+            f"{site} has evaluated fewer than {fewest} subjects, whose labels the file would show. "
+            f"It can send counts of more, or under a secure sum, or with {setting('exact', True)} "
+            "if it trusts the server."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    owners: IntArray  # each row's subject, numbered from 0
+    least: int
+    keeps_predictions: bool  # as a masked sum can
+
+    def n_subjects(self, rows: AnyArray | slice = slice(None)) -> int:
+        return len(np.unique(self.owners[rows]))
+
+    def groups(self, strata: IntArray, *keys: AnyArray) -> IntArray:
+        """Runs of rows in the order of the keys, each within a stratum where that is large enough."""
+        distinct, strata = np.unique(strata, return_inverse=True)
+        sizes = self._subjects_in(strata, len(distinct))
+        strata = np.where(sizes[strata] >= self.least, strata, -1)
+        if self.n_subjects(strata < 0) < self.least:
+            strata[strata < 0] = sizes.argmax()
+        order, groups, n_groups = np.lexsort((*keys[::-1], strata)), np.empty_like(strata), 0
+        for rows in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+            groups[rows] = n_groups + self._runs(self.owners[rows])
+            n_groups = groups[rows[-1]] + 1
+        return groups
+
+    def _subjects_in(self, codes: IntArray, n_codes: int) -> IntArray:
+        pairs = np.unique(codes * len(self.owners) + self.owners)
+        return np.bincount(pairs // len(self.owners), minlength=n_codes)
+
+    def _runs(self, owners: IntArray) -> IntArray:
+        """What is left over joins the last run."""
+        if len(np.unique(owners)) == len(owners):
+            runs, n_whole = np.arange(len(owners)) // self.least, len(owners) // self.least
+        else:
+            runs, n_whole, seen = np.empty(len(owners), int), 0, set[int]()
+            for row, owner in enumerate(owners.tolist()):
+                runs[row] = n_whole
+                seen.add(owner)
+                if len(seen) == self.least:
+                    n_whole, seen = n_whole + 1, set()
+        return np.minimum(runs, max(n_whole - 1, 0))
+
+    def of_scores(self, scores: FloatArray) -> IntArray:
+        """By the prediction, by the runner-up where that is common, and then by the lead."""
+        ranked = np.argsort(-scores, 1, kind="stable")[:, [0, min(1, scores.shape[1] - 1)]]
+        first, second = np.take_along_axis(scores, ranked, 1).T
+        _, pairs, counts = np.unique(ranked, axis=0, return_inverse=True, return_counts=True)
+        is_common = (counts[pairs] >= 2 * self.least) & (scores.shape[1] > 2)
+        lead = first - second if scores.shape[1] > 2 else scores[:, -1] - scores[:, 0]
+        return self.groups(ranked[:, 0], np.where(is_common, ranked[:, 1], -1), lead)
+
+    def means_along(self, values: FloatArray, strata: IntArray) -> FloatArray:
+        """Of one score a row."""
+        return group_means(values, self.groups(strata, values))
+
+    def hidden_predictions(
+        self, predictions: IntArray, truth: IntArray, n_classes: int
+    ) -> IntArray:
+        """A class that is predicted for very few would tell their labels by their mistakes.
+
+        Those count as mistakes for a common class instead, which keeps every sensitivity. With two
+        classes there is none, and all its rows count as the other's.
+        """
+        sizes = self._subjects_in(predictions, n_classes)
+        is_rare = (sizes < FEWEST_SUBJECTS)[predictions] & (not self.keeps_predictions)
+        first, *others = np.argsort(-sizes, kind="stable")
+        if n_classes <= 2:
+            return np.where(is_rare, first, predictions)
+        moved = np.where(truth == first, others[0], first)
+        return np.where(is_rare & (predictions != truth), moved, predictions)
+
+
+def group_means(values: FloatArray, groups: IntArray) -> FloatArray:
+    """Each row's group's."""
+    shares = 1 / np.bincount(groups)[groups]
+    return np.asarray(sparse.csr_array((shares, (groups, np.arange(len(groups))))) @ values)[groups]
+
+
+def mixed_scores(scores: FloatArray, groups: IntArray, *, probabilistic: bool) -> FloatArray:
+    """Of many classes, the mean chances keep a row's true class high among its group's."""
+    if not probabilistic or scores.shape[1] <= 2:
+        return group_means(scores, groups)
+    with np.errstate(divide="ignore"):
+        return np.log(group_means(np.exp(log_softmax(scores, axis=1)), groups))
+
+
+def mean_profiles(scores: FloatArray, groups: IntArray) -> FloatArray:
+    """The group's mean best score, second best and so on, which keep their sharpness."""
+    order, profiles = np.argsort(-scores, 1, kind="stable"), np.empty_like(scores)
+    ranked = np.take_along_axis(scores, order, 1)
+    np.put_along_axis(profiles, order, group_means(ranked - ranked[:, :1], groups), 1)
+    return profiles
