@@ -83,6 +83,6 @@ def _show_draft(schema: Schema, example: Path, output: Path) -> None:
     show_table(["Column", "Drafted as"], [(own.name, own) for own in schema.columns], n_text=2)
     warn(
         f"The draft shows the categories that three subjects of {example} share, and roughly its "
-        f"ranges, to all who get {output}. Read it first: add what other sites may have, and make a category of any "
-        "number that is a code."
+        f"ranges, to all who get {output}. Read it first: add what other sites may have, and "
+        "make a category of any number that is a code."
     )

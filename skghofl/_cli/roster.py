@@ -11,6 +11,7 @@ from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
 from skghofl._io.atomic import locked, replacing
 from skghofl._privacy.keys import create_key, fingerprint
+from skghofl._privacy.sum_rule import Merge, listing_of
 from skghofl._study.study import Study
 from skghofl._study.study_file import write_roster
 
@@ -37,16 +38,26 @@ def roster(
     next_round: Annotated[
         bool, typer.Option("--next-round", help="New masks for the same sites.")
     ] = False,
+    counts: Annotated[
+        Path | None, typer.Option(help="The folder of masked counts, for --count-first.")
+    ] = None,
 ) -> None:
     """Show a study's sites and their keys' fingerprints, or change them, which starts a round."""
     plan = before = Study.load(study)
-    if add or remove or next_round:
+    if add or remove or next_round or counts:
+        files = sorted(path for path in counts.iterdir() if path.name[0] != ".") if counts else []
+        if counts and not files:
+            raise InputError(f"{counts} is empty. Put every site's masked counts in it.")
         with locked(study):
             before = Study.load(study)  # another command may have changed it meanwhile
-            plan = before.next_round(add=parse_sites(add), remove=remove or ())
-            write_roster(study, plan.sites, plan.round)
+            plan = before.next_round(add=parse_sites(add), remove=remove or (), counts=files)
+            write_roster(study, plan.sites, plan.round, plan.rare)
         again = " All sites must mask again with it." if plan.secure_sum else ""
         say(f"Changed {study}.{again}")
+    if counts:
+        say(
+            f"Too rare to leave a site: {listing_of([Merge(*own) for own in plan.rare]) or 'nothing'}."
+        )
     show_roster(plan)
     if remove and plan.secure_sum and plan.noise != "shared":
         say(

@@ -24,7 +24,15 @@ from skghofl._study.trust import describe_masking
 
 _HEADER_BYTES = 900  # typical of a file's metadata, beside the names that it lists
 # The last is a site's own here.
-_NOT_SETTINGS = ("kind", "secure_sum", "quorum", "noise", "honest_sites", "pixel_range")
+_NOT_SETTINGS = (
+    "kind",
+    "secure_sum",
+    "count_first",
+    "quorum",
+    "noise",
+    "honest_sites",
+    "pixel_range",
+)
 
 
 def stats(

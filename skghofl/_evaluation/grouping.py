@@ -46,7 +46,7 @@ class Grouping:
         return len(np.unique(self.owners[rows]))
 
     def groups(self, strata: IntArray, *keys: AnyArray) -> IntArray:
-        """Runs of rows in the order of the keys, each within a stratum where that is large enough."""
+        """Runs of rows in the order of the keys, each within a stratum that is large enough."""
         distinct, strata = np.unique(strata, return_inverse=True)
         sizes = self._subjects_in(strata, len(distinct))
         strata = np.where(sizes[strata] >= self.least, strata, -1)

@@ -79,7 +79,7 @@ class TargetJudge:
         return Terms(rows, *number_terms(rows, *self._units))
 
     def _grouped(self, site: str, grouping: Grouping) -> Terms:
-        """A label's groups keep to one side of its threshold. Numbers have only sums of all rows."""
+        """A label's groups keep to one side of its threshold. Numbers have no bins."""
         if site not in self._in_groups and self.targets.are_labels:
             rows = self.judged[site].rows
             means = [grouping.means_along(own, own > 0) for own in rows.predictions.T]

@@ -19,7 +19,8 @@ from skghofl._io.targets import Targets
 _INPUT_ROLES = {"image": "path", "text": "text"}
 # Matched against a name's words, since lipid and thyroid end in id too.
 _ID = re.compile(
-    r"(.* )?(id|ids|uid|uuid|guid|identifier|mrn|ssn|nhs|u?subjid)( .*)?|index|idx|row|[pe]id|unnamed 0( \d+)?"
+    r"(.* )?(id|ids|uid|uuid|guid|identifier|mrn|ssn|nhs|u?subjid)( .*)?"
+    r"|index|idx|row|[pe]id|unnamed 0( \d+)?"
     r"|patient|participant|(.* )?(pat|patient|subj|subject|participant|person|record|case|sample"
     r"|study|visit|encounter|admission|accession|customer|user|account|serial|row) ?"
     r"(id|no|nr|nbr|num|number|key)"

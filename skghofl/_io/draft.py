@@ -17,8 +17,8 @@ from skghofl._io.source import ReadOptions
 
 _PERSON = re.compile(r"\b(pat|patient|u?subj|subject|participant|person|mrn|pid)(id)?\b")
 _PERSONAL = re.compile(
-    r"\b((first|last|sur|fore|given|family|full|patient) ?name|^name$|born|birth ?(date|day)|dob|date"
-    r"|address|street|e ?mail|(tele)?phone|mobile|post ?code|zip ?code|iban)\b"
+    r"\b((first|last|sur|fore|given|family|full|patient) ?name|^name$|born|birth ?(date|day)"
+    r"|dob|date|address|street|e ?mail|(tele)?phone|mobile|post ?code|zip ?code|iban)\b"
 )
 _DATE = re.compile(
     r"\d{1,4}([-/. ])(\d{1,2}|[^\W\d]{3,9})\1\d{1,4}([T ].*)?|[^\W\d]{3,9}\.? \d\d?,? \d{4}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from skghofl._base.caller import setting
 from skghofl._base.errors import warn
 from skghofl._base.rows import Sample
 from skghofl._base.types import IntArray
@@ -70,14 +71,20 @@ class Guard:
         while n_changes < (n_changes := cells.n_changes):  # each change may bring another
             self._even(cells)
         if done := cells.describe():
-            warn(f"Rare values or gaps would single out subjects of {name}, so {done}.")
+            cure = f" A study with {setting('count_first', True)} keeps what other sites share."
+            is_unsettled = self.rules.is_masked and not self.rules.is_counted
+            warn(
+                f"Rare values or gaps would single out subjects of {name}, so {done}.{cure * is_unsettled}"
+            )
         return [cells.sample.take(cells.is_kept)]
 
     def _even(self, cells: Cells) -> None:
         rules, least, labels = self.rules, self._least, np.unique(cells.sample.labels)
         is_by_class = covers(self.level, "compact")
         if rules.is_masked:
-            cells.even_lone_rows(cells.rows_of(), self.variables)
+            # Counts are of rows, and so miss a value that one subject has in many.
+            if not rules.is_counted or cells.n_subjects(cells.rows_of()) < len(cells.rows_of()):
+                cells.even_lone_rows(cells.rows_of(), self.variables)
             return
         if rules.min_count:
             cells.blank_small_cells(least)

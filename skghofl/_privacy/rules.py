@@ -33,6 +33,7 @@ class Rules:
     targets: Targets | None = None
     exact: bool = False  # the site trusts its server, so the guard does only what min_count asks
     is_masked: bool = False  # so the rule is on the sum
+    is_counted: bool = False  # and a first exchange of counts settles what is rare in it
     is_noised: bool = False  # now or later
 
     def __post_init__(self) -> None:

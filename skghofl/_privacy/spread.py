@@ -148,6 +148,23 @@ class Spread:
         return cut.but(diag=moments.diag, fourth=moments.fourth, withheld=withheld)
 
 
+def cut_without_rows(moments: Moments, n_directions: int) -> Moments:
+    """For the server, which knows how many rows a sum has, and nothing else of them."""
+    if not covers(moments.level, "pooled"):
+        return moments
+    pooled = moments.scatter("pooled")
+    rows = _directions(pooled, pooled[:0], n_directions)
+    variances = (np.diag(pooled) - np.square(rows).sum(0)).clip(0)
+    shown = rows.T @ rows + np.diag(variances)
+    if moments.level == "pooled":
+        return moments.but(pooled=shown, withheld=Withheld(variances, len(rows)))
+    # Each class keeps its own variances, with the correlations of all.
+    scales = np.sqrt(moments.scatter("diag")) / column_units(np.diag(shown)[None])
+    full = shown * scales[:, None] * scales[..., None]
+    cut = Moments.from_full(moments.counts, moments.n_rows, moments.means, full)
+    return cut.but(withheld=Withheld(0 * variances, len(rows)))
+
+
 def _given(
     scatter: FloatArray, points: FloatArray, columns: IntArray
 ) -> tuple[FloatArray, FloatArray]:

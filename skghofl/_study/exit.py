@@ -139,7 +139,10 @@ class Exit:
         self, line: Line, write: Callable[[PathLike], None], spending: Spending | None = None
     ) -> None:
         """The costs are on disk before the file is, so a crash can only count too much."""
-        costs = [Account(self.ledger, line), *([spending] if spending else [])]
+        costs: list[Account | Spending] = [
+            Account(self.ledger, line),
+            *([spending] if spending else []),
+        ]
         with tidy_on_termination(), ExitStack() as locks:
             for cost in costs:
                 locks.enter_context(cost.locked())

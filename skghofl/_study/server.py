@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from skghofl._base.caller import by_caller
+from skghofl._base.caller import by_caller, setting
 from skghofl._base.errors import ArgumentError, InputError, listing
 from skghofl._base.provenance import COLUMNS, HOLDOUT
 from skghofl._base.types import PathLike
@@ -20,13 +20,16 @@ from skghofl._model.chain import Chain
 from skghofl._model.fit import fit_chain, needs_of
 from skghofl._model.head_step import HeadStep
 from skghofl._model.model_file import aligned_chain, load_model
+from skghofl._privacy.masks import Round
 from skghofl._privacy.noising import add_noise
+from skghofl._privacy.rules import FEWEST_SUBJECTS
 from skghofl._privacy.secure_sum import unmask
+from skghofl._privacy.sum_rule import COUNTS, Merge, guarded_sum, rare_in
 from skghofl._stats.federation import as_stats, read_uploads, uploads_of
 from skghofl._stats.files import check_relabelling, lowest_moments, read_files
 from skghofl._stats.uploads import Needs, Uploads
 from skghofl._study.roster import admit, round_of, warn_of_absent
-from skghofl._study.settings import StudySettings
+from skghofl._study.settings import StudySettings, awaits_counts
 
 
 def as_paths(paths: Any) -> list[PathLike]:
@@ -46,7 +49,7 @@ def as_paths(paths: Any) -> list[PathLike]:
 def total_of(study: StudySettings, files: Sequence[PathLike]) -> Uploads:
     """Check and add up files, unmasking and adding noise as the study says."""
     if study.secure_sum and not _is_sum(files):
-        total = Uploads.of([unmask(files, round_of(study))])
+        total = _opened(files, round_of(study))
     else:
         total = read_files(files, check=partial(admit, study))
     warn_of_absent(study, total)
@@ -60,6 +63,26 @@ def total_of(study: StudySettings, files: Sequence[PathLike]) -> Uploads:
         )
     budget: dict[str, Any] = {"epsilon": study.epsilon, "delta": study.delta}
     return uploads_of(add_noise(as_stats(total), classes=study.labels, **budget))
+
+
+def _opened(files: Sequence[PathLike], expected: Round | None) -> Uploads:
+    summary = unmask(files, expected)
+    if COUNTS in summary.classes:
+        cure = by_caller(python="Study.next_round(counts=...)", command="`skghofl roster --counts`")
+        raise InputError(
+            f"These are the counts of a first exchange. Settle them with {cure}, and have the "
+            "sites upload again under the new study."
+        )
+    return Uploads.of([guarded_sum(summary)])
+
+
+def settled(study: StudySettings, files: Sequence[PathLike]) -> list[Merge]:
+    """What is too rare among all sites' counts."""
+    if not awaits_counts(study):
+        raise InputError(
+            f"Only the first round of a study with {setting('count_first', True)} has counts."
+        )
+    return rare_in(unmask(files, round_of(study)), max(study.min_count or 0, FEWEST_SUBJECTS))
 
 
 def _is_sum(files: Sequence[PathLike]) -> bool:
@@ -94,7 +117,7 @@ def gather(
             "noise. That rules out a federation file, FedCOF, personalized heads and alignment in "
             f"one upload. Use {cure}."
         )
-    total = Uploads.of([unmask(files, None)]) if study is None else total_of(study, files)
+    total = _opened(files, None) if study is None else total_of(study, files)
     check_relabelling(relabel, set(map(str, total.first.classes)))
     return total.map(lambda summary: summary.relabelled(relabel)) if relabel else total
 

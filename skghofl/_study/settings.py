@@ -122,6 +122,7 @@ class StudySettings:
     labels: Any = ()
     sites: Any = ()
     round: int = 1
+    rare: Any = None  # what that exchange has settled
     min_count: int | None = option(
         None, "The fewest subjects of a class, or of a value in it.", "privacy", show_default="3"
     )
@@ -129,6 +130,9 @@ class StudySettings:
         None, "What becomes of a smaller class.", "privacy", show_default="drop"
     )
     secure_sum: bool = option(False, "Mask uploads; the server sees their sum.", "privacy")
+    count_first: bool | None = option(
+        None, "Exchange masked counts first, to settle which values are too rare.", "privacy"
+    )
     quorum: int | None = option(
         None, "Survive absent sites: the secure sum opens with this many.", "privacy"
     )
@@ -152,7 +156,7 @@ class StudySettings:
 
     def __post_init__(self) -> None:
         check_options(self, StudySettings)
-        if self.noise == "shared" or self.quorum is not None:
+        if self.noise == "shared" or self.quorum is not None or self.count_first:
             self.__dict__["secure_sum"] = True
         self._settle_table()
         self.__dict__.update(preset_settings(self))
@@ -164,6 +168,8 @@ class StudySettings:
             settled["center"] = RowMap(
                 FeatureMap(center=self.center), np.size(self.center)
             ).centre.tolist()
+        if self.rare is not None:
+            settled["rare"] = _merges(self.rare)
         if self.epsilon is not None:
             noise = "server" if self.secure_sum else "site"
             usual = {"delta": USUAL_DELTA, "max_norm": 1.0, "noise": noise}
@@ -212,6 +218,11 @@ class StudySettings:
                 "A secure sum and differential privacy need the public list of labels, since a "
                 "site's own would reveal which classes it holds. "
                 f"Give {by_caller(python='labels', command='--classes')}."
+            )
+        if self.count_first and (self.max_norm or self.moments == "means"):
+            raise InputError(
+                f"{setting('count_first')} does not go with noise, a bound on rows, or "
+                f"{setting('moments', 'means')}. Leave it out."
             )
         if self.epsilon is None:
             if self.delta is not None or self.noise is not None:
@@ -274,15 +285,32 @@ def rules_of(study: StudySettings, relabel: Any = None) -> Rules:
         max_norm=study.max_norm,
         max_rows_per_subject=study.max_rows_per_subject,
         is_masked=study.secure_sum,
+        is_counted=bool(study.count_first),
+        excluded=frozenset(str(label) for column, label, _ in study.rare or () if not column),
         is_noised=bool(study.epsilon or (study.max_norm and not study.secure_sum)),
     )
 
 
-def protection_record(study: StudySettings) -> dict[str, str]:
-    facts = {"secure_sum": study.secure_sum, "noise": study.noise}
-    facts |= {"min_count": study.min_count and int(study.min_count)}
+def awaits_counts(study: StudySettings) -> bool:
+    return bool(study.count_first) and study.rare is None
+
+
+def protection_record(study: StudySettings, *, exact: bool) -> dict[str, str]:
+    facts = {
+        "secure_sum": study.secure_sum,
+        "guarded": study.secure_sum and not exact,
+        "noise": study.noise,
+        "min_count": study.min_count and int(study.min_count),
+    }
     given = {name: value for name, value in facts.items() if value}
     return {PROTECTION: json.dumps(given)} if given else {}
+
+
+def _merges(rare: Any) -> list[list[Any]]:
+    is_list = isinstance(rare, list) and all(isinstance(own, list | tuple) for own in rare)
+    if not is_list or any(len(own) != 3 or not all(map(np.isscalar, own)) for own in rare):
+        raise InputError("rare must list a column, a value and what that becomes, for each merge.")
+    return [list(own) for own in rare]
 
 
 def _map_params(given: Mapping[str, Any]) -> dict[str, Any]:

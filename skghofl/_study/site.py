@@ -17,6 +17,7 @@ from skghofl._privacy.noising import check_budget, checked_for_noise
 from skghofl._privacy.rules import check_can_be_protected
 from skghofl._privacy.secure_sum import UploadSums
 from skghofl._privacy.site_ledger import lines_of
+from skghofl._privacy.sum_rule import COUNTS, Merge, as_counts, merged
 from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import check_size
@@ -27,6 +28,7 @@ from skghofl._study.outputs import check_difference, counts_of
 from skghofl._study.roster import admit, check_site
 from skghofl._study.settings import (
     StudySettings,
+    awaits_counts,
     embedder_of,
     maps_of,
     protection_record,
@@ -104,7 +106,7 @@ class Site:
             rank=study.rank,
             rules=rules,
             declared=declared,
-            protection=protection_record(study),
+            protection=protection_record(study, exact=self.upload.exact),
         )
         if self.is_masked:
             shape = len(public_classes(study)), run.n_features
@@ -176,7 +178,12 @@ def release(
 ) -> Uploads:
     study, counts = way.study, None
     if study.secure_sum:
-        uploads = Uploads.of([_checked_for_masks(study, uploads)])
+        summary = merged(
+            _checked_for_masks(study, uploads), [Merge(*own) for own in study.rare or ()]
+        )
+        if awaits_counts(study):
+            summary, classes = as_counts(summary), sorted([COUNTS, *public_classes(study)])
+        uploads = Uploads.of([summary])
     elif not way.is_noised:
         counts = counts_of(total := uploads.total())
         if not (exact or BOUNDS in total.provenance):

@@ -23,7 +23,7 @@ from skghofl._study import study_file
 from skghofl._study.exit import Exit
 from skghofl._study.outputs import check_roll_call
 from skghofl._study.roster import round_of
-from skghofl._study.server import as_paths, fit_files, total_of
+from skghofl._study.server import as_paths, fit_files, settled, total_of
 from skghofl._study.settings import StudySettings, as_roster
 from skghofl._study.site import Site, mask
 
@@ -94,6 +94,9 @@ class Study(StudySettings):
         The roster. Without it, any site may take part. A secure sum needs the keys.
     round : int, default=1
         The round of the secure sum, whose masks serve once.
+    rare : list, default=None
+        What `next_round` has settled from counts: each rare value's column, the value, and what
+        it becomes.
     min_count : int, default=None
         The fewest subjects that a class may have, if more than three, and a table's value or gap
         within a class. Where no subjects are named, each row is one.
@@ -101,6 +104,9 @@ class Study(StudySettings):
         Whether a smaller class stays at the site, or stops the upload. None is ``"drop"``.
     secure_sum : bool, default=False
         Uploads are masked, and the server learns only their sum.
+    count_first : bool, default=None
+        The first round exchanges masked counts alone, from which `next_round` settles what is too
+        rare among all sites. Every other value then stays exact. It turns ``secure_sum`` on.
     quorum : int, default=None
         Let a secure sum survive absent sites: it opens with this many or more, which must be a
         majority of the roster, after a `roll_call`. It turns ``secure_sum`` on.
@@ -164,7 +170,9 @@ class Study(StudySettings):
         """
         study_file.write_settings(path, vars(self))
 
-    def next_round(self, *, add: Any = (), remove: Iterable[str] = ()) -> "Study":
+    def next_round(
+        self, *, add: Any = (), remove: Iterable[str] = (), counts: Sequence[PathLike] = ()
+    ) -> "Study":
         """Start a round with new masks, and with sites joining or leaving the roster.
 
         Parameters
@@ -173,11 +181,14 @@ class Study(StudySettings):
             The sites that join. A site that is on the roster already takes any new key.
         remove : str or iterable of str, default=()
             The sites that leave.
+        counts : sequence of str or path-like, default=()
+            The sites' masked files of the first round, in a study with ``count_first``. They
+            settle which values are ``rare``, and that changes the fingerprint.
 
         Returns
         -------
         Study
-            A copy with the same fingerprint, whose ``round`` is one higher.
+            A copy whose ``round`` is one higher.
         """
         leaving = {client_name(site) for site in ([remove] if isinstance(remove, str) else remove)}
         if unknown := sorted(leaving - set(self.sites)):
@@ -189,7 +200,8 @@ class Study(StudySettings):
             raise InputError(
                 f"This study needs {least} sites or more, and would have {len(sites)}."
             )
-        return replace(self, sites=sites, round=self.round + 1)
+        rare = settled(self, as_paths(counts)) if counts else self.rare
+        return replace(self, sites=sites, round=self.round + 1, rare=rare)
 
     def collect(
         self,

@@ -16,7 +16,7 @@ from skghofl._study.settings import section
 _VERSION = 1
 _MAX_BYTES = 2**22
 _TITLE = "A skghofl study. Every site needs the same copy of this file."
-_TOP = ("name", "id", "round", *section(None))
+_TOP = ("name", "id", "round", "rare", *section(None))
 _SECTIONS = {name: section(name) for name in ("encoder", "feature_map", "privacy")}
 _COLUMNS_HELP = (
     "A type is number, category, label, subject, image, text or ignore.",
@@ -44,8 +44,8 @@ def read_settings(path: PathLike) -> dict[str, Any]:
         raise InputError(f"{path} was written in a newer format. Upgrade skghofl to open it.")
     if _TITLE.encode() in content and not ("privacy" in document and document.keys() & _LISTS):
         raise InputError(
-            f"{path} lacks [privacy], or the [labels] and [sites] after it, so it may have been cut "
-            "short and lost its protections. Get a whole copy, or put those headings back."
+            f"{path} lacks [privacy], or the [labels] and [sites] after it, so it may have been "
+            "cut short and lost its protections. Get a whole copy, or put those headings back."
         )
     _check_keys(path, "the top", document, (*_TOP, *_SECTIONS, *_LISTS, "columns"))
     for group, keys in _SECTIONS.items():
@@ -92,10 +92,12 @@ def _inline(settings: Mapping[str, Any]) -> Any:
     return table
 
 
-def write_roster(path: PathLike, sites: Mapping[str, str], round_: int) -> None:
+def write_roster(path: PathLike, sites: Mapping[str, str], round_: int, rare: Any) -> None:
     """Change these alone, so that the coordinator's comments stay."""
     document = tomlkit.parse(Path(path).read_text("utf-8-sig"))
     document["round"], table = round_, document.setdefault("sites", {})
+    if rare is not None:
+        document["rare"] = rare
     for site in [site for site in table if site not in sites]:
         del table[site]
     table.update({site: key for site, key in sites.items() if table.get(site) != key})

@@ -72,6 +72,8 @@ def shared_noise(study: Any, sensitivity: float, size: int) -> SharedNoise:
 def describe_masking(study: Any) -> str:
     whose = f"{study.quorum} sites' files or more" if study.quorum else "all sites' files"
     text = f"It is masked for round {study.round}, and opens only in the sum of {whose}."
+    if study.count_first and study.rare is None:
+        text += " It holds counts alone. The upload follows, under the study that they settle."
     if study.quorum:
         text += " Expect a roll call, for `skghofl answer`."
     if study.noise == "shared":

@@ -1,0 +1,207 @@
+"""The disclosure guard of a secure sum, which judges what all sites have together.
+
+What too few have is merged into what most have. That is an affine map, so the server can do it as
+it opens the sum, or each site beforehand, once an exchange of masked counts has settled what.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skghofl._base.errors import InputError, warn
+from skghofl._base.provenance import BOUNDS, protection_of
+from skghofl._base.types import AnyArray, FloatArray
+from skghofl._io.targets import Targets
+from skghofl._privacy.cells import Variable, variables_of
+from skghofl._privacy.crowd import allowed_directions
+from skghofl._privacy.rules import FEWEST_SUBJECTS
+from skghofl._privacy.spread import cut_without_rows
+from skghofl._stats.affine import AffineMap
+from skghofl._stats.coding import Coding
+from skghofl._stats.moments import Moments, merge
+from skghofl._stats.summary import Summary
+
+COUNTS = "(counts)"  # the class of a first exchange that holds the columns' totals
+GAP, ANY_VALUE = "", "any value"
+
+
+class Merge(NamedTuple):
+    """A rare value of a column, and what it becomes. With no column, a class that stays."""
+
+    column: str
+    rare: str | float
+    common: str | float
+
+    def __str__(self) -> str:
+        if not self.column:
+            return f"the class {self.rare!r}"
+        rare = (
+            "a gap"
+            if self.rare == GAP
+            else self.rare
+            if self.rare == ANY_VALUE
+            else repr(self.rare)
+        )
+        return f"{rare} in {self.column!r}"
+
+
+def as_counts(summary: Summary) -> Summary:
+    """For the first exchange: each class's rows, and each column's total over all classes."""
+    moments, none = summary.moments.reduced("diag"), np.zeros_like(summary.moments.means)
+    total = merge([moments], np.zeros(len(moments.counts), int))
+    by_class = Moments(moments.counts, moments.n_rows, none, none)
+    classes, codes = np.unique([COUNTS, *map(str, summary.classes)], return_inverse=True)
+    return replace(summary, classes=classes, moments=merge([total, by_class], codes))
+
+
+def least_of(summary: Summary) -> int:
+    protection = protection_of(summary.provenance)
+    return max(protection.get("min_count", 0), FEWEST_SUBJECTS * protection.get("guarded", False))
+
+
+def rare_in(summary: Summary, least: int) -> list[Merge]:
+    """Of a sum of uploads, or of counts. Weights that are no whole numbers hide the rows."""
+    moments, is_counts = summary.moments, summary.classes == COUNTS
+    if np.abs(moments.counts - moments.counts.round()).max() > 1e-4:
+        return []
+    small = summary.classes[(moments.counts < least - 0.5) & ~is_counts]
+    if len(small) == np.sum(~is_counts):
+        raise InputError(f"All sites together have fewer than {least} rows in every class.")
+    rows = is_counts if is_counts.any() else ~np.isin(summary.classes, small)
+    counts, means = moments.counts[rows], moments.means[rows]
+    sums, n_rows = counts @ means, counts.sum()
+    squares = (
+        np.nan * sums if moments.diag is None else moments.diag[rows].sum(0) + counts @ means**2
+    )
+    found = [Merge("", str(label), GAP) for label in small]
+    for variable, categories in _variables(summary):
+        sizes = _sizes(variable, categories, sums[variable.columns], squares, n_rows)
+        common = max(sizes, key=sizes.__getitem__)
+        for state, size in sizes.items():
+            if 0.5 < size < least - 0.5 and state != common:
+                mean = float(f"{sums[variable.columns[0]] / sizes[common]:.4g}")
+                found.append(Merge(variable.name, state, mean if common == ANY_VALUE else common))
+    return found
+
+
+def _variables(summary: Summary) -> Iterator[tuple[Variable, list[str]]]:
+    """Those of a table and its labels, each with any categories."""
+    coding, targets = Coding.recorded(summary.provenance), Targets.recorded(summary.provenance)
+    listed = (
+        {column.name: [*column.categories] for column in coding.schema.features} if coding else {}
+    )
+    for variable in variables_of(coding, targets, summary.feature_names, range(summary.n_features)):
+        if variable.kind != "target":
+            yield variable, listed.get(variable.name, [])
+
+
+def _sizes(
+    variable: Variable, categories: list[str], sums: FloatArray, squares: FloatArray, n_rows: float
+) -> dict[str | float, float]:
+    """The rows of each value that the sums tell apart."""
+    if variable.kind == "category":
+        return {**dict(zip(categories, sums, strict=True)), GAP: n_rows - sums.sum()}
+    n_gaps, ones = sums[1:].sum(), sums[0]
+    if abs(squares[variable.columns[0]] - ones) < 1e-6 and abs(ones - round(ones)) < 1e-6:
+        return {0.0: n_rows - n_gaps - ones, 1.0: ones, GAP: n_gaps}
+    return {ANY_VALUE: n_rows - n_gaps, GAP: n_gaps}
+
+
+def merged(summary: Summary, merges: Sequence[Merge]) -> Summary:
+    """The statistics of the rows with these values merged."""
+    width, moments = summary.n_features, summary.moments
+    # With a last column of ones, every row of a value is marked by a linear function.
+    matrix, unit = np.eye(width + 1), np.eye(width + 1)
+    squares = (
+        None if moments.diag is None else moments.diag + moments.counts[:, None] * moments.means**2
+    )
+    sums = moments.counts[:, None] * np.c_[moments.means, np.ones(len(moments.counts))]
+    for variable, categories in _variables(summary):
+        for _, rare, common in (own for own in merges if own.column == variable.name):
+            at, step = variable.columns, unit.copy()
+            marks, old = (
+                _marks(unit, variable, categories, rare),
+                _coded(variable, categories, rare),
+            )
+            new = _coded(variable, categories, common)
+            if rare == ANY_VALUE:
+                step[:, at] = np.outer(unit[-1], new)
+            else:
+                step[:, at] += np.outer(marks, new - old)
+            if squares is not None:
+                gained = squares[:, at] + np.outer(sums @ matrix @ marks, new**2 - old**2)
+                squares[:, at] = np.outer(moments.counts, new**2) if rare == ANY_VALUE else gained
+            matrix = matrix @ step
+    if not (is_changed := (matrix != unit).any(0)[:-1]).any():
+        return summary
+    pushed = AffineMap(np.zeros(width), matrix[:-1, :-1], matrix[-1, :-1]).push(moments)
+    if squares is not None and moments.full is None:
+        diag = np.maximum(squares - moments.counts[:, None] * pushed.means**2, 0)
+        diag = np.where(
+            is_changed, np.where(diag > 1e-12 * squares, diag, 0), moments.scatter("diag")
+        )
+        pushed = pushed.but(diag=diag, has_class_variances=moments.has_class_variances)
+    return replace(summary, moments=pushed)
+
+
+def _coded(variable: Variable, categories: list[str], value: str | float) -> FloatArray:
+    if variable.kind == "category":
+        return np.array([own == value for own in categories], float)
+    coded: Any = [0, 1] if isinstance(value, str) else [value, 0]
+    return np.array(coded[: len(variable.columns)], float)
+
+
+def _marks(unit: FloatArray, variable: Variable, categories: list[str], value: Any) -> FloatArray:
+    """The function of a row that is 1 where it has this value, and else 0."""
+    own = unit[variable.columns]
+    if value == GAP:
+        return unit[-1] - own.sum(0) if variable.kind == "category" else own[1]
+    if variable.kind == "category":
+        return own[categories.index(value)]
+    return own[0] if value == 1 else unit[-1] - own.sum(0)
+
+
+def guarded_sum(summary: Summary) -> Summary:
+    """What the server may keep of a sum that it has opened."""
+    if BOUNDS in summary.provenance and protection_of(summary.provenance).get("noise"):
+        return summary
+    if not (least := least_of(summary)):
+        return summary
+    merges = rare_in(summary, least)
+    if BOUNDS in summary.provenance:  # its columns are scaled
+        merges = [own for own in merges if not own.column]
+    if merges:
+        warn(
+            f"All sites together have fewer than {least} rows of {listing_of(merges)}. Such a "
+            "class was left out of the sum, and such a value counts as its column's commonest."
+        )
+    is_kept = ~np.isin(summary.classes.astype(str), [own.rare for own in merges if not own.column])
+    summary = merged(_of_classes(summary, is_kept), merges)
+    if not protection_of(summary.provenance).get("guarded"):
+        return summary
+    n_rows = int(summary.moments.counts.sum())
+    if n_rows - len(summary.classes) >= summary.n_features or Coding.recorded(summary.provenance):
+        return summary
+    return replace(summary, moments=cut_without_rows(summary.moments, allowed_directions(n_rows)))
+
+
+def listing_of(merges: Sequence[Merge]) -> str:
+    return "; ".join(map(str, merges[:8])) + ("; and more" if merges[8:] else "")
+
+
+def _of_classes(summary: Summary, is_kept: AnyArray) -> Summary:
+    """A pooled scatter cannot give up a class's part, so the other classes share that."""
+    if is_kept.all():
+        return summary
+    moments = summary.moments
+    first = moments.counts[is_kept], moments.n_rows[is_kept], moments.means[is_kept]
+    if moments.level == "full":
+        kept = Moments.from_triangles(*first, moments.triangles("full", is_kept))
+    else:
+        kept = moments.but(counts=first[0], n_rows=first[1], means=first[2])
+        if (diag := moments.diag) is not None:
+            shares = first[0] / first[0].sum() * (moments.level == "pooled")
+            kept = kept.but(diag=diag[is_kept] + np.outer(shares, diag[~is_kept].sum(0)))
+    return replace(summary, classes=summary.classes[is_kept], moments=kept)
