@@ -32,13 +32,6 @@ class Variable(NamedTuple):
     kind: Literal["number", "category", "target"]
     columns: IntArray  # a listed number has its value, and then its gap
 
-    @property
-    def gap(self) -> FloatArray | None:
-        """Only a listed column can have one."""
-        if self.kind == "category":
-            return np.zeros(len(self.columns))
-        return np.array([0.0, 1.0]) if len(self.columns) == 2 else None
-
     def states(self, values: FloatArray, least: int) -> IntArray:
         """The groups of rows that a linear function of its columns tells apart."""
         own = values[:, self.columns]
@@ -136,32 +129,6 @@ class Cells:
                 self._set(
                     rows[states == rarest], variable, variable.typical(values[states == common])
                 )
-
-    def blank_small_cells(self, least: int) -> None:
-        """Blank a category at the whole site where few of a class have it, and then as many more
-        as hide those few among the gaps. To change it in that class alone would bias the model.
-        """
-        rows = self.rows_of()
-        classes = [self.sample.labels[rows] == label for label in np.unique(self.sample.labels)]
-        classes = [own for own in classes if self.n_subjects(rows[own]) >= least]
-        for variable in self.variables:
-            gap, has_blanked = variable.gap, False
-            while gap is not None and not self._is_measured(variable):
-                states = variable.states(self.sample.values[rows], least)
-                given = Counter(states[states != _GAP].tolist())
-                small = [
-                    state
-                    for state in (*given, _GAP)
-                    if any(
-                        0 < self.n_subjects(rows[own & (states == state)]) < least
-                        for own in classes
-                    )
-                ]
-                if not (small and given) or (small == [_GAP] and not has_blanked):
-                    break
-                state = min(given, key=given.__getitem__) if small == [_GAP] else small[0]
-                self._set(rows[states == state], variable, gap)
-                has_blanked = True
 
     def _is_measured(self, variable: Variable) -> bool:
         own = self.sample.values[:, variable.columns[0]]

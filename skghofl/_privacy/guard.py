@@ -86,8 +86,6 @@ class Guard:
             if not rules.is_counted or cells.n_subjects(cells.rows_of()) < len(cells.rows_of()):
                 cells.even_lone_rows(cells.rows_of(), self.variables)
             return
-        if rules.min_count:
-            cells.blank_small_cells(least)
         for label in labels:
             if cells.n_subjects(rows := cells.rows_of(label)) < least:
                 cells.is_kept[rows] = False
