@@ -86,7 +86,7 @@ def upload_size(model: Any, X: np.ndarray, y: np.ndarray) -> str:
     if isinstance(head, skghofl.BaseHead):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "upload")
-            skghofl.collect_stats(steps or None, X, y, moments=head.moments).save(path)
+            skghofl.collect_stats(steps or None, X, y, moments=head.moments, exact=True).save(path)
             return f"{path.stat().st_size:,}"
     return f"{head.upload_bytes_:,.0f}" if hasattr(head, "upload_bytes_") else "-"
 

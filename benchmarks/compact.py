@@ -25,15 +25,18 @@ from skghofl import AutoHeadClassifier, FeatureMap, Study, collect_stats, dirich
 STUDY = {"power": "auto", "normalize": "auto", "moments": "compact"}
 
 
-def through_files(train: Split, n_clients: int, rank: int) -> tuple[Any, float]:
-    """The model, and the median client's bytes."""
-    study, clients = Study(**STUDY, rank=rank), dirichlet_clients(train.y, n_clients, alpha=0.1)
+def through_files(
+    train: Split, n_clients: int, study: Study, *, exact: bool = False
+) -> tuple[Any, float]:
+    """The model, and the median client's bytes. A client with no class of three sends nothing."""
+    clients = dirichlet_clients(train.y, n_clients, alpha=0.1)
     with tempfile.TemporaryDirectory() as folder:
         paths = []
         for client in np.unique(clients):
-            paths.append(path := Path(folder, str(client)))
             own = clients == client
-            study.collect(train.X[own], train.y[own], client=client).save(path)
+            if exact or np.unique(train.y[own], return_counts=True)[1].max() >= 3:
+                paths.append(path := Path(folder, str(client)))
+                study.collect(train.X[own], train.y[own], client=client, exact=exact).save(path)
         return study.fit(paths), np.median([path.stat().st_size for path in paths])
 
 
@@ -41,8 +44,8 @@ def accuracy_table(files: list[Path]) -> str:
     rows = {setting: [] for setting in ((100, 32), (100, 8), (5, 32))}
     for path in files:
         train, test = load(path)
-        for setting, cells in rows.items():
-            model, size = through_files(train, *setting)
+        for (n_clients, rank), cells in rows.items():
+            model, size = through_files(train, n_clients, Study(**STUDY, rank=rank))
             cells += [f"{100 * model.score(test.X, test.y):.2f}", f"{size:,.0f}"]
     header = ["Uploads", *(title for path in files for title in (path.stem, "bytes"))]
     lines = ([f"Rank {rank}, {n} clients", *cells] for (n, rank), cells in rows.items())
@@ -53,7 +56,7 @@ def model_table(path: Path) -> str:
     train, test = load(path)
     full = collect_stats(FeatureMap(), train.X, train.y, moments="full")
     heads = {"Full": AutoHeadClassifier().fit_stats(full)}
-    model, _ = through_files(train, 100, 32)
+    model, _ = through_files(train, 100, Study(**STUDY))
     heads["Compact"] = model[-1] if isinstance(model, Pipeline) else model
     X, seconds, rows = FeatureMap().transform(test.X), {name: [] for name in heads}, []
     for name in [*heads] * 3:  # in turns, so that a busy machine slows both alike

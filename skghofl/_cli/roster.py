@@ -55,9 +55,8 @@ def roster(
         again = " All sites must mask again with it." if plan.secure_sum else ""
         say(f"Changed {study}.{again}")
     if counts:
-        say(
-            f"Too rare to leave a site: {listing_of([Merge(*own) for own in plan.rare]) or 'nothing'}."
-        )
+        rare = listing_of([Merge(*own) for own in plan.rare])
+        say(f"Too rare to leave a site: {rare or 'nothing'}.")
     show_roster(plan)
     if remove and plan.secure_sum and plan.noise != "shared":
         say(

@@ -22,6 +22,7 @@ from skghofl._stats.coding import Coding
 _SUBJECTS_A_COLUMN = 2  # with fewer, the products of 0/1 columns are apt to fix the rows
 _ALONE = 0.99  # the leverage at which a combination is as good as one subject's
 _MOST_CHANGES = 3  # of a row's cells; past that the row stays at the site
+_MINOR_SHARE = 0.25
 _GAP, _USUAL, _OTHER = -1, 0, 1
 
 
@@ -112,7 +113,9 @@ class Cells:
         self._changed.update((row, variable.name) for row in differing.tolist())
         self.sample.values[at] = value
 
-    def even_rare_values(self, rows: IntArray, least: int, *, numbers_only: bool = False) -> None:
+    def even_rare_values(
+        self, rows: IntArray, least: int, *, numbers_only: bool = False, unbiased: bool = False
+    ) -> None:
         """Move each value or gap that too few of these rows' subjects have to the commonest."""
         for variable in self.variables:
             while variable.kind != "target" and len(rows):
@@ -126,9 +129,20 @@ class Cells:
                     break
                 # "Not known" is true, where any other value would be false.
                 common = _GAP if rarest != _GAP and sizes.get(_GAP, 0) >= least else order[-1]
-                self._set(
-                    rows[states == rarest], variable, variable.typical(values[states == common])
-                )
+                moved = rows[states == rarest]
+                if unbiased and rarest != _GAP:
+                    moved = self._alike(moved, variable, len(moved) / len(rows))
+                self._set(moved, variable, variable.typical(values[states == common]))
+
+    def _alike(self, rows: IntArray, variable: Variable, share: float) -> IntArray:
+        """To take a value from one class alone would make it a false sign of the others.
+
+        So it goes from all, unless it is common, or truly such a sign.
+        """
+        own, kept = self.sample.values[:, variable.columns], self.rows_of()
+        alike = kept[(own[kept] == own[rows[0]]).all(1)]
+        is_minor = len(alike) / len(kept) < min(_MINOR_SHARE, share / _MINOR_SHARE)
+        return np.union1d(rows, alike) if is_minor else rows
 
     def _is_measured(self, variable: Variable) -> bool:
         own = self.sample.values[:, variable.columns[0]]

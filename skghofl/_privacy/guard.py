@@ -71,11 +71,10 @@ class Guard:
         while n_changes < (n_changes := cells.n_changes):  # each change may bring another
             self._even(cells)
         if done := cells.describe():
-            cure = f" A study with {setting('count_first', True)} keeps what other sites share."
-            is_unsettled = self.rules.is_masked and not self.rules.is_counted
-            warn(
-                f"Rare values or gaps would single out subjects of {name}, so {done}.{cure * is_unsettled}"
-            )
+            text = f"Rare values or gaps would single out subjects of {name}, so {done}."
+            if self.rules.is_masked and not self.rules.is_counted:
+                text += f" A study with {setting('count_first', True)} keeps what sites share."
+            warn(text)
         return [cells.sample.take(cells.is_kept)]
 
     def _even(self, cells: Cells) -> None:
@@ -90,7 +89,9 @@ class Guard:
             if cells.n_subjects(rows := cells.rows_of(label)) < least:
                 cells.is_kept[rows] = False
             elif is_by_class or rules.min_count:
-                cells.even_rare_values(rows, least)
+                cells.even_rare_values(
+                    rows, least, unbiased=self.waiting.is_whole and bool(rules.min_count)
+                )
             else:  # a class's mean of one subject's value is that value
                 cells.even_rare_values(rows, 2, numbers_only=True)
         cells.even_rare_values(cells.rows_of(), least)

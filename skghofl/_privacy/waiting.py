@@ -23,6 +23,7 @@ class Waiting:
     n_folds: int
     samples: list[Sample] = field(default_factory=list)
     subjects: list[IntArray] = field(default_factory=list)  # none where each row is one
+    is_whole: bool = True  # whether no row has gone on
     _room: int = _MOST_ROWS
 
     def add(self, sample: Sample, subjects: IntArray | None) -> Sample:
@@ -35,6 +36,7 @@ class Waiting:
 
     def absorb(self, other: "Waiting") -> None:
         self.samples, self.subjects = self.samples + other.samples, self.subjects + other.subjects
+        self.is_whole &= other.is_whole
 
     def held(self) -> tuple[Sample, IntArray]:
         sample = joined_samples(self.samples)
@@ -52,6 +54,7 @@ class Waiting:
         is_held[np.concatenate(stays)] = True
         self.samples = [sample.take(is_held)]
         self.subjects = [owners[is_held]] if self.subjects else []
+        self.is_whole &= bool(is_held.all())
         self._room = _MOST_ROWS + 2 * int(is_held.sum())
         return sample.take(~is_held)
 
