@@ -23,7 +23,7 @@ from sklearn.metrics import roc_auc_score
 from tables import Split, load, markdown
 
 import skghofl
-from skghofl import Evaluation, Study, TableEncoder, collect_stats, evaluate
+from skghofl import Evaluation, Study, collect_stats, draft_columns, evaluate
 from skghofl._evaluation.evaluation import entries_of
 from skghofl._stats.federation import read_uploads
 from skghofl._stats.moments import Moments
@@ -31,6 +31,7 @@ from skghofl._stats.moments import Moments
 NEAR = 0.2  # of a row's distance from its class mean
 SITES = {"pooled": [(4, 10), (3, 40)], "compact": [(4, 25)], "full": [(4, 25)]}  # classes, rows
 N_DRAWS = 5
+KINDS = {True: "exact", False: "default"}
 
 
 def through_a_file(stats: skghofl.ClassStatistics) -> Moments:
@@ -142,7 +143,7 @@ def rows_table(files: list[Path], failures: list[str]) -> str:
                         roc_auc_score(np.repeat([0, 1], len(rows)), np.concatenate(scores))
                     )
                 found = np.concatenate(errors, axis=1)
-                name = f"{path.stem}, {level}, {np.prod(shape)} rows, {'exact' if exact else 'default'}"
+                name = f"{path.stem}, {level}, {np.prod(shape)} rows, {KINDS[exact]}"
                 if (found.min() < NEAR) != exact:
                     failures.append(name)
                 counts = (f"{np.sum(own < NEAR)} of {len(own)}" for own in found)
@@ -193,7 +194,7 @@ def tables_table(folders: list[Path], failures: list[str]) -> str:
             pd.concat(map(pd.read_csv, trains)).to_csv(
                 example := Path(scratch, "all.csv"), index=False
             )
-            columns = TableEncoder.draft(example)
+            columns = draft_columns(example)
         for exact in (True, False):
             lines.append(
                 table_line(folder.name, Study(columns=columns), trains, tests, exact=exact)
@@ -233,7 +234,7 @@ def table_line(
     truth = pd.concat(tests)["label"].to_numpy() == model.classes_[1]
     is_read, is_wrong = np.concatenate(read) == truth, (np.concatenate(chances) > 0.5) != truth
     return [
-        f"{name}, {'exact' if exact else 'default'}",
+        f"{name}, {KINDS[exact]}",
         f"{n_rows:,}",
         str(n_patients),
         f"{is_read.sum():,} of {len(truth):,}",

@@ -15,6 +15,7 @@ from skghofl._io.source import ReadOptions
 from skghofl._model.data import Data
 from skghofl._model.stream import unit_of
 from skghofl._privacy.noising import describe_guarantee
+from skghofl._privacy.spread import describe_cut
 from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._stats.moments import upload_bytes
 from skghofl._study.settings import StudySettings
@@ -85,6 +86,8 @@ def stats(
         output, key=key, dtype=dtype, warn_small_classes=not allow_small_classes, announce=announce
     )
     say(f"Wrote {output} ({file_size(output)}). `skghofl inspect` shows what it holds.")
+    if note := describe_cut(uploads.first):
+        say(note)
     if site.is_masked:
         say(describe_masking(site.study))
     if guarantee := describe_guarantee(uploads):
@@ -119,7 +122,7 @@ def _announce(site: Site, run: SiteRun, *, dtype: str | None, mention_presets: b
         n_features -= len(targets.names)
         labels = f"with {counted(len(targets.names), 'label' if targets.are_labels else 'target')}"
     say(
-        f"{site.data.name}: {counted(run.survey.n_rows, unit_of(run.source))} {labels}, "
+        f"{site.data.name}: {counted(own.total() or run.survey.n_rows, unit_of(run.source))} {labels}, "
         f"{counted(n_features, 'feature')}. The upload will be about {size(study.moments)}."
     )
     if mention_presets and study.moments == "pooled" and len(classes) > 1:

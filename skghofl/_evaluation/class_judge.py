@@ -22,6 +22,7 @@ from skghofl._evaluation.grouping import (
     Grouping,
     GuardOnCounts,
     group_means,
+    has_other_rivals,
     mean_profiles,
     mixed_scores,
 )
@@ -50,10 +51,11 @@ class Scored(Judged):
 
     def in_groups(self, groups: IntArray, grouping: Grouping, *, probabilistic: bool) -> Self:
         scores, n_classes = self.scores, self.evidence.shape[1]
-        if n_classes <= 2:
-            evidence, offsets = group_means(self.evidence, groups), self.offsets
-        else:  # a row that changed its prediction with the temperature would stand out
-            evidence, offsets = mean_profiles(scores, groups), np.zeros_like(scores)
+        evidence, offsets = group_means(self.evidence, groups), self.offsets
+        # Where rivals differ, their mean would be too weak, and a row's own would stand out.
+        if (is_mixed := has_other_rivals(scores, groups)[:, None]).any():
+            evidence = np.where(is_mixed, mean_profiles(scores, groups), evidence)
+            offsets = np.where(is_mixed, 0, offsets)
         mixed = mixed_scores(scores, groups, probabilistic=probabilistic)
         return replace(
             self,
@@ -153,8 +155,7 @@ class ClassJudge:
                         probabilistic=judge._probabilistic,  # noqa: SLF001
                     )
             earlier = {judge.id: judge.grouped[site] for judge in rivals[: rivals.index(self)]}
-            entry = self._entry(site, self.grouped[site], earlier)
-            yield entry if len(self.classes) <= 2 else replace(entry, turns=None)
+            yield self._entry(site, self.grouped[site], earlier)
 
     def _entry(self, site: str, rows: Scored, rivals: Mapping[str, Judged]) -> Entry:
         columns = rows.evidence, rows.offsets, rows.truth, rows.weights

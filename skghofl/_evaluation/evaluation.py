@@ -360,7 +360,8 @@ class Evaluation:
             The file to write.
         """
         if not any(entry.leaving for entry in self._entries):
-            return write_entries(self._entries, path)
+            write_entries(self._entries, path)
+            return
         client = None if self.sites[1:] else self.sites[0]
         way = Exit(
             study=StudySettings(id=""),

@@ -42,15 +42,22 @@ class Grouping:
     least: int
     keeps_predictions: bool  # as a masked sum can
 
+    @property
+    def _fewest_predicted(self) -> int:
+        """A prediction that fewer subjects get would tell their labels."""
+        if self.keeps_predictions:
+            return 1
+        return FEWEST_SUBJECTS if self.least == GROUP_SIZE else self.least
+
     def n_subjects(self, rows: AnyArray | slice = slice(None)) -> int:
         return len(np.unique(self.owners[rows]))
 
-    def groups(self, strata: IntArray, *keys: AnyArray) -> IntArray:
+    def groups(self, strata: IntArray, fewest: int, *keys: AnyArray) -> IntArray:
         """Runs of rows in the order of the keys, each within a stratum that is large enough."""
         distinct, strata = np.unique(strata, return_inverse=True)
         sizes = self._subjects_in(strata, len(distinct))
-        strata = np.where(sizes[strata] >= self.least, strata, -1)
-        if self.n_subjects(strata < 0) < self.least:
+        strata = np.where(sizes[strata] >= fewest, strata, -1)
+        if self.n_subjects(strata < 0) < fewest:
             strata[strata < 0] = sizes.argmax()
         order, groups, n_groups = np.lexsort((*keys[::-1], strata)), np.empty_like(strata), 0
         for rows in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
@@ -82,11 +89,11 @@ class Grouping:
         _, pairs, counts = np.unique(ranked, axis=0, return_inverse=True, return_counts=True)
         is_common = (counts[pairs] >= 2 * self.least) & (scores.shape[1] > 2)
         lead = first - second if scores.shape[1] > 2 else scores[:, -1] - scores[:, 0]
-        return self.groups(ranked[:, 0], np.where(is_common, ranked[:, 1], -1), lead)
+        return self.groups(ranked[:, 0], self.least, np.where(is_common, ranked[:, 1], -1), lead)
 
     def means_along(self, values: FloatArray, strata: IntArray) -> FloatArray:
         """Of one score a row."""
-        return group_means(values, self.groups(strata, values))
+        return group_means(values, self.groups(strata, self._fewest_predicted, values))
 
     def hidden_predictions(
         self, predictions: IntArray, truth: IntArray, n_classes: int
@@ -97,7 +104,7 @@ class Grouping:
         classes there is none, and all its rows count as the other's.
         """
         sizes = self._subjects_in(predictions, n_classes)
-        is_rare = (sizes < FEWEST_SUBJECTS)[predictions] & (not self.keeps_predictions)
+        is_rare = (sizes < self._fewest_predicted)[predictions]
         first, *others = np.argsort(-sizes, kind="stable")
         if n_classes <= 2:
             return np.where(is_rare, first, predictions)
@@ -117,6 +124,12 @@ def mixed_scores(scores: FloatArray, groups: IntArray, *, probabilistic: bool) -
         return group_means(scores, groups)
     with np.errstate(divide="ignore"):
         return np.log(group_means(np.exp(log_softmax(scores, axis=1)), groups))
+
+
+def has_other_rivals(scores: FloatArray, groups: IntArray) -> AnyArray:
+    """Of each row, whether the two best classes differ within its group."""
+    pairs = np.sort(np.argsort(-scores, 1, kind="stable")[:, :2], 1)
+    return group_means(np.abs(pairs - group_means(pairs, groups)).sum(1), groups) > 1e-6
 
 
 def mean_profiles(scores: FloatArray, groups: IntArray) -> FloatArray:

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from skghofl._base.errors import counted
 from skghofl._base.linalg import pack_triangle, unpack_triangle
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._privacy.crowd import Block, Crowd
 from skghofl._stats.directions import Directions, column_units, leading, stacked, top_eigen
 from skghofl._stats.moments import Moments, Withheld, covers
+from skghofl._stats.summary import Summary
 from skghofl._stats.triangles import Triangles
 
 # A combination of directions is a subject's own if they make up this much of its variance,
@@ -122,11 +124,14 @@ class Spread:
     def _full(self) -> Moments:
         """Beside its own directions, a small class gets the correlations of all small ones."""
         moments, groups = self.moments, self.cleared.groups
-        packed, small, n_spent = moments.triangles("full").copy(), {}, 0
+        packed, small, n_spent = moments.triangles("full"), {}, 0  # changed in place, for its size
         joint: FloatArray = np.zeros((len(groups), len(groups)))
         for c in range(len(packed)):
+            is_whole = self._is_whole(c, block := self._block([c]))
+            if is_whole and not self._lone_columns([c]).any():
+                continue
             scatter = unpack_triangle(packed[c], symmetric=True)
-            if self._is_whole(c, block := self._block([c])):
+            if is_whole:
                 packed[c] = pack_triangle(self._without_lone_columns(scatter, [c]))
                 continue
             small[c] = rows = _directions(scatter, block.points, block.n_directions)
@@ -141,11 +146,18 @@ class Spread:
             scales = np.sqrt(np.diag(rest).clip(0)) / spreads
             shape = np.where(groups[:, None] == groups, rest, joint * np.outer(scales, scales))
             packed[c] = pack_triangle(own + shape)
-        if np.array_equal(packed, moments.triangles("full")):
-            return moments
         cut = Moments.from_triangles(moments.counts, moments.n_rows, moments.means, packed)
         withheld = Withheld(np.zeros(len(groups)), n_spent) if small else None
         return cut.but(diag=moments.diag, fourth=moments.fourth, withheld=withheld)
+
+
+def describe_cut(summary: Summary) -> str | None:
+    if (withheld := summary.moments.withheld) is None:
+        return None
+    return (
+        f"So few subjects' whole scatter would show their rows, so it has "
+        f"{counted(withheld.n_shown, 'direction')} of theirs, and the variances."
+    )
 
 
 def cut_without_rows(moments: Moments, n_directions: int) -> Moments:

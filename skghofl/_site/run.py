@@ -1,7 +1,7 @@
 """A site's run: the survey and the checks before it, and the guard after it."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -172,7 +172,13 @@ class SiteRun:
             warn_of_odd_labels(
                 name, survey.labels, is_folder=self._data.is_file and os.path.isdir(name)
             )
-        self._exclude_small(census)
+        if self._exclude_small(census):
+            survey = replace(
+                survey,
+                labels=Counter(
+                    {c: n for c, n in survey.labels.items() if c not in self._rules.excluded}
+                ),
+            )
         if len(survey.clients) > 1:
             clients = listing(sorted(survey.clients))
             warn(f"{name} has rows of the clients {clients}; they all go into one upload.")
