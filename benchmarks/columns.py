@@ -70,7 +70,7 @@ def emotions(path: Path) -> str:
         X, Y, train = arrays["X"].astype(float), arrays["Y"], arrays["train"].astype(bool)
     clients = skghofl.dirichlet_clients(Y[train].argmax(1), 20, alpha=0.5, random_state=0)
     total = sum(
-        skghofl.collect_stats(None, X[train][own], Y[train][own], task="multilabel")
+        skghofl.collect_stats(None, X[train][own], Y[train][own], task="multilabel", exact=True)
         for own in (clients == client for client in np.unique(clients))
     )
     head = MultiLabelHeadClassifier().fit_stats(total)

@@ -78,7 +78,7 @@ def gh_ofl(files: list[Path], args: argparse.Namespace) -> Iterator[str]:
             others = {key: arrays[key] for key in arrays if key.startswith(CORRUPTED)}
         for title, seed, X in dealt(train, args.clients or 10, args):
             uploads = (
-                skghofl.collect_stats(None, X.iloc[rows], train.y[rows], moments="full")
+                skghofl.collect_stats(None, X.iloc[rows], train.y[rows], moments="full", exact=True)
                 for rows in X.groupby(level="client").indices.values()
             )
             total = sum(uploads)

@@ -29,7 +29,7 @@ def accuracies(path: Path, epsilons: list[float], draws: int) -> dict[str, list[
     }
     found = {}
     for name, (step, rows) in maps.items():
-        exact = collect_stats(step, train.X[rows], train.y[rows])
+        exact = collect_stats(step, train.X[rows], train.y[rows], exact=True)
         bounded = collect_stats(step, train.X[rows], train.y[rows], max_norm=1)
         releases = [
             [

@@ -64,7 +64,9 @@ def alpha_table(files: Sequence[Path], seeds: int = 3) -> str:
         for limit in ROWS_A_CLASS:
             draws = []
             for seed in range(1 if limit is None else seeds):
-                stats = collect_stats(None, *thinned(train, dict.fromkeys(train.y, limit), seed))
+                stats = collect_stats(
+                    None, *thinned(train, dict.fromkeys(train.y, limit), seed), exact=True
+                )
                 auto, *fixed = (
                     GaussianHeadClassifier(alpha=alpha).fit_stats(stats).score(test.X, test.y)
                     for alpha in ("auto", *ALPHAS)

@@ -177,7 +177,9 @@ def fedcof(scale: float) -> Iterator[Result]:
     means = centres[y] + rng.normal(size=(n_means, width)) / np.sqrt(counts)[:, None]
     tracemalloc.start()
     federation = Federation(
-        collect_stats(None, means[own], y[own], sample_weight=counts[own], moments="means")
+        collect_stats(
+            None, means[own], y[own], sample_weight=counts[own], moments="means", exact=True
+        )
         for own in owners
     )
     FedCOFClassifier().fit_stats(federation)

@@ -63,8 +63,10 @@ def test_the_tables_of_automatic_choices(run, capsys):
     assert capsys.readouterr().out.count("| --- |") == 2
 
 
-def test_the_tables_of_compact_uploads(run, data, tmp_path, capsys):
-    np.savez(tmp_path / "a.npz", X=data[0], y=data[1], train=np.arange(60) < 45)
+def test_the_tables_of_compact_uploads(run, tmp_path, capsys):
+    y = np.arange(600) % 3
+    X = np.random.default_rng(0).normal(size=(600, 4)) + y[:, None]
+    np.savez(tmp_path / "a.npz", X=X, y=y, train=np.arange(600) < 450)
     run("compact.py", tmp_path, "--tables", "accuracy", "model")
     tables = capsys.readouterr().out
     assert re.search(r"\| Rank 32, 5 clients \| \d+\.\d\d \| [\d,]+ \|", tables)

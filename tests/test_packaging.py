@@ -115,7 +115,7 @@ def test_a_lean_server_merges_and_fits_without_torch(installed, embedder, site, 
 )
 def test_a_missing_extra_gives_the_command_that_installs_it(cli, data, monkeypatch, extra, command):
     np.savez("rows.npz", X=data[0], y=data[1])
-    Path("texts.csv").write_text("text,label\nhello,a\n")
+    Path("texts.csv").write_text("text,label\nhello,a\nhi,a\nho,a\n")
     cli("stats", "rows.npz", "-o", "s")
     cli("fit", "s", "-o", "m")
     monkeypatch.setattr(util, "find_spec", lambda name: None)

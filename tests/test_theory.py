@@ -212,7 +212,7 @@ def test_merged_uploads_have_the_covariances_of_the_pooled_rows():
     rng = np.random.default_rng(1)
     weights, sites = rng.integers(1, 4, len(y)), rng.integers(3, size=len(y))
     total = sum(
-        collect_stats(None, X[own], y[own], moments="full", sample_weight=weights[own])
+        collect_stats(None, X[own], y[own], moments="full", sample_weight=weights[own], exact=True)
         for own in (sites == k for k in range(3))
     )
     page = Page(X.repeat(weights, axis=0), y.repeat(weights))
@@ -661,14 +661,11 @@ def release():
     X, R, epsilon, delta = X / 4, 2.0, 4.0, 1e-5
     stats = private_stats(X, y, classes=range(20), epsilon=epsilon, delta=delta, max_norm=R)
 
-    def log_delta(sigma):
-        def bound(t):
-            loss = (t - 1) * (t * 1.001**2 / (2 * sigma**2) - epsilon)
-            return loss + t * np.log1p(-1 / t) - np.log(t - 1)
+    def least_delta(sigma):
+        reach, centre = 1.001 / (2 * sigma), epsilon * sigma / 1.001
+        return ndtr(reach - centre) - np.exp(epsilon) * ndtr(-reach - centre)
 
-        return optimize.minimize_scalar(bound, bounds=(1.001, 1e3)).fun
-
-    sigma = optimize.brentq(lambda sigma: log_delta(sigma) - np.log(delta), 0.1, 100)
+    sigma = (1 + 1e-6) * optimize.brentq(lambda sigma: least_delta(sigma) - delta, 0.1, 100)
     bounded = X * np.minimum(1, R / norm(X, axis=1, keepdims=True))
     return stats, bounded, y, sigma * R / np.sqrt(0.73), np.sqrt(2) * sigma * R**2
 

@@ -26,6 +26,7 @@ from skghofl._privacy.masked import PRESENT
 from skghofl._privacy.noising import describe_guarantee
 from skghofl._privacy.recovery import Answer, RollCall
 from skghofl._privacy.secure_sum import MaskedUpload
+from skghofl._privacy.spread import describe_cut
 from skghofl._stats.federation import read_uploads
 from skghofl._stats.moments import covers
 from skghofl._stats.state import small_classes
@@ -113,6 +114,8 @@ def _show_statistics(summary: Summary) -> None:
     rows.append(("(all)" if summary.labelled else "(no labels)", moments.counts.sum()))
     show_table(["Class", "Rows"], [(label, f"{count:,.10g}") for label, count in rows])
     say()
+    if note := describe_cut(summary):
+        say(f"{note}\n")
     if exposed := small_classes(summary):
         # Two rows follow from their mean and scatter; means alone give away a single one.
         say(

@@ -122,7 +122,7 @@ def _announce(site: Site, run: SiteRun, *, dtype: str | None, mention_presets: b
         n_features -= len(targets.names)
         labels = f"with {counted(len(targets.names), 'label' if targets.are_labels else 'target')}"
     say(
-        f"{site.data.name}: {counted(own.total() or run.survey.n_rows, unit_of(run.source))} {labels}, "
+        f"{site.data.name}: {counted(own.total(), unit_of(run.source))} {labels}, "
         f"{counted(n_features, 'feature')}. The upload will be about {size(study.moments)}."
     )
     if mention_presets and study.moments == "pooled" and len(classes) > 1:

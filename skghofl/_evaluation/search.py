@@ -100,7 +100,7 @@ class SiteSearch:
     --------
     >>> from skghofl import GaussianHeadClassifier, collect_stats
     >>> rows, y = {"oslo": [[0.0], [2], [7], [9]], "lima": [[1.0], [3], [6], [8]]}, [0, 0, 1, 1]
-    >>> stats = {site: collect_stats(None, X, y) for site, X in rows.items()}
+    >>> stats = {site: collect_stats(None, X, y, exact=True) for site, X in rows.items()}
     >>> search = SiteSearch(GaussianHeadClassifier(), {"priors": [[1, 0], None]}, stats)
     >>> counts = sum(search.evaluate(X, y, client=site) for site, X in rows.items())
     >>> search.select(counts).cv_results_["mean_test_score"].tolist(), search.best_params_

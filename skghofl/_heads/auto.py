@@ -138,7 +138,8 @@ class AutoHeadClassifier(GenerativeHead):
     Examples
     --------
     >>> from skghofl import collect_stats
-    >>> stats = collect_stats(None, [[0.0], [1.0], [8.0], [9.0]], ["cat", "cat", "dog", "dog"])
+    >>> X, y = [[0.0], [1.0], [8.0], [9.0]], ["cat", "cat", "dog", "dog"]
+    >>> stats = collect_stats(None, X, y, exact=True)
     >>> head = AutoHeadClassifier().fit_stats(stats)
     >>> head.choice_, head.predict([[7.0]]).tolist()
     ('shared', ['dog'])

@@ -136,8 +136,8 @@ class GaussianHeadClassifier(GaussianParts, GenerativeHead):
     Examples
     --------
     >>> from skghofl import collect_stats
-    >>> oslo = collect_stats(None, [[0.0], [1.0]], ["cat", "cat"], client="oslo")
-    >>> lima = collect_stats(None, [[8.0], [9.0]], ["dog", "dog"], client="lima")
+    >>> oslo = collect_stats(None, [[0.0], [1.0], [2.0]], 3 * ["cat"], client="oslo")
+    >>> lima = collect_stats(None, [[7.0], [8.0], [9.0]], 3 * ["dog"], client="lima")
     >>> GaussianHeadClassifier().fit_stats(oslo + lima).predict([[2.0], [7.0]]).tolist()
     ['cat', 'dog']
     """

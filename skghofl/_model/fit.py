@@ -54,7 +54,7 @@ def fit_from_stats(estimator: Model, stats: Any) -> Model:
     Examples
     --------
     >>> from skghofl import GaussianHeadClassifier, collect_stats
-    >>> stats = collect_stats(None, [[0.0], [1.0], [8.0], [9.0]], ["cat", "cat", "dog", "dog"])
+    >>> stats = collect_stats(None, [[0.0], [1], [2], [7], [8], [9]], 3 * ["cat"] + 3 * ["dog"])
     >>> fit_from_stats(GaussianHeadClassifier(), stats).predict([[7.0]]).tolist()
     ['dog']
     """

@@ -15,9 +15,12 @@ from skghofl._privacy.rules import Rules
 
 
 def subject_numbers(subjects: AnyArray) -> IntArray:
-    """A number for each subject, which is the same on every worker."""
+    """A number for each subject, which is the same on every worker. A row with none is its own."""
     names, codes = np.unique(subjects, return_inverse=True)
-    return np.array([zlib.crc32(folded(name).encode()) for name in names], np.int64)[codes]
+    numbers = np.array([zlib.crc32(folded(name).encode()) for name in names], np.int64)[codes]
+    return np.where(
+        subjects == "", np.random.default_rng().integers(2**32, size=len(codes)), numbers
+    )
 
 
 def row_numbers(rows: FloatArray) -> IntArray:

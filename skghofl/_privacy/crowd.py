@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
@@ -19,12 +19,35 @@ def allowed_directions(n_subjects: int) -> int:
     return max(n_subjects - _SPARE_SUBJECTS, 0) // _SUBJECTS_A_DIRECTION
 
 
-class Block(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Block:
     """The subjects behind the joint scatter of some classes."""
 
-    points: FloatArray  # each one's part of it, as a row
-    n_directions: int  # that may be shown
-    is_large: bool
+    sums: list[dict[int, AnyArray]]  # of each class
+    means: FloatArray
+
+    @cached_property
+    def _n_subjects(self) -> int:
+        return len(set().union(*self.sums))
+
+    @property
+    def n_directions(self) -> int:
+        """That may be shown."""
+        return allowed_directions(self._n_subjects)
+
+    @property
+    def is_large(self) -> bool:
+        """With no fewer rows than features, their span no longer tells who is among them."""
+        return self._n_subjects - len(self.sums) >= self.means.shape[1]
+
+    @property
+    def points(self) -> FloatArray:
+        """Each subject's part of the scatter, as a row."""
+        points = []
+        for own, mean in zip(self.sums, self.means, strict=True):
+            sums = np.array([*own.values()], float)
+            points.append((sums[:, :-1] / sums[:, -1:] - mean) * np.sqrt(sums[:, -1:]))
+        return np.concatenate(points)
 
 
 @dataclass
@@ -60,9 +83,7 @@ class Crowd:
                 continue
             for row, owner in zip(at.tolist(), owners(at).tolist(), strict=True):
                 if owner in own or not self._has_enough(own, width):
-                    point = np.append(values[row], values.dtype.type(1)) * float(
-                        sample.weights[row]
-                    )
+                    point = (np.append(values[row], 1) * sample.weights[row]).astype(np.float32)
                     own[owner] = own.get(owner, 0) + point
                     self.everyone.add(owner)
 
@@ -90,13 +111,3 @@ class Crowd:
         """Those that one subject alone fills. Their products with the others are its row."""
         ends = np.array([self.holders[key] for key in (labels if self.level == "full" else [""])])
         return ends[:, 0].min(0) == ends[:, 1].max(0)
-
-    def block(self, labels: Sequence[str], means: FloatArray) -> Block:
-        points = [np.empty((0, means.shape[1]))]
-        for label, mean in zip(labels, means, strict=True):
-            sums = np.array([*self.sums[label].values()], float)
-            points.append((sums[:, :-1] / sums[:, -1:] - mean) * np.sqrt(sums[:, -1:]))
-        n_subjects = len(set().union(*(self.sums[label] for label in labels)))
-        # With no fewer rows than features, their span no longer tells who is among them.
-        is_large = n_subjects - len(labels) >= means.shape[1]
-        return Block(np.concatenate(points), allowed_directions(n_subjects), is_large)

@@ -31,6 +31,7 @@ class Guard:
     waiting: Waiting = field(init=False)
     _judged: Sequence[Variable] = field(init=False, default=())
     _classes: set[str] | None = field(init=False, default=None)  # None is all
+    _done: str = field(init=False, default="")
 
     def __post_init__(self) -> None:
         self.crowd = Crowd(self.level if self.rules.cuts_scatters else "means", self.rank)
@@ -63,19 +64,22 @@ class Guard:
         self.crowd.absorb(other.crowd)
         self.waiting.absorb(other.waiting)
 
-    def evened(self, name: str) -> list[Sample]:
+    def evened(self) -> list[Sample]:
         """The rows that waited, with no cell that singles a subject out."""
         if not self.waiting.samples:
             return []
         cells, n_changes = Cells(*self.waiting.held(), list(self.variables)), -1
         while n_changes < (n_changes := cells.n_changes):  # each change may bring another
             self._even(cells)
-        if done := cells.describe():
-            text = f"Rare values or gaps would single out subjects of {name}, so {done}."
+        self._done = cells.describe()
+        return [cells.sample.take(cells.is_kept)]
+
+    def report(self, name: str) -> None:
+        if self._done:
+            text = f"Rare values or gaps would single out subjects of {name}, so {self._done}."
             if self.rules.is_masked and not self.rules.is_counted:
                 text += f" A study with {setting('count_first', True)} keeps what sites share."
             warn(text)
-        return [cells.sample.take(cells.is_kept)]
 
     def _even(self, cells: Cells) -> None:
         rules, least, labels = self.rules, self._least, np.unique(cells.sample.labels)

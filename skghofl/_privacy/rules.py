@@ -153,7 +153,7 @@ class Screened(Source):
                     f"{self._name} names no subjects, so their rows cannot be capped. Give a CSV "
                     f"with a `subject` column ({setting('subject_column')}), or subjects in Python."
                 )
-        elif (rules.least or rules.cap) and "" in batch.subjects[usable]:
+        elif (rules.min_count or rules.cap) and "" in batch.subjects[usable]:
             row = batch.names[usable[np.argmax(batch.subjects[usable] == "")]]
             raise InputError(f"Row {row} of {self._name} has no subject. Fill it in, or drop it.")
 

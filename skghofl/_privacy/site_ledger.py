@@ -117,11 +117,17 @@ class PrivacyLedger:
 def check_affordable(ledger: PathLike | None, line: Line) -> None:
     """Refuse before the work. `Account.pay` decides, since another run may come between."""
     if path := _path_of(ledger):
-        _check(path, *_read(path), line)
+        _check(path, *_read_in_turn(path), line)
 
 
 def lines_of(ledger: PathLike | None) -> list[Line]:
-    return _read(path)[1] if (path := _path_of(ledger)) else []
+    return _read_in_turn(path)[1] if (path := _path_of(ledger)) else []
+
+
+def _read_in_turn(path: PathLike) -> tuple[float, list[Line]]:
+    """Another run may be replacing it."""
+    with locked(path) if os.path.isfile(path) else nullcontext():
+        return _read(path)
 
 
 class Account:

@@ -4,13 +4,14 @@ The scatter of fewer rows than features fixes those rows up to a rotation, which
 features can undo. So it is cut to a few directions, none of them one subject's, and the diagonal.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from skghofl._base.errors import counted
 from skghofl._base.linalg import pack_triangle, unpack_triangle
+from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._privacy.crowd import Block, Crowd
 from skghofl._stats.directions import Directions, column_units, leading, stacked, top_eigen
@@ -18,9 +19,8 @@ from skghofl._stats.moments import Moments, Withheld, covers
 from skghofl._stats.summary import Summary
 from skghofl._stats.triangles import Triangles
 
-# A combination of directions is a subject's own if they make up this much of its variance,
-# and no more than this share of their distance from the class mean lies outside it.
-_OWN_VARIANCE, _LEAST_HIDDEN = 1 / 3, 0.3
+_LEAST_HIDDEN = 0.3  # of a subject's distance from its class mean, outside all directions
+_OWN_VARIANCE = 1 / 3  # the share of a direction's that makes it one subject's
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +51,12 @@ class Spread:
             return self._full()
         if moments.compact is not None:
             return self._compact(moments.compact)
-        return self._with_pooled(moments, np.arange(len(self.labels)), 0)
+        return self._with_pooled(moments, np.arange(len(self.labels)), [])
 
     def _block(self, classes: AnyArray | list[int]) -> Block:
-        return self.crowd.block([self.labels[c] for c in classes], self.moments.means[classes])
+        return Block(
+            [self.crowd.sums[self.labels[c]] for c in classes], self.moments.means[classes]
+        )
 
     def _is_whole(self, c: int, block: Block) -> bool:
         is_cleared = self.labels[c] in self.cleared.classes
@@ -67,21 +69,21 @@ class Spread:
         return is_cleared and (block.is_large or not cleared.n_embedded)
 
     def _cut(
-        self, scatter: FloatArray, classes: IntArray, n_spent: int
+        self, scatter: FloatArray, classes: IntArray, spent: list[FloatArray]
     ) -> tuple[FloatArray, Withheld | None]:
-        """Some classes' joint scatter, beside which they have shown so many directions."""
-        groups = self.cleared.groups
+        """Some classes' joint scatter, beside which they have shown these directions."""
+        groups, n_spent = self.cleared.groups, sum(map(len, spent))
         if self._is_large(classes, block := self._block(classes)):
             return self._without_lone_columns(scatter, classes), None
         columns = self.cleared.columns[: None if len(classes) == len(self.labels) else 0]
         rest, points = _given(scatter, block.points, columns)
-        rows = _directions(rest, points, block.n_directions - n_spent)
+        rows = _directions(rest, points, block.n_directions - n_spent, spent)
         rest = rest - rows.T @ rows
         variances = np.where(np.bincount(groups)[groups] == 1, np.diag(rest).clip(0), 0)
         shown = scatter - np.where(groups[:, None] == groups, 0, rest)
         return shown, Withheld(variances, n_spent + len(rows))
 
-    def _with_pooled(self, moments: Moments, classes: IntArray, n_spent: int) -> Moments:
+    def _with_pooled(self, moments: Moments, classes: IntArray, spent: list[FloatArray]) -> Moments:
         """Cut what no class's directions hold, if these classes are too few for it."""
         is_large = self._is_large(classes, self._block(classes))
         if is_large and not self._lone_columns(classes).any():
@@ -90,7 +92,7 @@ class Spread:
         if moments.compact is not None:
             moments.compact.add_to(packed)
         rest = unpack_triangle(moments.triangles("pooled") - packed, symmetric=True)
-        rest, withheld = self._cut(rest, classes, n_spent)
+        rest, withheld = self._cut(rest, classes, spent)
         return moments.but(pooled=Triangles(packed + pack_triangle(rest)), withheld=withheld)
 
     def _lone_columns(self, classes: AnyArray | list[int]) -> AnyArray:
@@ -106,7 +108,7 @@ class Spread:
         return np.where(is_hidden, 0, scatter)
 
     def _compact(self, held: Directions) -> Moments:
-        moments, stacks, small, n_spent = self.moments, list(held.stacks), [], 0
+        moments, stacks, small = self.moments, list(held.stacks), {}
         units = column_units(moments.scatter("diag"))
         for c in range(len(held)):
             is_whole = self._is_whole(c, block := self._block([c]))
@@ -116,15 +118,16 @@ class Spread:
             rows: FloatArray = (held[c] / units)[: block.n_directions]
             if len(rows := _impersonal(rows, block.points / units, units)) < len(held[c]):
                 stacks[c] = stacked(leading(rows, held.rank) * units)
-            small.append(c)
-            n_spent += len(rows)
+            small[c] = rows * units
         moments = moments.but(compact=Directions(held.rank, held.n_features, stacks))
-        return self._with_pooled(moments, np.array(small), n_spent) if small else moments
+        return (
+            self._with_pooled(moments, np.array([*small]), [*small.values()]) if small else moments
+        )
 
     def _full(self) -> Moments:
         """Beside its own directions, a small class gets the correlations of all small ones."""
         moments, groups = self.moments, self.cleared.groups
-        packed, small, n_spent = moments.triangles("full"), {}, 0  # changed in place, for its size
+        packed, small = moments.triangles("full"), {}  # changed in place, for its size
         joint: FloatArray = np.zeros((len(groups), len(groups)))
         for c in range(len(packed)):
             is_whole = self._is_whole(c, block := self._block([c]))
@@ -135,9 +138,9 @@ class Spread:
                 packed[c] = pack_triangle(self._without_lone_columns(scatter, [c]))
                 continue
             small[c] = rows = _directions(scatter, block.points, block.n_directions)
-            joint, n_spent = joint + scatter - rows.T @ rows, n_spent + len(rows)
+            joint += scatter - rows.T @ rows
         if small and len(set(groups)) == len(groups):
-            joint, _ = self._cut(joint, np.array([*small]), n_spent)
+            joint, _ = self._cut(joint, np.array([*small]), [*small.values()])
         else:  # a gap and its value must stay as they go together in each class
             joint = np.zeros_like(joint)
         spreads = column_units(np.diag(joint)[None].clip(0))
@@ -147,7 +150,7 @@ class Spread:
             shape = np.where(groups[:, None] == groups, rest, joint * np.outer(scales, scales))
             packed[c] = pack_triangle(own + shape)
         cut = Moments.from_triangles(moments.counts, moments.n_rows, moments.means, packed)
-        withheld = Withheld(np.zeros(len(groups)), n_spent) if small else None
+        withheld = Withheld(np.zeros(len(groups)), sum(map(len, small.values()))) if small else None
         return cut.but(diag=moments.diag, fourth=moments.fourth, withheld=withheld)
 
 
@@ -189,28 +192,38 @@ def _given(
     return scatter - scatter[:, columns] @ slopes, points - points[:, columns] @ slopes
 
 
-def _directions(scatter: FloatArray, points: FloatArray, most: int) -> FloatArray:
+def _directions(
+    scatter: FloatArray, points: FloatArray, most: int, spent: Sequence[FloatArray] = ()
+) -> FloatArray:
     if most <= 0:
         return scatter[:0]
     variances = np.diag(scatter)
     units = column_units(np.where(variances > 1e-20 * variances.max(), variances, 0)[None])
     values, vectors = top_eigen(scatter / np.outer(units, units), min(most, len(scatter)))
-    return _impersonal(np.sqrt(values)[:, None] * vectors, points / units, units) * units
+    rows, beside = np.sqrt(values)[:, None] * vectors, [own / units for own in spent]
+    return _impersonal(rows, points / units, units, beside) * units
 
 
-def _impersonal(rows: FloatArray, points: FloatArray, units: FloatArray) -> FloatArray:
-    """These directions, less any combination of them that is nearly one subject's own."""
-    while len(rows):
-        # A row may be near in the features' own units, or in those of their spreads.
-        found = [_own_combinations(rows * scale, points * scale) for scale in (1.0, units)]
-        if not len(own := np.concatenate(found)):
-            break
-        rows = np.linalg.svd(own[:1])[2][1:] @ rows
+def _impersonal(
+    rows: FloatArray, points: FloatArray, units: FloatArray, spent: Sequence[FloatArray] = ()
+) -> FloatArray:
+    """These directions, less any combination that, with those spent, is nearly a subject's own."""
+    # A row may be near in the features' own units, or in those of their spreads.
+    for scale in (1.0, units) if len(rows) else ():
+        own, rests, sizes = rows * scale, points * scale, np.square(points * scale).sum(1)
+        if len(others := np.concatenate([rows[:0], *spent]) * scale):
+            basis = np.linalg.qr(others.T)[0]
+            own, rests = own - own @ basis @ basis.T, rests - rests @ basis @ basis.T
+        least = _LEAST_HIDDEN**2 * sizes
+        is_hidden = np.square(rests).sum(1) > least
+        rests, least = rests[is_hidden], least[is_hidden]
+        while len(rows):
+            weights = rests @ np.linalg.pinv(own)
+            is_near = np.square(rests - weights @ own).sum(1) < least
+            if rows.shape[1] < EMBEDDING_WIDTH:  # where a few directions come near to every row
+                is_near &= np.square(weights).sum(1) > _OWN_VARIANCE
+            if not is_near.any():
+                break
+            others = np.linalg.svd(weights[is_near][:1])[2][1:]
+            rows, own = others @ rows, others @ own
     return rows
-
-
-def _own_combinations(rows: FloatArray, points: FloatArray) -> FloatArray:
-    weights = points @ np.linalg.pinv(rows)
-    outside = points - weights @ rows
-    is_near = np.vecdot(outside, outside) < _LEAST_HIDDEN**2 * np.vecdot(points, points)
-    return weights[is_near & (np.vecdot(weights, weights) > _OWN_VARIANCE)]

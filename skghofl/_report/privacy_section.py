@@ -60,10 +60,13 @@ def _say_of_evaluations(
 def _say_of_uploads(
     section: Section, sites: list[Summary], study: Study | None, *, is_secure: bool
 ) -> None:
-    bounds, guard = sites[0].provenance.get(BOUNDS), "None"
-    if study is None:
-        guard = "Not recorded in uploads; the study's file has it"
-    elif study.min_count:
+    bounds, guard = (
+        sites[0].provenance.get(BOUNDS),
+        "The usual one, unless a site asked for exact files",
+    )
+    if bounds:
+        guard = "None, as the rows are bounded for noise"
+    elif study is not None and study.min_count:
         guard = f"At least {study.min_count} rows, or subjects, in each class"
     secure = "Yes: the server could read the uploads only as their sum"
     unnoised = "None yet: the server has still to add noise, so this page has no guarantee."

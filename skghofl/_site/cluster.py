@@ -103,10 +103,10 @@ def run_partitions(task: Task, source: Partitions, scheduler: Any) -> Outcome:
             "partition. Keep each subject's first ones in Dask beforehand."
         )
     warn_of_alike_subjects("X", result.taken)
-    return _finished(task, result, "X")
+    return _finished(task, result)
 
 
-def run_source(task: Task, source: Source, n_rows: int, scheduler: Any, name: str) -> Outcome:
+def run_source(task: Task, source: Source, n_rows: int, scheduler: Any) -> Outcome:
     with _connected(scheduler) as client, progress_bar(n_rows, unit_of(source), "auto") as advance:
         import dask
 
@@ -118,7 +118,7 @@ def run_source(task: Task, source: Source, n_rows: int, scheduler: Any, name: st
             tasks = [dask.delayed(_of_chunk)(sent, chunk) for chunk in wave]
             total = [_joined(*total, *_compute(_tree(tasks), scheduler=client))]
             advance(sum(len(chunk.batch.names) for chunk in wave))
-    return _finished(task, total[0], name)
+    return _finished(task, total[0])
 
 
 @contextmanager
@@ -244,10 +244,10 @@ def _joined(*results: _Result) -> _Result:
     return _Result(replace(total, summaries=[add(summaries)] if summaries else []), messages, taken)
 
 
-def _finished(task: Task, result: _Result, name: str) -> Outcome:
+def _finished(task: Task, result: _Result) -> Outcome:
     for message in result.warnings:
         warn(f"In one of the cluster's tasks: {message}")
-    summaries = result.outcome.summaries + task.summarised(result.outcome.guard.evened(name))
+    summaries = result.outcome.summaries + task.summarised(result.outcome.guard.evened())
     return replace(result.outcome, summaries=[_within_rank(add(summaries))] if summaries else [])
 
 

@@ -194,6 +194,7 @@ class SiteRun:
             outcome = self._stream()
         if outcome.left_out.count:
             warn(str(outcome.left_out))
+        outcome.guard.report(self._data.name)
         if not outcome.summaries:
             raise InputError("Every row is skipped or weighs zero. Give some a positive weight.")
         summaries = _without_small_means(outcome.summaries, self._rules.least)
@@ -202,16 +203,12 @@ class SiteRun:
         return uploads.apart() if self._task.subsets > 1 else uploads
 
     def _stream(self) -> Outcome:
-        task, n_rows, name = (
-            replace(self._task, rules=self._rules),
-            self.survey.n_rows,
-            self._data.name,
-        )
+        task, n_rows = replace(self._task, rules=self._rules), self.survey.n_rows
         if isinstance(self.source, cluster.Partitions):
             return cluster.run_partitions(task, self.source, self._scheduler)
         if self._scheduler is None:
-            return task.run(self._screened(), n_rows, name=name)
-        return cluster.run_source(task, self._screened(), n_rows, self._scheduler, name)
+            return task.run(self._screened(), n_rows, is_all=True)
+        return cluster.run_source(task, self._screened(), n_rows, self._scheduler)
 
 
 def _has_indicator(batch: Batch) -> bool:

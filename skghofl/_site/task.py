@@ -54,13 +54,13 @@ class Task:
     max_bytes: float
     caller: Caller
 
-    def run(self, source: Source, n_rows: int, start: int = 0, *, name: str = "") -> Outcome:
-        """With the input's name, this is all of it. Otherwise some rows go on waiting."""
+    def run(self, source: Source, n_rows: int, start: int = 0, *, is_all: bool = False) -> Outcome:
+        """Unless these are all of the site's rows, some go on waiting in the guard."""
         outcome = self.begun()
 
         def samples() -> Iterator[Sample]:
             yield from self._samples(source, n_rows, start, outcome)
-            yield from outcome.guard.evened(name) if name else outcome.guard.thinned()
+            yield from outcome.guard.evened() if is_all else outcome.guard.thinned()
 
         return replace(outcome, summaries=self.summarised(samples()))
 

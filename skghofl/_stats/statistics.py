@@ -62,8 +62,8 @@ class ClassStatistics:
     Examples
     --------
     >>> from skghofl import collect_stats
-    >>> oslo = collect_stats(None, [[0.0], [2.0], [9.0]], ["cat", "cat", "dog"], client="oslo")
-    >>> lima = collect_stats(None, [[7.0], [4.0]], ["dog", "fox"], client="lima")
+    >>> oslo = collect_stats(None, [[0.0], [2.0], [9.0]], ["cat", "cat", "dog"], exact=True)
+    >>> lima = collect_stats(None, [[7.0], [4.0]], ["dog", "fox"], exact=True)
     >>> total = oslo + lima
     >>> total.classes.tolist(), total.means.ravel().tolist()
     (['cat', 'dog', 'fox'], [1.0, 8.0, 4.0])

@@ -134,8 +134,8 @@ class Study(StudySettings):
     Examples
     --------
     >>> study = Study(labels={"cat": ["kitten"], "dog": []}, sites=["oslo", "lima"])
-    >>> study.collect([[0.0], [1.0], [9.0]], ["Cat", "kitten", "dog"], client="oslo").counts
-    array([2., 1.])
+    >>> study.collect([[0.0], [1.0], [2.0]], ["Cat", "kitten", "cat"], client="oslo").counts
+    array([3.])
     """
 
     @classmethod

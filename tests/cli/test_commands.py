@@ -58,7 +58,9 @@ def test_arrays_go_through_and_the_size_is_said_first(cli):
     np.savez("a.npz", X=X, y=y)
     np.savez("new.npz", X=X)
     for moments, size in [("means", "5."), ("pooled", "167."), ("full", "476.")]:
-        said, wrote = cli("stats", "a.npz", "--moments", moments, "-o", "s").split("Wrote")
+        said, wrote = cli("stats", "a.npz", "--moments", moments, "-o", "s", "--exact").split(
+            "Wrote"
+        )
         assert f"about {size}" in said
         assert f"({size}" in wrote
     assert_same_stats(ClassStatistics.load("s"), stats_of(X, y, "full"))
@@ -100,7 +102,7 @@ def test_a_table_of_paths_equals_the_folder(cli, weights, site):
 
 def test_dropped_rows_are_counted_and_keep_their_place(cli, tables):
     Path("t.csv").write_text("label,a,b,c,d\nx,0,0,0,0\nx,?,0,0,0\nz,2,2,2,2\n")
-    assert "Skipped 1 input" in cli("stats", "t.csv", "--drop-incomplete", "-o", "s")
+    assert "Skipped 1 input" in cli("stats", "t.csv", "--drop-incomplete", "-o", "s", "--exact")
     assert ClassStatistics.load("s").counts.tolist() == [1, 1]
     cli("fit", "oslo.stats", "-o", "m")
     cli("predict", "m", "t.csv", "--drop-incomplete", "-o", "out.csv")
@@ -152,8 +154,8 @@ def test_lookalike_labels_are_refused_until_mapped(cli, tables):
 
 def test_a_total_row_is_named_unless_silenced(cli, tables):
     Path("t.csv").write_text(Path("oslo.csv").read_text() + "9,9,9,9,Total\n")
-    assert "one or two rows of 'Total'" in cli("stats", "t.csv", "-o", "s")
-    assert "Warning" not in cli("stats", "t.csv", "--allow-small-classes", "-o", "s")
+    assert "one or two rows of 'Total'" in cli("stats", "t.csv", "-o", "s", "--exact")
+    assert "Warning" not in cli("stats", "t.csv", "--allow-small-classes", "-o", "s", "--exact")
     assert "'Total'" in cli("fit", "s", "-o", "m")
 
 

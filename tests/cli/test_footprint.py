@@ -51,7 +51,8 @@ def test_memory_does_not_grow_with_the_number_of_images(tmp_path):
                 (folder / f"{number}.png").hardlink_to(tmp_path / "one.png")
     embedder.fit([picture()])
     small, large = (
-        peak_bytes(lambda n=n: collect_stats(embedder, tmp_path / n)) for n in ("600", "6000")
+        peak_bytes(lambda n=n: collect_stats(embedder, tmp_path / n, exact=True))
+        for n in ("600", "6000")
     )
     assert large < 1.2 * small
 

@@ -27,7 +27,7 @@ from skghofl import (
     save_model,
 )
 from skghofl._cli import roster
-from skghofl._privacy.keys import Key, spend_masks
+from skghofl._privacy.keys import Key, Spending
 from tests.helpers import picture, stats_of
 
 # Each command, and the earlier output that it may replace.
@@ -162,7 +162,7 @@ def test_a_read_only_key_records_its_masks_and_its_folder_is_synced(tmp_path, mo
             recorded.append((os.fstat(descriptor).st_ino, Key.load(key).masked))
 
     monkeypatch.setattr(os, "fsync", fsync)
-    assert spend_masks(key, "round", "data")
+    Spending(key, {"round": "data"}, ValueError()).pay()
     assert recorded == [(tmp_path.stat().st_ino, {"round": "data"})]
 
 

@@ -51,7 +51,9 @@ def test_merged_scores_are_scikit_learns_on_the_pooled_rows(model, tmp_path):
         own = X.index.get_level_values("client") == site
         save_model(model, tmp_path / "m", client=site)
         models = {f"as {site} calls it": load_model(tmp_path / "m")}
-        found = evaluate(models, X[own].to_numpy(), Y[own], client=site, sample_weight=weights[own])
+        found = evaluate(
+            models, X[own].to_numpy(), Y[own], client=site, sample_weight=weights[own], exact=True
+        )
         found.save(tmp_path / site)
     total = sum(Evaluation.load(tmp_path / site) for site in "0123")
     (scores,) = total.scores().itertuples()
@@ -222,7 +224,9 @@ def test_the_commands_evaluate_merge_calibrate_and_reject(cli, weights, tmp_path
 
 def test_no_number_is_broken_in_a_narrow_terminal(cli, data, monkeypatch):
     head = GaussianHeadClassifier().fit(*data)
-    sites = [evaluate({"study.model": head}, *data, client=site) for site in ("oslo", "lima")]
+    sites = [
+        evaluate({"study.model": head}, *data, client=site, exact=True) for site in ("oslo", "lima")
+    ]
     sum(sites).save("e")
     monkeypatch.setenv("COLUMNS", "80")
     words = cli("inspect", "e").split()

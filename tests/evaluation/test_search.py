@@ -96,12 +96,15 @@ def test_a_secure_sum_is_searched_on_held_out_rows(cli):
     cli("search", *flags, "--held-out")
     for site in keys:
         np.savez("rows.npz", **dict(zip("Xy", own_rows(site, X_TEST), strict=True)))
-        cli("evaluate", f"s/{site}.search", "rows.npz", "--client", site, "-o", f"{site}.eval")
+        own = "--study", "study.toml", "--key", f"{site}.key"
+        cli(
+            "evaluate", f"s/{site}.search", "rows.npz", "--client", site, "-o", f"{site}.eval", *own
+        )
     assert "for '0'" in cli("evaluate", "s/0.search", "rows.npz", "--client", 2, status=1)
     shown = cli("select", "s", "0.eval", "1.eval", "2.eval", "-o", "m")
     accuracy = load_model("m").score(X_TEST, Y)
     assert f"{100 * accuracy:.1f}" in shown
-    cli("calibrate", "m", "0.eval", "1.eval", "-o", "final")
+    cli("calibrate", "m", "0.eval", "1.eval", "2.eval", "-o", "final")
 
 
 def test_a_site_embeds_once_for_each_encoder(cli, weights, tmp_path, monkeypatch):

@@ -90,7 +90,9 @@ def test_masked_evaluations_add_up_to_the_plain_ones(task, tmp_path, monkeypatch
     (X, y), named = rows(task), models(task)
     study = Study(task=task, targets=NAMES, secure_sum=True, sites=keys)
     plain = sum(
-        evaluate(named, X[n::3], y[n::3], client=s, study=study, output=s, key=f"{s}.key")
+        evaluate(
+            named, X[n::3], y[n::3], client=s, study=study, output=s, key=f"{s}.key", exact=True
+        )
         for n, s in enumerate(SITES)
     )
     Evaluation.load(*SITES).save("total")
@@ -117,16 +119,6 @@ def test_what_serves_only_classes_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             refused()
-
-
-def test_the_guard_knows_a_rare_label():
-    (X, y), model = rows("multilabel"), models("multilabel")["good"]
-    y["rash"] = np.arange(600) < 3
-    with pytest.raises(ValueError, match="fewer than 5 rows with the label 'rash'"):
-        evaluate(model, X, y, study=Study(min_count=5))
-    with pytest.warns(sk.SkghoflWarning, match="left those rows out"):
-        kept = evaluate(model, X, y, study=Study(min_count=5, small_classes="drop"))
-    assert_frame_equal(kept.scores(), evaluate(model, X[3:], y[3:]).scores())
 
 
 @both_tasks

@@ -55,7 +55,9 @@ def scales(monkeypatch):
 
 def at(site, study, models=MODELS, **options):
     rows, key = slice(SITES.index(site), None, 4), f"{site}.key" if study.secure_sum else None
-    own = {"client": site, "study": study, "output": site, "key": key}
+    own = {"client": site, "study": study, "output": site, "key": key, "exact": True}
+    if not study.secure_sum:
+        Path(site).unlink(missing_ok=True)
     return evaluate(models, X[rows], Y[rows], **own | options)
 
 

@@ -36,7 +36,7 @@ def test_sensitivities_are_exact_at_every_temperature():
 
 def test_calibrating_shows_what_the_new_model_does(cli):
     save_model(head := GaussianHeadClassifier(temperature=0.3).fit(X, Y), "m")
-    parts = [evaluate(head, X[n::2], Y[n::2], client=n) for n in (0, 1)]
+    parts = [evaluate(head, X[n::2], Y[n::2], client=n, exact=True) for n in (0, 1)]
     for name, part in zip("ab", parts, strict=True):
         part.save(name)
     shown = cli("calibrate", "m", "a", "b", "-o", "final")
@@ -49,7 +49,7 @@ def test_calibrating_shows_what_the_new_model_does(cli):
     with pytest.warns(SkghoflWarning, match=f"'{worst}' falls from {before[worst]:.1%} to"):
         sum(parts).calibrate(head)
     older = Evaluation(replace(entry, turns=None) for entry in entries_of(parts[0]))
-    with pytest.warns(SkghoflWarning, match="older evaluation cannot tell"):
+    with pytest.warns(SkghoflWarning, match="evaluation cannot tell"):
         (older + parts[1]).calibrate(head)
 
 

@@ -109,8 +109,8 @@ def test_the_patient_is_the_subject_and_no_header_value_leaves(cli, weights):
             folder / f"1.2.{number}", pixels, PatientID=f"SECRET{number // 3}", PatientName="SECRET"
         )
     own = "site", "--encoder", TINY, "--weights", weights, "-o", "a.stats"
-    assert "fewer than 3 subjects" in cli("stats", *own, "--min-count", 3, status=1)
-    cli("stats", *own)
+    assert "fewer than 3 subjects" in cli("stats", *own, status=1)
+    cli("stats", *own, "--exact")
     assert b"SECRET" not in Path("a.stats").read_bytes()
     cli("fit", "a.stats", "-o", "m")
     cli("predict", "m", "site", "--weights", weights, "--per-subject", "-o", "out.csv")

@@ -23,8 +23,8 @@ def test_embeddings_agree_with_the_cpu(embedder, site, device, precision, tolera
 def test_sites_on_different_devices_merge_into_a_portable_model(embedder, site, device, tmp_path):
     _, paths, labels = site
     on_device = clone(embedder).set_params(device=device)
-    total = collect_stats(embedder, paths[::2], labels[::2])
-    total += collect_stats(on_device, paths[1::2], labels[1::2])
+    total = collect_stats(embedder, paths[::2], labels[::2], exact=True)
+    total += collect_stats(on_device, paths[1::2], labels[1::2], exact=True)
     model = fit_from_stats(make_pipeline(on_device, GaussianHeadClassifier()), total)
     save_model(model, tmp_path / "m")
     assert load_model(tmp_path / "m", device="cpu").predict(paths).tolist() == labels

@@ -90,7 +90,10 @@ def test_a_sentence_encoder_pools_as_it_says(folder, tmp_path):
 def test_long_texts_are_cut_and_counted_in_one_warning(folder, tmp_path, cached):
     embedder = TextEmbedder(folder, batch_size=1, cache=tmp_path if cached else None)
     texts = ["card " * 10, "card " * 11, "card " * 500]
-    for run in (embedder.transform, lambda X: collect_stats(embedder, X, [0, 1, 2]).means):
+    for run in (
+        embedder.transform,
+        lambda X: collect_stats(embedder, X, [0, 1, 2], exact=True).means,
+    ):
         with pytest.warns(SkghoflWarning, match="Cut 2 texts to 12 tokens") as caught:
             rows = run(texts)
         assert len(caught) == 1

@@ -132,15 +132,6 @@ def test_labels_read_alike_from_columns_lists_and_arrays(tmp_path):
         study.collect(tmp_path / "wide.csv", client="a")
 
 
-def test_the_guard_knows_a_rare_label():
-    X, signal = rows()
-    Y = np.c_[signal[:, 0] > 0, np.arange(120) < 3]
-    with pytest.raises(ValueError, match="fewer than 5 rows with the label 'rash'"):
-        sk.Study(task="multilabel", targets=["cough", "rash"], min_count=5).collect(
-            X, Y, client="a"
-        )
-
-
 def test_the_secure_sum_gives_the_pooled_fit(tmp_path):
     X, Y = rows()
     keys = {site: sk.create_key(tmp_path / f"{site}.key") for site in ("lima", "oslo", "pune")}

@@ -39,7 +39,7 @@ def test_weights_are_read_and_other_arrays_pointed_out(data, tmp_path):
 def test_unusable_arrays_are_refused(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(ValueError, match=message):
-        collect_stats(None, tmp_path / "a.npz")
+        collect_stats(None, tmp_path / "a.npz", exact=True)
 
 
 def test_a_changed_byte_is_noticed(tmp_path):

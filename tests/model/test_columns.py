@@ -54,7 +54,7 @@ def by_hand(table):
 def federation(table, y, embed, **options):
     return sk.Federation(
         {
-            site: collect_stats(embed, table[own], y[own], client=site, **options)
+            site: collect_stats(embed, table[own], y[own], client=site, **options, exact=True)
             for site, own in SITES.items()
         }
     )
@@ -67,7 +67,15 @@ def write_study(cli, *flags):
     said = cli("init", "--columns-from", "oslo.csv", *flags)
     for site in SITES:
         cli(
-            "stats", f"{site}.csv", "--study", "study.toml", "--client", site, "-o", f"{site}.stats"
+            "stats",
+            f"{site}.csv",
+            "--study",
+            "study.toml",
+            "--client",
+            site,
+            "-o",
+            f"{site}.stats",
+            "--exact",
         )
     return table, y, said
 
@@ -131,7 +139,7 @@ def test_a_scaler_that_rows_fitted_is_never_applied_twice():
 
 def test_a_drafted_study_runs_from_start_to_end(cli):
     table, y, said = write_study(cli)
-    assert "shows the categories of oslo.csv" in said
+    assert "that three subjects of oslo.csv share" in said
     columns = Study.load("study.toml").columns
     assert columns["patient"] == {"type": "subject"}
     assert columns["pain"]["categories"] == ["mild", "none", "severe"]
@@ -154,7 +162,7 @@ def test_the_draft_finds_ids_units_and_codes_for_missing():
             "visit_id": range(30),
             "seen": [f"2020-01-{day:02}" for day in range(1, 31)],
             "weight": [f"{kilos} kg" for kilos in range(60, 90)],
-            "age": [-9, "unknown", *range(40, 68)],
+            "age": [-9, *["unknown"] * 3, "Smith", *range(40, 65)],
         }
     )
     columns = sk.draft_columns(table)
@@ -170,7 +178,7 @@ def test_the_draft_finds_ids_units_and_codes_for_missing():
 
 
 def collected(path, columns=COLUMNS, **options):
-    return Study(id="a", columns=columns).collect(path, client="oslo", **options)
+    return Study(id="a", columns=columns).collect(path, client="oslo", **options, exact=True)
 
 
 @pytest.mark.parametrize(
@@ -259,17 +267,6 @@ def test_a_later_alias_keeps_earlier_uploads(tmp_path):
     assert replace(study, columns=COLUMNS | {"pain": "number"}).fingerprint != study.fingerprint
 
 
-def test_the_guard_counts_the_subjects_of_a_category():
-    table, y = patients(gaps=0)
-    table["pain"] = ["severe"] * 6 + ["none", "mild"] * 87  # six rows of three patients
-    study = Study(columns=COLUMNS, min_count=5)
-    with pytest.raises(ValueError, match="fewer than 5 subjects with 'severe' in 'pain'"):
-        study.collect(table, y, client="oslo")
-    with pytest.warns(sk.SkghoflWarning, match="left those rows out"):
-        kept = replace(study, small_classes="drop").collect(table, y, client="oslo")
-    assert_same_stats(kept, study.collect(table[6:], y[6:], client="oslo"))
-
-
 def test_ranges_bound_the_rows_so_that_none_is_cut():
     extreme = pd.DataFrame({"age": [120, None], "heat": [30, None], "pain": ["mild", None]})
     study = Study(columns=COLUMNS, labels=["a", "b"], epsilon=1, noise="server", max_norm=2)
@@ -317,7 +314,7 @@ def test_pictures_go_with_columns(cli, weights):
         picture(row).save(path)
     table.assign(label=y).to_csv("a.csv", index=False)
     cli("init", "--columns-from", "a.csv", "--encoder", TINY)
-    cli("stats", "a.csv", "--study", "study.toml", "--weights", weights, "-o", "a.stats")
+    cli("stats", "a.csv", "--study", "study.toml", "--weights", weights, "-o", "a.stats", "--exact")
     cli("fit", "a.stats", "--head", "lda", "--alpha", "0.5", "-o", "m")
     cli("predict", "m", "a.csv", "--weights", weights, "--probabilities", "-o", "out.csv")
     embed = make_pipeline(sk.TimmEmbedder(TINY, weights=weights), sk.FeatureMap())

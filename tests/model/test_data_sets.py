@@ -91,11 +91,11 @@ def test_columns_are_named_as_in_a_file():
     table = TABLE.rename(columns={"label": "kind"}).assign(mrn=np.arange(50) // 25, note="x")
     rows = table.to_dict("records")
     named = {"label_column": "kind", "subject_column": "mrn", "ignore": "note"}
-    assert_same_stats(collect_stats(None, rows, **named), stats_of(X, Y))
+    assert_same_stats(collect_stats(None, rows, **named, exact=True), stats_of(X, Y))
     with pytest.raises(ValueError, match="subject"):
-        collect_stats(None, rows, min_count=3, **named)
+        collect_stats(None, rows, min_count=3, **named, exact=True)
     with pytest.warns(SkghoflWarning, match="label_column"):
-        collect_stats(None, rows, ignore="note")
+        collect_stats(None, rows, ignore="note", exact=True)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,9 @@ def test_a_loader_of_texts():
     step = HashingVectorizer(n_features=16)
     loader = DataLoader(list(zip(TEXTS, TOPICS, strict=True)), batch_size=2)
     for given in ([loader], [iter(loader)], [DataLoader(TEXTS, batch_size=2), TOPICS]):
-        assert_same_stats(collect_stats(step, *given), collect_stats(step, TEXTS, TOPICS))
+        assert_same_stats(
+            collect_stats(step, *given, exact=True), collect_stats(step, TEXTS, TOPICS, exact=True)
+        )
 
 
 def test_hugging_face_data_sets(embedder, site):
@@ -146,20 +148,20 @@ def test_hugging_face_data_sets(embedder, site):
     pictures = datasets.Dataset.from_dict(
         {"image": [Image.open(path).copy() for path in paths], "label": labels, "id": range(12)}
     ).class_encode_column("label")
-    expected = collect_stats(embedder, paths, labels)
+    expected = collect_stats(embedder, paths, labels, exact=True)
     for given in (pictures, pictures.to_iterable_dataset(), pictures.with_format("torch")):
-        assert_same_stats(collect_stats(embedder, given), expected, 1e-5)
+        assert_same_stats(collect_stats(embedder, given, exact=True), expected, 1e-5)
     model = make_pipeline(embedder, GaussianHeadClassifier()).fit(paths, labels)
     assert evaluate(model, pictures).scores().accuracy.min() == 1
 
     step = HashingVectorizer(n_features=16)
     texts = datasets.Dataset.from_dict({"sentence": TEXTS, "topic": TOPICS, "id": range(8)})
-    found = collect_stats(step, texts, text_column="sentence", label_column="topic")
-    assert_same_stats(found, collect_stats(step, TEXTS, TOPICS))
-    assert_same_stats(collect_stats(step, texts["sentence"], texts["topic"]), found)
+    found = collect_stats(step, texts, text_column="sentence", label_column="topic", exact=True)
+    assert_same_stats(found, collect_stats(step, TEXTS, TOPICS, exact=True))
+    assert_same_stats(collect_stats(step, texts["sentence"], texts["topic"], exact=True), found)
     vectors = datasets.Dataset.from_dict({"embedding": X, "label": Y})
     for given in (datasets.Dataset.from_pandas(TABLE), vectors, vectors.with_format("numpy")):
-        assert_same_stats(collect_stats(None, given), stats_of(X, Y), 1e-5)
-    assert_same_stats(collect_stats(None, vectors, vectors["label"]), stats_of(X, Y))
+        assert_same_stats(collect_stats(None, given, exact=True), stats_of(X, Y), 1e-5)
+    assert_same_stats(collect_stats(None, vectors, vectors["label"], exact=True), stats_of(X, Y))
     with pytest.raises(ValueError, match="splits 'train'"):
-        collect_stats(None, datasets.DatasetDict(train=vectors))
+        collect_stats(None, datasets.DatasetDict(train=vectors), exact=True)

@@ -36,7 +36,8 @@ def test_fitting_from_uploads_equals_fitting_on_images(embedder, site, path, kin
     _, paths, labels = site
     pipe = make_pipeline(embedder, GaussianHeadClassifier(kind))
     federation = Federation(
-        collect_stats(embedder, paths[i::2], labels[i::2], client=i, moments="full") for i in (0, 1)
+        collect_stats(embedder, paths[i::2], labels[i::2], client=i, moments="full", exact=True)
+        for i in (0, 1)
     )
     save_model(fit_from_stats(clone(pipe), federation), path)
     expected = pipe.fit(paths, labels).decision_function(paths)

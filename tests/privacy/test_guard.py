@@ -13,18 +13,18 @@ def test_a_small_class_is_refused_or_leaves_no_trace(data):
     y[:4] = 9
     assert 9 in collect_stats(None, X, y, min_count=4).classes
     with pytest.raises(ValueError, match="fewer than 5 rows of '9'"):
-        collect_stats(None, X, y, min_count=5)
-    with pytest.warns(SkghoflWarning, match="left those classes out"):
-        found = collect_stats(None, X, y, min_count=5, small_classes="drop")
+        collect_stats(None, X, y, min_count=5, small_classes="refuse")
+    with pytest.warns(SkghoflWarning, match="so 4 rows stayed"):
+        found = collect_stats(None, X, y, min_count=5)
     assert_same_stats(found, stats_of(X[4:], y[4:]))
     with pytest.raises(ValueError, match="in every class"):
-        collect_stats(None, X, y, min_count=50, small_classes="drop")
+        collect_stats(None, X, y, min_count=50)
 
 
 def test_weights_neither_fill_a_class_nor_count_when_zero(data):
     X, y = data
     y[:5] = 9
-    with pytest.raises(ValueError, match="'9'"):
+    with pytest.warns(SkghoflWarning, match="'9'"):
         collect_stats(None, X, y, min_count=5, sample_weight=np.r_[0, np.full(59, 10)])
 
 
@@ -42,7 +42,7 @@ def test_a_table_that_names_subjects_has_them_counted(cli, data):
     subjects = np.where(y == 2, ["ann", "Ann", "bo"] * 20, np.arange(60).astype(str))
     table = pd.DataFrame(X).add_prefix("x").assign(label=y, Subject=subjects)
     table.to_csv("rows.csv", index=False)
-    output = cli("stats", "rows.csv", "--min-count", 3, "-o", "s", status=1)
+    output = cli("stats", "rows.csv", "--small-classes", "refuse", "-o", "s", status=1)
     assert "fewer than 3 subjects of '2'" in output
     assert not Path("s").exists()
     cli("stats", "rows.csv", "--min-count", 3, "--relabel", "2=1", "-o", "s")

@@ -32,7 +32,7 @@ from skghofl import (
     with_clients,
 )
 from skghofl._model.map_step import MapStep
-from skghofl._privacy.noising import SENSITIVITY, Layout, noise_scale
+from skghofl._privacy.noising import SENSITIVITY, Layout
 from skghofl._stats.federation import as_stats, uploads_of
 
 pytest.importorskip("opendp")
@@ -94,11 +94,8 @@ def test_the_noise_is_gaussian_and_no_less_than_the_analytic_bound(epsilon, delt
     bounded = collect_stats(None, *unit_rows(400, 150), max_norm=1)
     noised = add_noise(bounded, classes=range(5), epsilon=epsilon, delta=delta)
     noise = (released(noised) - released(bounded))[5:]  # counts are floored afterwards
-    scale, bound = (
-        noise_scale(len(noise) + 5, SENSITIVITY, epsilon, delta),
-        analytic_scale(epsilon, delta),
-    )
-    assert bound <= scale <= 1.2 * bound
+    scale = np.sqrt(0.73 * noised._summary.moments.noise.sums[0])
+    assert 1 <= scale / analytic_scale(epsilon, delta) <= 1.002
     assert noise.std() == pytest.approx(scale, rel=0.035)
     assert noise[:750].std() == pytest.approx(scale, rel=0.15)  # the class sums' own
     assert kstest(noise / scale, "norm").pvalue > 1e-6

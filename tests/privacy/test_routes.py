@@ -135,9 +135,12 @@ def in_scratch(work):
 @pytest.fixture
 def releases(monkeypatch):
     """Each exact vector that reaches the mechanism, and the sensitivity assumed for it."""
-    seen, vector, scale = [], noising.Layout.vector, noising.noise_scale
+    seen, vector = [], noising.Layout.vector
     monkeypatch.setattr(noising.Layout, "vector", lambda *a: seen.append(v := vector(*a)) or v)
-    monkeypatch.setattr(noising, "noise_scale", lambda *a: seen.append(a[1]) or scale(*a))
+    added_to = noising.SharedNoise.added_to
+    monkeypatch.setattr(
+        noising.SharedNoise, "added_to", lambda *a: seen.append(a[0].sensitivity) or added_to(*a)
+    )
     return seen
 
 

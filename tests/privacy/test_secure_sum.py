@@ -193,8 +193,11 @@ def test_the_rest_go_on_without_a_site(cli, masked):
 def test_alignment_takes_two_rounds(cli, masked):
     mask, table = masked
     for site in SITES:
-        flags = ["--study", "study.toml", "--client", site, "--no-labels", "-o", f"{site}.free"]
-        assert "not masked" in cli("stats", f"{site}.csv", *flags)
+        flags = ["--client", site, "--no-labels", "-o", f"{site}.free"]
+        assert "with no study" in cli(
+            "stats", f"{site}.csv", *flags, "--study", "study.toml", status=1
+        )
+        cli("stats", f"{site}.csv", *flags)
     cli("align", *(f"{site}.free" for site in SITES), "-o", "aligner")
     cli("roster", "study.toml", "--next-round")
     for site in SITES:

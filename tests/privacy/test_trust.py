@@ -209,7 +209,9 @@ def test_bounded_rows_make_small_files_that_add_to_whole_ones(level, bound, monk
     four.X *= 0.9 * bound
     four.X[:, :2] = 0, 0.1 * bound
     four.mask(four.sites[1:])
-    four.study.collect(*four.rows(["s1"]), client="s1").save("plain")
+    replace(four.study, secure_sum=False, quorum=None).collect(
+        *four.rows(["s1"]), client="s1"
+    ).save("plain")
     with monkeypatch.context() as whole:  # as a stored file of 0.1 may be
         whole.setattr("skghofl._privacy.windows.windows_of", lambda *_: None)
         four.mask(["s0"])

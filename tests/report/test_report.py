@@ -84,8 +84,8 @@ def test_the_command_reports_on_any_kind_of_study(cli, data, settings, expected)
         np.savez("rows.npz", X=data[0] + number, y=data[1])
         key = ["--key", f"{site}.key"] * ("secure_sum" in settings)
         cli("stats", "rows.npz", "--study", "study.toml", "--client", site, *key, "-o", site)
-    cli("fit", *sites, "-o", "m")
-    cli("evaluate", "m", "rows.npz", "--client", "oslo", "-o", "e")
+    cli("fit", *sites, "--study", "study.toml", "-o", "m")
+    cli("evaluate", "m", "rows.npz", "--client", "oslo", "-o", "e", "--exact")
     cli("report", "e", *sites, "--study", "study.toml", "-o", "r.html")
     page = Path("r.html").read_text("utf-8")
     assert expected in page
@@ -141,7 +141,9 @@ def test_files_give_the_plots_of_the_statistics_that_they_hold(tmp_path):
     for number in range(8):
         own = (sites == str(number // 2)) & ((X["a"] > 0) == number % 2)
         rows = X[own].iloc[:, np.roll(np.arange(12), number)]
-        parts.append(skghofl.collect_stats(None, rows, y[own], client=number // 2, part=number))
+        parts.append(
+            skghofl.collect_stats(None, rows, y[own], client=number // 2, part=number, exact=True)
+        )
         parts[-1].save(tmp_path / str(number), warn_small_classes=False)
     held = upload_sections._read([tmp_path / str(number) for number in range(8)], None)[0]
     whole = uploads_of(Federation(parts)).by_client()

@@ -13,9 +13,15 @@ def test_streaming_equals_embedding_first(embedder, site):
     weights = np.arange(12)
     expected = stats_of(embedder.transform(paths), labels, "full", weights)
     embedder.set_params(batch_size=5)
-    streamed = collect_stats(embedder, paths, labels, moments="full", sample_weight=weights)
+    streamed = collect_stats(
+        embedder, paths, labels, moments="full", sample_weight=weights, exact=True
+    )
     assert_same_stats(streamed, expected, 1e-6)
-    assert_same_stats(collect_stats(embedder, folder), collect_stats(embedder, paths, labels), 1e-6)
+    assert_same_stats(
+        collect_stats(embedder, folder, exact=True),
+        collect_stats(embedder, paths, labels, exact=True),
+        1e-6,
+    )
 
 
 def test_many_batches_of_features_equal_one_and_errors_count_from_the_top():
@@ -36,10 +42,10 @@ def test_another_encoder_is_refused_by_field(embedder, weights, site, tmp_path, 
 
 def test_a_pipeline_is_applied_and_recorded(embedder, site):
     _, paths, labels = site
-    stats = collect_stats(make_pipeline(embedder, Normalizer()), paths, labels)
+    stats = collect_stats(make_pipeline(embedder, Normalizer()), paths, labels, exact=True)
     assert_same_stats(stats, stats_of(Normalizer().transform(embedder.transform(paths)), labels))
     with pytest.raises(ValueError, match="Normalizer"):
-        stats + collect_stats(make_pipeline(embedder, Normalizer("l1")), paths, labels)
+        stats + collect_stats(make_pipeline(embedder, Normalizer("l1")), paths, labels, exact=True)
 
 
 def test_foreign_steps_are_told_apart_by_what_they_learned(data):
@@ -64,7 +70,9 @@ def test_nothing_is_fitted_at_a_site(data, step, message):
 
 def test_the_size_is_refused_before_any_image_is_read(embedder):
     with pytest.raises(ValueError, match="over the limit"):
-        collect_stats(embedder, ["absent.png"] * 3, [0, 1, 2], moments="full", max_bytes=10_000)
+        collect_stats(
+            embedder, ["absent.png"] * 3, [0, 1, 2], moments="full", max_bytes=10_000, exact=True
+        )
 
 
 def test_skipped_images_take_their_labels_with_them(embedder, site):

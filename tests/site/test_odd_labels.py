@@ -7,7 +7,9 @@ from tests.helpers import picture
 
 def collect(labels, **options):
     labels = [str(label) for label in labels]
-    return collect_stats(None, np.arange(len(labels), dtype=float)[:, None], labels, **options)
+    return collect_stats(
+        None, np.arange(len(labels), dtype=float)[:, None], labels, **options, exact=True
+    )
 
 
 @pytest.mark.parametrize("gap", ["NA", "?", "n/a", "NULL", "nan", "-", "#N/A", "#REF!"])
@@ -74,9 +76,9 @@ def folder_of(root, names):
 )
 def test_folders_that_are_no_classes_are_named(embedder, tmp_path, names):
     with pytest.warns(SkghoflWarning, match=f"{names[0]}.*inside"):
-        collect_stats(embedder, folder_of(tmp_path, names))
+        collect_stats(embedder, folder_of(tmp_path, names), exact=True)
 
 
 def test_trains_may_be_classes(embedder, tmp_path):
     names = ["bus", "freight_train", "train"]
-    assert collect_stats(embedder, folder_of(tmp_path, names)).classes.tolist() == names
+    assert collect_stats(embedder, folder_of(tmp_path, names), exact=True).classes.tolist() == names

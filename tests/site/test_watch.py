@@ -1,7 +1,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose
 
 from skghofl import FeatureMap, SkghoflWarning, collect_stats
 
@@ -16,7 +15,7 @@ def patients(n_rows=200):
 
 def in_partitions(X, y, **keywords):
     frame = pytest.importorskip("dask.dataframe").from_pandas(X.assign(y=y), npartitions=3)
-    return collect_stats(None, frame[list(X)], frame["y"], **keywords)
+    return collect_stats(None, frame[list(X)], frame["y"], **keywords, exact=True)
 
 
 @pytest.mark.parametrize("moments", ["means", "pooled"])
@@ -25,11 +24,11 @@ def in_partitions(X, y, **keywords):
 )
 def test_a_code_for_missing_is_named(moments, column, code, rows):
     X, y = patients()
-    collect_stats(None, X, y, moments=moments)
+    collect_stats(None, X, y, moments=moments, exact=True)
     X.loc[rows, column] = code
     message = f"wild values in column '{column}': {code} in {len(rows)} row"
     with pytest.warns(SkghoflWarning, match=f"{message}s?, such as row 7,"):
-        collect_stats(None, X, y, moments=moments)
+        collect_stats(None, X, y, moments=moments, exact=True)
     with pytest.warns(SkghoflWarning, match=message):
         in_partitions(X, y, moments=moments)
 
@@ -49,31 +48,6 @@ def test_wild_weights_are_named():
         collect_stats(None, X, y, sample_weight=np.where(np.arange(200) == 3, 1e9, 1))
     with pytest.warns(SkghoflWarning, match="weigh 1e.09 on average"):
         collect_stats(None, X, y, sample_weight=1e9)
-
-
-@pytest.mark.parametrize("usual", [0, 1, 37])
-def test_the_guard_refuses_a_column_that_gives_a_row_away(usual):
-    X, y = patients()
-    X["rare"] = usual + (np.arange(200) == 8)
-    stats = collect_stats(None, X, y)
-    assert_allclose(stats.means[0] + 198 * stats.covariance()[-1], X.loc[8], rtol=1e-9)
-    for collect in (
-        lambda **own: collect_stats(None, X, y, **own),
-        lambda **own: in_partitions(X, y, **own),
-    ):
-        with pytest.raises(ValueError, match="In column 'rare' of X, a single row"):
-            collect(min_count=10)
-    assert collect_stats(None, X, y, min_count=10, moments="diag").counts.sum() == 200
-
-
-def test_the_guard_names_a_column_of_few_rows_and_looks_into_classes_at_full_moments():
-    X, y = patients()
-    X["rare"] = np.isin(np.arange(200), [0, 2, 4, 5]) * 1.0
-    collect_stats(None, X, y, min_count=4)
-    with pytest.warns(SkghoflWarning, match="'rare' of X, fewer than 10 rows"):
-        collect_stats(None, X, y, min_count=10)
-    with pytest.raises(ValueError, match="'rare' of X, within a class, a single row"):
-        collect_stats(None, X, y, min_count=4, moments="full")
 
 
 def test_a_table_that_the_bound_distorts_is_told_the_share():

@@ -197,7 +197,19 @@ def test_a_rank_needs_compact_moments(data):
 def test_the_commands_write_and_show_it(cli):
     X, y = draw(0, 200, 130)
     np.savez("rows.npz", X=X, y=y)
-    cli("stats", "rows.npz", "--moments", "compact", "--rank", 5, "--client", "oslo", "-o", "s")
+    cli(
+        "stats",
+        "rows.npz",
+        "--moments",
+        "compact",
+        "--rank",
+        5,
+        "--client",
+        "oslo",
+        "-o",
+        "s",
+        "--exact",
+    )
     shown = cli("inspect", "s")
     assert "directions in which each class varies most 15 x 130 I8" in shown
     assert "which pooled ones do not" in shown

@@ -37,7 +37,7 @@ def test_the_limit_bounds_the_peak_of_gathering_and_saving(
     y, limit = np.arange(len(X))[::-1] % n_classes, memory_bytes(level, n_classes, width)
     tracemalloc.start()
     try:
-        stats = collect_stats(None, X, y, moments=level, max_bytes=limit)
+        stats = collect_stats(None, X, y, moments=level, max_bytes=limit, exact=True)
         stats.save(tmp_path / "s", dtype=dtype)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -56,7 +56,7 @@ def test_classes_may_arrive_late_and_in_any_order(level, monkeypatch):
     y = np.repeat(["m", "z", "a", "m", "k", "a"], 50)
     X, weights = 1e7 + rng.normal(size=(300, 150)), rng.uniform(0.5, 2, 300)
     X[:, 0] = 0.1
-    streamed = collect_stats(None, X, y, moments=level, sample_weight=weights)
+    streamed = collect_stats(None, X, y, moments=level, sample_weight=weights, exact=True)
     assert_same_stats(streamed, stats_of(X, y, level, weights), 1e-7)
     assert_allclose(streamed.means[0], np.average(X[y == "a"], 0, weights[y == "a"]), rtol=1e-14)
     assert (streamed.means[:, 0] == 0.1).all()

@@ -181,7 +181,7 @@ def test_study_fit_keeps_the_studys_protections(cli, data):
     files = uploads_under(study, data)
     first, again = (study.fit(files, "lda")[-1].coef_ for _ in range(2))
     assert not np.array_equal(first, again)
-    with pytest.warns(SkghoflWarning, match=r"no noise yet.*Study.fit"):
+    with pytest.raises(ValueError, match=r"have none yet.*Study.fit"):
         fit_from_stats(GaussianHeadClassifier(), ClassStatistics.load("oslo"))
     with pytest.raises(ValueError, match=r"under another study.*Study.collect"):
         Study().fit(files)
@@ -207,7 +207,8 @@ def test_two_rounds_of_alignment_and_subsets_work_in_python(cli, data):
     uploads_under(Study(moments="means"), data, subsets=3)
     cli("stats", "oslo.npz", *flags(client="oslo", study="study.toml", subsets=3), "-o", "s")
     ours, theirs = (Federation.load(path)._uploads().summaries for path in ("oslo", "s"))
-    assert len(ours) == 3
+    assert len(ours) > 1
+    assert min(own.moments.counts.min() for own in ours) >= 3
     assert_array_equal(*([s.moments.means.sum() for s in own] for own in (ours, theirs)))
 
 
@@ -220,16 +221,16 @@ def test_evaluate_keeps_a_studys_aliases_guard_and_roster(cli, data):
     assert ours.scores()["accuracy"].item() == head.score(X, np.array(["a", "b", "c"])[y])
     with pytest.raises(ValueError, match="'accra' is not on the roster"):
         evaluate(head, X, own, client="accra", study=study)
-    with pytest.raises(ValueError, match="fewer than 3 subjects of 'c'"):
+    with pytest.warns(SkghoflWarning, match="fewer than 3 subjects of 'c'"):
         evaluate(head, X, own, client="oslo", study=study, subjects=np.where(y == 2, -1, range(60)))
-    with pytest.warns(SkghoflWarning, match="neither masked nor noised"):
-        evaluate(head, X, own, study=Study(labels=study.labels, epsilon=1))
+    with pytest.raises(ValueError, match="masks or noises"):
+        evaluate(head, X, own, study=Study(labels=study.labels, epsilon=1)).save("e")
 
 
 def test_the_evaluate_command_counts_subjects_for_the_guard(cli):
     rows = [f"{n},{n % 2},p{n % 4}" for n in range(40)]
     Path("rows.csv").write_text("\n".join(["x,label,mrn", *rows]))
-    cli("stats", "rows.csv", "--subject-column", "mrn", "-o", "stats")
+    cli("stats", "rows.csv", "--subject-column", "mrn", "-o", "stats", "--exact")
     cli("fit", "stats", "-o", "model")
     Study(min_count=3).save("study.toml")
     said = cli(
