@@ -182,8 +182,12 @@ def stored_provenance(stored: Mapping[str, Any]) -> dict[str, str]:
     return provenance
 
 
+def protection_record(facts: Mapping[str, Any]) -> dict[str, str]:
+    given = {name: value for name, value in facts.items() if value}
+    return {PROTECTION: json.dumps(given)} if given else {}
+
+
 def protection_of(provenance: Mapping[str, str]) -> dict[str, Any]:
-    """Those of ``secure_sum``, ``noise`` and ``min_count`` that the study has set."""
     lines = provenance.get(PROTECTION, "").splitlines()
     return {name: value for line in lines for name, value in json.loads(line).items()}
 

@@ -128,7 +128,7 @@ def mixed_scores(scores: FloatArray, groups: IntArray, *, probabilistic: bool) -
 
 def has_other_rivals(scores: FloatArray, groups: IntArray) -> AnyArray:
     """Of each row, whether the two best classes differ within its group."""
-    pairs = np.sort(np.argsort(-scores, 1, kind="stable")[:, :2], 1)
+    pairs = np.sort(np.argsort(-scores, 1, kind="stable")[:, :2], 1).astype(float)
     return group_means(np.abs(pairs - group_means(pairs, groups)).sum(1), groups) > 1e-6
 
 

@@ -13,7 +13,7 @@ from skghofl._base.extras import require_extra
 from skghofl._base.labels import as_labels
 from skghofl._base.linalg import pack_triangle, triangle_size, unpack_triangle
 from skghofl._base.params import check_positive
-from skghofl._base.provenance import BOUNDS, bounds_of
+from skghofl._base.provenance import BOUNDS, bounds_of, protection_of
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._features.row_map import longest_row
 from skghofl._privacy.rules import check_can_be_protected
@@ -41,8 +41,8 @@ def add_noise(stats: Any, *, classes: Any, epsilon: float, delta: float) -> Clas
     Parameters
     ----------
     stats : ClassStatistics or Federation
-        From `collect_stats` with ``max_norm``. The guarantee is for one row added or removed; with
-        ``max_rows_per_subject``, for one subject of one site.
+        From `collect_stats` with ``max_norm``. The guarantee is for one row added or removed;
+        where subjects are named, for one subject of one site.
     classes : array-like of shape (n_classes,)
         The public list of labels. Never take it from the data, as that reveals who is in it.
     epsilon : float
@@ -145,7 +145,9 @@ def describe_guarantee(uploads: Uploads) -> str | None:
     if bare := [client for client, (epsilon, _) in spent.items() if epsilon == np.inf]:
         return f"Differential privacy does not cover {listing(bare)}, whose rows have no noise."
     epsilon, delta = np.max(list(spent.values()), axis=0)
-    _, cap = bounds_of(uploads.first.provenance)
+    cap = bounds_of(uploads.first.provenance)[1] or protection_of(uploads.provenance).get(
+        "subjects"
+    )
     conditions = {c.release.condition for c in uploads.contributions if c.release}
     return (
         f"Differentially private for each {'subject' if cap else 'row'}, with epsilon {epsilon:g} "

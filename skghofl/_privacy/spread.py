@@ -14,7 +14,7 @@ from skghofl._base.linalg import pack_triangle, unpack_triangle
 from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._privacy.crowd import Block, Crowd
-from skghofl._stats.directions import Directions, column_units, leading, stacked, top_eigen
+from skghofl._stats.directions import Directions, column_units, height, leading, stacked, top_eigen
 from skghofl._stats.moments import Moments, Withheld, covers
 from skghofl._stats.summary import Summary
 from skghofl._stats.triangles import Triangles
@@ -58,9 +58,9 @@ class Spread:
             [self.crowd.sums[self.labels[c]] for c in classes], self.moments.means[classes]
         )
 
-    def _is_whole(self, c: int, block: Block) -> bool:
+    def _is_whole(self, c: int) -> bool:
         is_cleared = self.labels[c] in self.cleared.classes
-        return is_cleared and (block.is_large or not self.cleared.n_embedded)
+        return is_cleared and (self._block([c]).is_large or not self.cleared.n_embedded)
 
     def _is_large(self, classes: IntArray, block: Block) -> bool:
         cleared = self.cleared
@@ -107,21 +107,30 @@ class Spread:
         is_hidden = (is_lone[:, None] | is_lone) & ~np.eye(len(scatter), dtype=bool)
         return np.where(is_hidden, 0, scatter)
 
+    def _of_classes(self, leading_rows: dict[int, FloatArray]) -> dict[int, FloatArray]:
+        """What small classes may show of their leading directions, alone and all together."""
+        units, shown = column_units(self.moments.scatter("diag")), {}
+        for c, rows in leading_rows.items():
+            block = self._block([c])
+            shown[c] = _impersonal(rows[: block.n_directions] / units, block.points / units, units)
+        # Very many directions come near to any row, and so tell nothing of one.
+        for c in shown if 4 * sum(map(len, shown.values())) < len(units) else ():
+            others = [rows for other, rows in shown.items() if other != c]
+            shown[c] = _impersonal(shown[c], self._block([c]).points / units, units, others)
+        return {c: leading(rows, len(rows)) * units for c, rows in shown.items()}
+
     def _compact(self, held: Directions) -> Moments:
-        moments, stacks, small = self.moments, list(held.stacks), {}
-        units = column_units(moments.scatter("diag"))
-        for c in range(len(held)):
-            is_whole = self._is_whole(c, block := self._block([c]))
-            # A class whose whole scatter is shown could be subtracted, and so hides no other.
-            if is_whole and (held.rank >= held.n_features or not self.cleared.n_embedded):
-                continue
-            rows: FloatArray = (held[c] / units)[: block.n_directions]
-            if len(rows := _impersonal(rows, block.points / units, units)) < len(held[c]):
-                stacks[c] = stacked(leading(rows, held.rank) * units)
-            small[c] = rows * units
-        moments = moments.but(compact=Directions(held.rank, held.n_features, stacks))
+        # A class whose whole scatter is shown could be subtracted, and so hides no other.
+        may_be_whole = held.rank >= held.n_features or not self.cleared.n_embedded
+        classes = [c for c in range(len(held)) if not (may_be_whole and self._is_whole(c))]
+        small = self._of_classes({c: held[c] for c in classes})
+        stacks = [
+            stacked(small[c]) if c in small and len(small[c]) < height(stack) else stack
+            for c, stack in enumerate(held.stacks)
+        ]
+        moments = self.moments.but(compact=Directions(held.rank, held.n_features, stacks))
         return (
-            self._with_pooled(moments, np.array([*small]), [*small.values()]) if small else moments
+            self._with_pooled(moments, np.array(classes), [*small.values()]) if small else moments
         )
 
     def _full(self) -> Moments:
@@ -130,15 +139,16 @@ class Spread:
         packed, small = moments.triangles("full"), {}  # changed in place, for its size
         joint: FloatArray = np.zeros((len(groups), len(groups)))
         for c in range(len(packed)):
-            is_whole = self._is_whole(c, block := self._block([c]))
-            if is_whole and not self._lone_columns([c]).any():
+            if (is_whole := self._is_whole(c)) and not self._lone_columns([c]).any():
                 continue
             scatter = unpack_triangle(packed[c], symmetric=True)
             if is_whole:
                 packed[c] = pack_triangle(self._without_lone_columns(scatter, [c]))
-                continue
-            small[c] = rows = _directions(scatter, block.points, block.n_directions)
-            joint += scatter - rows.T @ rows
+            else:
+                small[c] = _directions(scatter, scatter[:0], self._block([c]).n_directions)
+                joint += scatter
+        small = self._of_classes(small)
+        joint -= sum(rows.T @ rows for rows in small.values())
         if small and len(set(groups)) == len(groups):
             joint, _ = self._cut(joint, np.array([*small]), [*small.values()])
         else:  # a gap and its value must stay as they go together in each class

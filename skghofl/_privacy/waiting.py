@@ -24,13 +24,13 @@ class Waiting:
     samples: list[Sample] = field(default_factory=list)
     subjects: list[IntArray] = field(default_factory=list)  # none where each row is one
     is_whole: bool = True  # whether no row has gone on
-    _room: int = _MOST_ROWS
+    _n_needed: int = 0  # at the last thinning
 
     def add(self, sample: Sample, subjects: IntArray | None) -> Sample:
         """Return the rows that need wait no longer."""
         self.samples.append(sample)
         self.subjects += [] if subjects is None else [subjects]
-        if sum(len(own.values) for own in self.samples) <= self._room:
+        if sum(len(own.values) for own in self.samples) <= _MOST_ROWS + 2 * self._n_needed:
             return sample.take(slice(0))
         return self.thin()
 
@@ -55,7 +55,7 @@ class Waiting:
         self.samples = [sample.take(is_held)]
         self.subjects = [owners[is_held]] if self.subjects else []
         self.is_whole &= bool(is_held.all())
-        self._room = _MOST_ROWS + 2 * int(is_held.sum())
+        self._n_needed = int(is_held.sum())
         return sample.take(~is_held)
 
 

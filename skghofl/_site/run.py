@@ -11,7 +11,7 @@ import numpy as np
 from skghofl._base.caller import by_caller, current_caller, setting
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.options import check_options, option
-from skghofl._base.provenance import HOLDOUT, as_provenance, recorded_steps
+from skghofl._base.provenance import HOLDOUT, as_provenance, protection_record, recorded_steps
 from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._features.row_map import longest_row
 from skghofl._io.source import Batch, Source
@@ -70,7 +70,7 @@ class SiteRun:
         rank: int | None = None,
         rules: Rules,
         declared: Mapping[str, str] | None = None,
-        protection: Mapping[str, str] | None = None,
+        protection: Mapping[str, Any] | None = None,
     ) -> None:
         self.rank = checked_rank(level, rank)
         check_can_be_protected(level, is_protected=rules.max_norm is not None)
@@ -122,7 +122,8 @@ class SiteRun:
         if (targets := self.source.targets) is not None:
             provenance |= targets.record()
             self.n_features += len(targets.names)
-        provenance |= protection or {}
+        facts = {**(protection or {}), "subjects": rules.is_noised and self._has_subjects}
+        provenance |= protection_record(facts)
         if data.options.holdout is not None:
             provenance[HOLDOUT] = repr(float(data.options.holdout))
         is_mapped = recorded_steps(provenance) != recorded_steps(declared)  # here, and not on trust

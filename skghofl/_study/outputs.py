@@ -45,9 +45,9 @@ def check_repeatable(output: PathLike, round_: Round | None) -> None:
     if "roster" in state:
         is_over = round_ and state.get("study") == round_.study and state["round"] < round_.number
         if not (is_over or (round_ and Round.from_state(state) == round_)):
-            raise _lost(output, "a masked file that its round may still need")
+            raise _lost(output, "a masked file that cannot be made again")
     elif "noise" in state or any("tallies" in e.get("cover", ()) for e in state.get("entries", ())):
-        raise _lost(output, "a release whose noise has been paid for")
+        raise _lost(output, "a release with noise that was paid for")
 
 
 def check_roll_call(output: PathLike, call: RollCall) -> None:
@@ -55,7 +55,7 @@ def check_roll_call(output: PathLike, call: RollCall) -> None:
     state = _header(output)
     is_open = (state.get("study"), state.get("round")) == (call.round.study, call.round.number)
     if is_open and (state.get("present"), Round.from_state(state)) != (call.present, call.round):
-        raise _lost(output, "another roll call of this round, to which sites may be bound")
+        raise _lost(output, "another roll call of this round")
 
 
 def counts_of(summary: Summary) -> dict[str, Any]:
@@ -129,5 +129,5 @@ def _contributions(path: PathLike) -> list[tuple[str, str | None]]:
 
 def _lost(output: PathLike, what: str) -> InputError:
     return InputError(
-        f"{output} holds {what}, and it would be lost. Give another name, or delete it first."
+        f"{output} holds {what}, which would be lost. Give another name, or delete it first."
     )

@@ -16,7 +16,6 @@ from skghofl._base.labels import as_relabelling
 from skghofl._base.names import as_name, folded
 from skghofl._base.options import check_options, option, options_of
 from skghofl._base.params import check_choice, check_count, check_positive
-from skghofl._base.provenance import PROTECTION
 from skghofl._features.embedder import pixel_range_option
 from skghofl._features.feature_map import FeatureMap
 from skghofl._features.pixels import as_pixel_range
@@ -295,15 +294,14 @@ def awaits_counts(study: StudySettings) -> bool:
     return bool(study.count_first) and study.rare is None
 
 
-def protection_record(study: StudySettings, *, exact: bool) -> dict[str, str]:
-    facts = {
+def protections(study: StudySettings, *, exact: bool) -> dict[str, Any]:
+    """What an upload records, so that it follows the upload and any model."""
+    return {
         "secure_sum": study.secure_sum,
         "guarded": study.secure_sum and not exact,
         "noise": study.noise,
         "min_count": study.min_count and int(study.min_count),
     }
-    given = {name: value for name, value in facts.items() if value}
-    return {PROTECTION: json.dumps(given)} if given else {}
 
 
 def _merges(rare: Any) -> list[list[Any]]:

@@ -31,7 +31,7 @@ from skghofl._study.settings import (
     awaits_counts,
     embedder_of,
     maps_of,
-    protection_record,
+    protections,
     public_classes,
     rules_of,
     settings_for,
@@ -106,7 +106,7 @@ class Site:
             rank=study.rank,
             rules=rules,
             declared=declared,
-            protection=protection_record(study, exact=self.upload.exact),
+            protection=protections(study, exact=self.upload.exact),
         )
         if self.is_masked:
             shape = len(public_classes(study)), run.n_features

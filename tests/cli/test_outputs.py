@@ -96,7 +96,7 @@ def test_a_sites_upload_is_not_taken_for_anothers(cli, folder):
     stats = ["stats", "rows.npz", "--client", "pune", "-o"]
     assert "the site 'oslo', which would be lost" in cli(*stats, "oslo.stats", status=1)
     assert "Warning" not in cli(*stats, "pune.stats")
-    assert "which this one replaces" in cli(*stats, "pune.stats", "--part", "b")
+    assert "would be lost" in cli(*stats, "pune.stats", "--part", "b", status=1)
     for _ in range(2):
         assert "Warning" not in cli("stats", "rows.npz", "-o", "unnamed.stats")
         cli(*stats, "subsets.stats", "--subsets", "2")
@@ -121,7 +121,9 @@ def test_a_sites_evaluation_is_not_taken_for_anothers(cli, folder):
     command = ["evaluate", "m.model", "rows.npz", "--client", "pune", "-o"]
     assert "the site 'oslo', which would be lost" in cli(*command, "oslo.eval", status=1)
     Path("oslo.eval").rename("latest.eval")
-    assert "of 'oslo', which this one replaces" in cli(*command, "latest.eval")
+    assert "the site 'oslo'" in cli(*command, "latest.eval", status=1)
+    Path("latest.eval").unlink()
+    cli(*command, "latest.eval")
     assert Evaluation.load("latest.eval").sites == ("pune",)
     cli("merge", "lima.eval", "latest.eval", "-o", "both")
     assert "merged files" in cli(*command, "both", status=1)

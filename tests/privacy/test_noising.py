@@ -199,6 +199,7 @@ def test_the_commands_add_noise_at_the_sites_or_once_at_the_server(cli):
 
     def upload(*flags):
         for site in sites:
+            Path(site).unlink(missing_ok=True)
             key = ["--key", f"{site}.key"] * ("--study" in flags)
             cli("stats", f"{site}.csv", "--client", site, *flags, *key, "-o", site)
 

@@ -86,8 +86,8 @@ def by_flower(study, site, table):
 
 def by_dask(study, site, table):
     frames = pytest.importorskip("dask.dataframe")
-    if study.max_rows_per_subject:
-        table = table.groupby("subject").head(study.max_rows_per_subject)
+    if study.epsilon:
+        table = table.groupby("subject").head(study.max_rows_per_subject or 1)
     frame = frames.from_pandas(table, npartitions=3)
     stats = study.collect(frame[["u", "v"]], frame["label"], client=site, subjects=frame["subject"])
     study.mask(stats, site, key=f"{site}.key") if study.secure_sum else stats.save(site)
@@ -108,7 +108,7 @@ def run_study(front_end, table, **settings):
 
 
 def without_study(route, table, bounds):
-    columns = {"subjects": table["subject"] if bounds["max_rows_per_subject"] else None, **bounds}
+    columns = {"subjects": table["subject"], **bounds}
     table.to_csv("rows.csv", index=False)
     if route == "private_stats":
         private_stats(table[["u", "v"]], table["label"], **columns, **BUDGET)
@@ -164,7 +164,7 @@ def test_a_neighbour_moves_the_release_by_at_most_what_the_noise_hides(
 ):
     X[0] += 100  # a row that is cut to length, so the bound is reached
     table = table_of(X, ["aB", *subjects[:-1], "z"])
-    neighbour = table[table["subject"] != "aB"] if cap else table[1:]
+    neighbour = table[table["subject"] != "aB"]
     bounds = {"max_norm": max_norm, "max_rows_per_subject": cap}
     releases.clear()
     for own in (table, neighbour):
