@@ -98,12 +98,12 @@ class Screened(Source):
         self.kind, self.n_features, self.targets = source.kind, source.n_features, source.targets
         self.own_labels: set[str] = set()  # as the source spells them
         self.taken: Counter[str] = Counter()  # each subject's rows, under a cap
-        self.n_over_cap = 0
+        self.n_over_cap, self.has_subjects = 0, False
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
         self.taken, self.n_over_cap = Counter(), 0
         for batch in self._source.batches(size, survey=survey):
-            usable = batch.usable
+            usable, self.has_subjects = batch.usable, batch.subjects is not None
             if self._labelled and batch.labels is not None:
                 batch = replace(batch, labels=self._mapped(batch.labels, usable))
             else:

@@ -168,7 +168,7 @@ class SiteRun:
         name, screened, census = self._data.name, self._screened(), Census(self._rules.least)
         survey = Survey.of(screened, name, census.add)
         check_relabelling(self._rules.relabel, screened.own_labels)
-        self._has_subjects = bool(census.subjects)
+        self._has_subjects = screened.has_subjects
         if self._data.options.labelled and not self._rules.targets:
             warn_of_odd_labels(
                 name, survey.labels, is_folder=self._data.is_file and os.path.isdir(name)

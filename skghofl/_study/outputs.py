@@ -18,6 +18,7 @@ from skghofl._privacy.masks import Round
 from skghofl._privacy.recovery import RollCall
 from skghofl._privacy.rules import FEWEST_SUBJECTS
 from skghofl._privacy.site_ledger import Line
+from skghofl._privacy.sum_rule import COUNTS
 from skghofl._stats.federation import read_uploads
 from skghofl._stats.moments import covers
 from skghofl._stats.summary import Summary
@@ -43,7 +44,9 @@ def check_repeatable(output: PathLike, round_: Round | None) -> None:
     """New noise costs more of the budget, and a round's masks serve once."""
     state = _header(output)
     if "roster" in state:
-        is_over = round_ and state.get("study") == round_.study and state["round"] < round_.number
+        # Settling counts changes the study's fingerprint.
+        is_same = round_ and (state["study"] == round_.study or COUNTS in state.get("classes", ()))
+        is_over = round_ and is_same and state["round"] < round_.number
         if not (is_over or (round_ and Round.from_state(state) == round_)):
             raise _lost(output, "a masked file that cannot be made again")
     elif "noise" in state or any("tallies" in e.get("cover", ()) for e in state.get("entries", ())):

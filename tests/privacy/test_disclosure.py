@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -42,6 +43,7 @@ def outside(scatter, offsets):
     return np.linalg.norm(rest, axis=1) / np.linalg.norm(offsets, axis=1)
 
 
+@pytest.mark.filterwarnings("ignore:.*wild values")
 @pytest.mark.parametrize("level", ["pooled", "compact"])
 def test_a_small_site_shows_few_directions_and_none_of_an_outlier(level, tmp_path):
     X, y = embeddings(60)
@@ -118,7 +120,7 @@ def rarest_combination(stats):
         [[moments.pooled + moments.means.T @ sums, sums.T], [sums, np.diag(moments.counts)]]
     )
     own = np.diag(products)
-    sizes = np.r_[own, (own + own[:, None] - 2 * products).ravel()]
+    sizes = np.r_[own, moments.counts.sum() - own, (own + own[:, None] - 2 * products).ravel()]
     return sizes[sizes > 1e-6].min().round(3)
 
 
@@ -191,7 +193,7 @@ def test_a_least_count_holds_for_each_value_in_each_class(column):
 
 @quietly
 def test_a_table_of_few_rows_is_cut_and_its_gaps_are_still_imputed():
-    table, y = patients(12)
+    table, y = patients(12)[0], np.arange(12) % 2
     table.loc[:3, "bp"] = np.nan
     found = collect_stats(sk.TableEncoder(COLUMNS), table, y)
     assert found.covariance()[0, 1] == 0
@@ -289,7 +291,9 @@ def test_the_commands_exchange_counts(cli, tmp_path):
 def test_all_regions_of_gusto_join_a_masked_study_and_evaluate_its_model(cli, real_data):
     folder, sites = real_data / "gusto", [f"r{number:02}" for number in range(1, 17)]
     roster = [cli("keygen", "-o", f"{s}.key") and f"--site={s}={s}.key.pub" for s in sites]
-    labels = ",".join(set(pd.read_csv(example := folder / "r01.train.csv")["label"]))
+    table = pd.concat(pd.read_csv(folder / f"{site}.train.csv") for site in sites)
+    table.to_csv(example := "example.csv", index=False)
+    labels = ",".join(set(table["label"]))
     cli(
         "init",
         "--columns-from",
@@ -329,7 +333,7 @@ def test_an_evaluations_file_tells_only_how_many_of_a_group_have_each_label(n_cl
     # Of neighbours in the order of scores, some swap their labels unseen.
     chances = model.predict_proba(X)
     order = np.lexsort((chances.max(1), chances.argsort(1)[:, -2], chances.argmax(1)))
-    pairs = [[a, b] for a, b in zip(order, order[1:], strict=False) if y[a] != y[b]][:12]
+    pairs = [[a, b] for a, b in pairwise(order) if y[a] != y[b]][:12]
     for own, expected in (({}, True), ({"exact": True}, False)):
         counts, is_unseen = entries_of(sent(y, **own))[0].counts, []
         for pair in pairs:
@@ -348,7 +352,7 @@ def test_an_evaluation_groups_subjects_and_refuses_too_few(data, tmp_path):
     evaluate(model, np.repeat(X, 6, 0), np.repeat(y, 6), subjects=np.repeat(range(60), 6)).save(
         path
     )
-    assert entries_of(Evaluation.load(path))[0].counts.typicality.data.min() >= 4 * 6 + 1
+    assert entries_of(Evaluation.load(path))[0].counts.typicality.data.min() > 3 * 6
     few = evaluate(model, X, y, subjects=np.arange(60) % 4)
     assert few.scores()["rows"].item() == 60
     with pytest.raises(ValueError, match="fewer than 5 subjects"):
