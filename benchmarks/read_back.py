@@ -248,7 +248,7 @@ def cost_table(files: list[Path]) -> str:
     lines = []
     for path in files:
         train, test = load(path)
-        for level in ("pooled", "compact") if len(test.y) else ():
+        for level in ("pooled", "compact", "full") if len(test.y) else ():
             lines.append([f"{path.stem}, {level}"])
             for exact in (True, False):
                 model, size = through_files(

@@ -24,7 +24,6 @@ from skghofl._evaluation.grouping import (
     group_means,
     has_other_rivals,
     mean_profiles,
-    mixed_scores,
 )
 from skghofl._evaluation.judged import Judged
 from skghofl._evaluation.overlap import Overlap
@@ -56,11 +55,15 @@ class Scored(Judged):
         if (is_mixed := has_other_rivals(scores, groups)[:, None]).any():
             evidence = np.where(is_mixed, mean_profiles(scores, groups), evidence)
             offsets = np.where(is_mixed, 0, offsets)
-        mixed = mixed_scores(scores, groups, probabilistic=probabilistic)
+        if n_classes <= 2:
+            bins = score_bins(group_means(scores, groups), probabilistic=probabilistic)
+        else:
+            columns = enumerate(self.bins.T)
+            bins = np.transpose([grouping.class_bins(own, self.truth == c) for c, own in columns])
         return replace(
             self,
             predictions=grouping.hidden_predictions(self.predictions, self.truth, n_classes),
-            bins=score_bins(mixed, probabilistic=probabilistic).astype(np.uint16),
+            bins=bins.astype(np.uint16),
             evidence=evidence,
             offsets=offsets,
             typicality=grouping.means_along(self.typicality, np.zeros_like(groups)),

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
-from scipy.special import log_softmax
+from scipy.special import logsumexp
+from scipy.stats import rankdata
 
 from skghofl._base.caller import setting
 from skghofl._base.types import AnyArray, FloatArray, IntArray
@@ -16,6 +17,7 @@ from skghofl._evaluation.judged import Judged
 from skghofl._privacy.rules import FEWEST_SUBJECTS
 
 GROUP_SIZE = 5
+_COMMON_PAIR = 8  # groups
 FEWEST_FOR_NUMBERS = 20  # a regression's sums are about so many equations in the true values
 
 
@@ -57,7 +59,7 @@ class Grouping:
         distinct, strata = np.unique(strata, return_inverse=True)
         sizes = self._subjects_in(strata, len(distinct))
         strata = np.where(sizes[strata] >= fewest, strata, -1)
-        if self.n_subjects(strata < 0) < fewest:
+        if self.n_subjects(strata < 0) < min(fewest, self.least):
             strata[strata < 0] = sizes.argmax()
         order, groups, n_groups = np.lexsort((*keys[::-1], strata)), np.empty_like(strata), 0
         for rows in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
@@ -83,13 +85,34 @@ class Grouping:
         return np.minimum(runs, max(n_whole - 1, 0))
 
     def of_scores(self, scores: FloatArray) -> IntArray:
-        """By the prediction, by the runner-up where that is common, and then by the lead."""
-        ranked = np.argsort(-scores, 1, kind="stable")[:, [0, min(1, scores.shape[1] - 1)]]
-        first, second = np.take_along_axis(scores, ranked, 1).T
-        _, pairs, counts = np.unique(ranked, axis=0, return_inverse=True, return_counts=True)
-        is_common = (counts[pairs] >= 2 * self.least) & (scores.shape[1] > 2)
-        lead = first - second if scores.shape[1] > 2 else scores[:, -1] - scores[:, 0]
-        return self.groups(ranked[:, 0], self.least, np.where(is_common, ranked[:, 1], -1), lead)
+        """By the two best classes, where that pair is common, and then by the confidence."""
+        ranked = np.argsort(-scores, 1, kind="stable")[:, :2]
+        if scores.shape[1] <= 2:
+            return self.groups(ranked[:, 0], self.least, scores[:, -1] - scores[:, 0])
+        best, others = np.split(np.sort(scores, 1)[:, ::-1], [1], 1)
+        pairs, fewest = ranked @ [scores.shape[1], 1], _COMMON_PAIR * self.least
+        return self.groups(pairs, fewest, best[:, 0] - logsumexp(others, 1))
+
+    def class_bins(self, bins: IntArray, is_own: AnyArray) -> IntArray:
+        """One of many classes' bins, in which a bin without its rows would rule that label out.
+
+        So its rows change places with others: each group of them goes to its mean rank, which
+        keeps the AUROC. A row then has the middle bin of its group of places.
+        """
+        order = np.argsort(bins, kind="stable")
+        slots = self._runs(self.owners[order])
+        middles = bins[order][(np.cumsum(sizes := np.bincount(slots)) - (sizes + 1) // 2)]
+        ranks = np.flatnonzero(is_own[order])
+        # Rows of one bin tie, in whatever order they came.
+        ties = rankdata(bins[order])[ranks] - 1
+        steps = np.arange(len(ranks))
+        if len(ranks):
+            shifts = np.rint(group_means(ties - steps, self._runs(self.owners[order[ranks]])))
+            steps += np.maximum.accumulate(shifts).clip(0, len(bins) - len(ranks)).astype(int)
+        places = np.empty(len(bins), int)
+        places[order[ranks]] = steps
+        places[np.delete(order, ranks)] = np.delete(np.arange(len(bins)), steps)
+        return np.asarray(middles[slots[places]])
 
     def means_along(self, values: FloatArray, strata: IntArray) -> FloatArray:
         """Of one score a row."""
@@ -116,14 +139,6 @@ def group_means(values: FloatArray, groups: IntArray) -> FloatArray:
     """Each row's group's."""
     shares = 1 / np.bincount(groups)[groups]
     return np.asarray(sparse.csr_array((shares, (groups, np.arange(len(groups))))) @ values)[groups]
-
-
-def mixed_scores(scores: FloatArray, groups: IntArray, *, probabilistic: bool) -> FloatArray:
-    """Of many classes, the mean chances keep a row's true class high among its group's."""
-    if not probabilistic or scores.shape[1] <= 2:
-        return group_means(scores, groups)
-    with np.errstate(divide="ignore"):
-        return np.log(group_means(np.exp(log_softmax(scores, axis=1)), groups))
 
 
 def has_other_rivals(scores: FloatArray, groups: IntArray) -> AnyArray:

@@ -328,11 +328,17 @@ def test_an_evaluations_file_tells_only_how_many_of_a_group_have_each_label(n_cl
 
     found, exact = sent(y), sent(y, exact=True)
     assert_array_equal(found.confusion(), exact.confusion())
-    assert_allclose(found.scores()["auroc"], exact.scores()["auroc"], atol=0.015)
+    assert_allclose(found.scores()["auroc"], exact.scores()["auroc"], atol=0.005)
     assert_allclose(*(own.calibrate(model).temperature_ for own in (found, exact)), rtol=0.2)
-    # Of neighbours in the order of scores, some swap their labels unseen.
-    chances = model.predict_proba(X)
-    order = np.lexsort((chances.max(1), chances.argsort(1)[:, -2], chances.argmax(1)))
+    if n_classes > 2:  # the row that fits its class least is the one to hide
+        lowest = [
+            entries_of(own)[0].counts.scores[5:].toarray().astype(bool).argmax(1)
+            for own in (found, exact)
+        ]
+        assert (lowest[0] > lowest[1]).all()
+        return
+    # Neighbours in the order of scores can swap their labels unseen.
+    order = model.predict_proba(X)[:, 1].argsort()
     pairs = [[a, b] for a, b in pairwise(order) if y[a] != y[b]][:12]
     for own, expected in (({}, True), ({"exact": True}, False)):
         counts, is_unseen = entries_of(sent(y, **own))[0].counts, []
