@@ -33,9 +33,8 @@ class Variable(NamedTuple):
     kind: Literal["number", "category", "target"]
     columns: IntArray  # a listed number has its value, and then its gap
 
-    def states(self, values: FloatArray, least: int) -> IntArray:
+    def states(self, own: FloatArray, least: int) -> IntArray:
         """The groups of rows that a linear function of its columns tells apart."""
-        own = values[:, self.columns]
         if self.kind == "category":
             return np.where(own.any(1), own.argmax(1), _GAP)
         is_gap = own[:, 1:].any(1)
@@ -48,9 +47,10 @@ class Variable(NamedTuple):
             is_gap, _GAP, np.where(own[:, 0] == distinct[counts.argmax()], _USUAL, _OTHER)
         )
 
-    def typical(self, values: FloatArray) -> FloatArray:
-        """The median of rows that share a state."""
-        return np.quantile(values[:, self.columns], 0.5, 0, method="lower")
+
+def _typical(own: FloatArray) -> FloatArray:
+    """The median of rows that share a state."""
+    return np.quantile(own, 0.5, 0, method="lower")
 
 
 def variables_of(
@@ -119,9 +119,11 @@ class Cells:
         """Move each value or gap that too few of these rows' subjects have to the commonest."""
         for variable in self.variables:
             while variable.kind != "target" and len(rows):
-                values = self.sample.values[rows]
+                values = self.sample.values[np.ix_(rows, variable.columns)]
                 states = variable.states(values, least)
-                sizes = {state: self.n_subjects(rows[states == state]) for state in set(states)}
+                sizes = {
+                    state: self.n_subjects(rows[states == state]) for state in np.unique(states)
+                }
                 order = sorted(sizes, key=lambda state: (sizes[state], -state))
                 if len(order) < 2 or sizes[rarest := order[0]] >= least:
                     break
@@ -132,7 +134,7 @@ class Cells:
                 moved = rows[states == rarest]
                 if unbiased and rarest != _GAP:
                     moved = self._alike(moved, variable, len(moved) / len(rows))
-                self._set(moved, variable, variable.typical(values[states == common]))
+                self._set(moved, variable, _typical(values[states == common]))
 
     def _alike(self, rows: IntArray, variable: Variable, share: float) -> IntArray:
         """To take a value from one class alone would make it a false sign of the others.
@@ -185,10 +187,10 @@ class Cells:
         design = np.c_[(others[:, columns] - centre) / spreads, classes[~is_alone]]
         inverse = np.linalg.inv(design.T @ design + 1e-8 * np.eye(design.shape[1]))
         choices = [
-            (variable, variable.typical(others[states == state]))
+            (variable, _typical(others[np.ix_(states == state, variable.columns)]))
             for variable in variables
             if variable.kind != "target"
-            for states in [variable.states(others, 0)]
+            for states in [variable.states(others[:, variable.columns], 0)]
             for state in {_GAP, Counter(states.tolist()).most_common(1)[0][0]} & set(states)
         ]
 
