@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from skghofl._base.clients import CLIENT
+from skghofl._base.errors import warn
 from skghofl._base.labels import as_number, marks_a_gap, words_of
 from skghofl._base.names import as_name, folded
 from skghofl._io.columns import is_id
@@ -53,9 +54,21 @@ def draft(
     return {
         name: {"type": roles.get(folded(name), "ignore")}
         if folded(name) in roles or is_id(name) or _is_personal(name, cells)
-        else draft_column(own, _shared(own, subjects))
+        else _shared_draft(name, own, subjects)
         for name, own in cells.items()
     }
+
+
+def _shared_draft(
+    name: str, cells: Sequence[str], subjects: Sequence[str] | None
+) -> dict[str, Any]:
+    found = draft_column(cells, _shared(cells, subjects))
+    if found["type"] == "ignore" and draft_column(cells)["type"] != "ignore":
+        warn(
+            f"No {_FEWEST_SUBJECTS} subjects of the example share a value of {name!r}, so the draft "
+            "ignores that column. If its values name no one, list them as its categories."
+        )
+    return found
 
 
 def _shared(cells: Sequence[str], subjects: Sequence[str] | None) -> set[object]:

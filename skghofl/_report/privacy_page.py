@@ -6,11 +6,13 @@ from skghofl._base.errors import ArgumentError, counted
 from skghofl._base.extras import require_extra
 from skghofl._base.types import PathLike
 from skghofl._privacy.keys import fingerprint
+from skghofl._privacy.rules import FEWEST_SUBJECTS
 from skghofl._report.page import write_page
 from skghofl._report.section import Section
 from skghofl._study.study import Study
 from skghofl._study.trust import honest_sites, most_colluding
 
+_GUARDED = "Readable, less what would show one subject, unless the site asks for exact files."
 _MOMENTS = {
     "means": "",
     "diag": ", and how much each feature varies",
@@ -48,7 +50,7 @@ def write_privacy_page(path: PathLike, study: Study) -> None:
 def _leaves(study: Study) -> Section:
     section = Section("What leaves a site?")
     section.say(_summary(study), verdict=True)
-    form = "Readable, and exact."
+    form = "Readable, and exact." if study.max_norm else _GUARDED
     if study.secure_sum:
         share = (
             ", after the site has added its share of the noise" if study.noise == "shared" else ""
@@ -87,12 +89,12 @@ def _leaves(study: Study) -> Section:
                 "Locked until a quorum has answered.",
             )
         )
-    if study.max_norm is None:
+    if study.max_norm is None and not study.secure_sum:
         rows.append(
             (
                 "Label-free statistics, if asked for",
                 "The site's number of rows, their average, and how features vary together.",
-                "Readable, and exact.",
+                _GUARDED,
             )
         )
     section.table(["What", "It holds", "In what form"], rows, 3)
@@ -111,27 +113,25 @@ def _summary(study: Study) -> str:
     later = " It adds noise before anyone else sees a result." if study.noise == "server" else ""
     if study.secure_sum:
         return f"Masked statistics leave. The server learns their exact sum over the sites.{later}"
-    return (
-        f"Exact statistics leave, and they are not anonymous. The server reads each site's.{later}"
-    )
+    return f"Statistics leave, and they are not anonymous. The server reads each site's.{later}"
 
 
 def _counts(study: Study) -> str:
     ways = {"masked": study.secure_sum, "noised": study.epsilon is not None}
     if not (way := " and ".join(name for name, is_on in ways.items() if is_on)):
-        return "Readable, and exact."
+        return _GUARDED
     return f"{way.capitalize()}."
 
 
 def _learns(study: Study) -> Section:
-    section, unit = Section("Who learns what?"), "subject" if study.max_rows_per_subject else "row"
+    section, unit = Section("Who learns what?"), "subject"
     limited = f"only what the limit below allows about any one {unit}"
     who = f"{study.quorum} sites or more" if study.quorum else "all sites"
     server = {
         "site": f"Each site's statistics with noise, and so {limited}.",
         "shared": f"The sum over {who} with noise, and so {limited}.",
     }.get(study.noise or "")
-    exact = f"The exact sum over {who}." if study.secure_sum else "Each site's exact statistics."
+    exact = f"The exact sum over {who}." if study.secure_sum else "Each site's statistics."
     model = "The classes' averages and spread over all sites, with no limit on what they reveal."
     if study.epsilon is not None:
         model = f"The classes' averages and spread with noise, and so {limited}."
@@ -159,9 +159,13 @@ def _learns(study: Study) -> Section:
         )
     if study.noise not in ("site", "shared"):
         section.say(
-            "Exact statistics can give rows away: those of a class of one or two, or of a rare "
-            "value in a table. With few rows, someone who has a candidate row can test whether it "
-            "was among them. A likeness of a picture or a text can be rebuilt from its features."
+            "Exact statistics can give rows away, and a likeness of a picture or a text can be "
+            "rebuilt from its features."
+            if study.max_norm
+            else "The disclosure guard keeps back small classes, rare values, and most of the "
+            "spread of few rows, from which rows could be rebuilt. It has no formal guarantee; "
+            "only noise has. Someone who has a person's row can often tell that it was among a "
+            "site's, and what holds for all of a group is revealed of each."
         )
     return section
 
@@ -178,7 +182,7 @@ def _trusts(study: Study) -> Section:
         )
         rows.append((honest, "To add their shares of noise, and keep those and their keys secret."))
     elif study.noise != "site":
-        held = "the exact sum" if study.secure_sum else "its exact statistics"
+        held = "the exact sum" if study.secure_sum else "its statistics"
         noise = ", and to add the noise once, before anything is shown" if study.noise else ""
         rows.append(("The server", f"To guard {held}{noise}."))
         if study.secure_sum:
@@ -213,7 +217,8 @@ def _limits(study: Study) -> Section:
             f"A subject's first {counted(cap, 'row')} at a site are used. One who is known at "
             "several sites counts at each."
             if cap
-            else "The limit is for one row. A person with several rows is protected less."
+            else "Where a site names its subjects, each one's first row is used. Where it does "
+            "not, each row counts as a subject, and a person with several is protected less."
         )
         section.say(
             "Each further round, release or evaluation about the same rows adds its ε. A site's "
@@ -227,9 +232,12 @@ def _limits(study: Study) -> Section:
 
 def _facts(study: Study) -> Section:
     section = Section("Which study is this?")
-    guard = "None"
-    if study.min_count:
-        guard = f"No class of under {study.min_count} rows, or subjects if named, leaves a site"
+    least = max(study.min_count or 0, FEWEST_SUBJECTS)
+    guard = f"No class or value of under {least} subjects leaves a site"
+    if study.secure_sum:
+        guard = f"No class or value of under {least} rows stays in the sum"
+    if study.epsilon or (study.max_norm and not study.secure_sum):
+        guard = "None, as the rows are bounded for noise"
     rows = [
         ("Fingerprint", study.fingerprint),
         ("Labels", ", ".join(study.labels) or "Any"),

@@ -42,7 +42,7 @@ def _say_of_evaluations(
         "The evaluations are neither masked nor noised"
         + (f", so they lie outside {held}" if held else "")
         + f". They show the server each site's exact number of evaluated {shown}. This page gives "
-        "exact scores by site.",
+        "scores by site.",
         verdict=bool(held),
     )
     if any(entry.pairs or entry.clusters or entry.task for entry in entries_of(evaluation)):
