@@ -22,10 +22,11 @@ import skghofl
 from skghofl import MultiLabelHeadClassifier, Study, TableEncoder, create_key
 
 
-def fitted(study: Study, sites: dict[str, Path], folder: Path) -> object:
+def fitted(study: Study, sites: dict[str, Path], folder: Path, *, exact: bool = False) -> object:
     """Through each site's file, masked if the study says so."""
     for site, path in sites.items():
-        stats = study.collect(path, client=site)
+        stats = study.collect(path, client=site, exact=exact)
+        (folder / site).unlink(missing_ok=True)
         if study.secure_sum:
             study.mask(stats, folder / site, key=folder / f"{site}.key")
         else:
@@ -48,12 +49,14 @@ def heart(data: Path, n_draws: int, folder: Path) -> str:
         spread = f" ({min(scores):.1f} to {max(scores):.1f})" if models[1:] else ""
         return [name, f"{np.mean(areas):.3f}", f"{np.mean(scores):.1f}{spread}"]
 
-    model = fitted(Study(columns=columns), sites, folder)
+    model = fitted(Study(columns=columns), sites, folder, exact=True)
     pooled = make_pipeline(TableEncoder(columns), skghofl.AutoHeadClassifier(max_moments="pooled"))
     gap = np.abs(pooled.fit(train, train["label"]).predict_proba(test) - model.predict_proba(test))
     logistic = make_pipeline(TableEncoder(columns), StandardScaler(), LogisticRegression())
     rows = [
-        row("One upload", [model]),
+        row("One upload", [fitted(Study(columns=columns), sites, folder)]),
+        row("One exact upload", [model]),
+        row("A least count of 10", [fitted(Study(columns=columns, min_count=10), sites, folder)]),
         row("Pooled logistic", [logistic.fit(train, train["label"])]),
     ]
     private = {"columns": columns, "labels": sorted({*train["label"]}), "epsilon": 1}

@@ -54,6 +54,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="a file for the picture")
     args = parser.parse_args()
     files = sorted(args.folder.glob("*.npz")) if args.folder else []
+    files = [path for path in files if "y" in np.load(path)]
     if not files:
         parser.error("give a folder of .npz files, or set SKGHOFL_DATA")
 

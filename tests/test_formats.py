@@ -181,3 +181,13 @@ def test_a_search_its_counts_and_an_operating_point(data):
     assert stored.compare()["paired"].all()
     assert SiteSearch.load(V2 / "server.candidates").select(stored).sites_ == SITES
     assert np.mean(load_model(V2 / "sensitive.model").predict(X[y == 1]) == 1) == 0.9
+
+
+def test_guarded_statistics_a_ledger_of_counts_and_a_settled_study():
+    V3 = V1.with_name("v3")
+    X = np.random.default_rng(0).normal(size=(30, 130))
+    stored = ClassStatistics.load(V3 / "few-rows.stats")
+    assert_allclose(np.diag(stored.covariance()), X.var(0, ddof=1), rtol=0.01)
+    assert np.linalg.matrix_rank(stored.covariance()) == 130
+    assert PrivacyLedger(V3 / "oslo.ledger").entries["what"].tolist()[1:] == ["statistics"]
+    assert Study.load(V3 / "settled.toml").rare == [["pain", "severe", "mild"]]

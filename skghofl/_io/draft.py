@@ -65,8 +65,8 @@ def _shared_draft(
     found = draft_column(cells, _shared(cells, subjects))
     if found["type"] == "ignore" and draft_column(cells)["type"] != "ignore":
         warn(
-            f"No {_FEWEST_SUBJECTS} subjects of the example share a value of {name!r}, so the draft "
-            "ignores that column. If its values name no one, list them as its categories."
+            f"No {_FEWEST_SUBJECTS} subjects of the example share a value of {name!r}, so the "
+            "draft ignores that column. If its values name no one, list them as its categories."
         )
     return found
 
