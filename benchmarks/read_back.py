@@ -30,7 +30,7 @@ from skghofl._stats.moments import Moments
 
 NEAR = 0.2  # of a row's distance from its class mean
 SITES = {"pooled": [(4, 10), (3, 40)], "compact": [(4, 25)], "full": [(4, 25)]}  # classes, rows
-N_DRAWS = 5
+N_DRAWS, FEW_PATIENTS = 5, 150
 KINDS = {True: "exact", False: "default"}
 
 
@@ -186,29 +186,29 @@ def read_labels(evaluation: Evaluation, odds: np.ndarray) -> np.ndarray:
 
 
 def tables_table(folders: list[Path], failures: list[str]) -> str:
-    lines, n_patients = [], {True: 0, False: 0}
+    lines = []
     for folder in folders:
-        trains = sorted(folder.glob("*.train.csv"))
-        tests = [pd.read_csv(str(path).replace(".train.", ".test.")) for path in trains]
-        with tempfile.TemporaryDirectory() as scratch:
-            pd.concat(map(pd.read_csv, trains)).to_csv(
-                example := Path(scratch, "all.csv"), index=False
-            )
-            columns = draft_columns(example)
-        for exact in (True, False):
-            lines.append(
-                table_line(folder.name, Study(columns=columns), trains, tests, exact=exact)
-            )
-            n_patients[exact] += int(lines[-1][2])
-    if folders and (n_patients[False] or not n_patients[True]):
-        failures.append("the tables")
+        paths = sorted(folder.glob("*.train.csv"))
+        trains = [pd.read_csv(path) for path in paths]
+        tests = [pd.read_csv(str(path).replace(".train.", ".test.")) for path in paths]
+        study, sets = Study(columns=draft_columns(pd.concat(trains))), {folder.name: trains}
+        if min(map(len, trains)) > 2 * FEW_PATIENTS:  # large sites may have no lone patient
+            sets[f"{folder.name}, {FEW_PATIENTS} a site"] = [own[:FEW_PATIENTS] for own in trains]
+        found = [
+            table_line(name, study, own, tests, exact=exact)
+            for name, own in sets.items()
+            for exact in (True, False)
+        ]
+        n_exact, n_default = np.array([int(line[2]) for line in found]).reshape(-1, 2).sum(0)
+        failures += [folder.name] if n_default or not n_exact else []
+        lines += found
     header = ["Files", "Rows sent", "Patients read", "Labels read", "Of the model's mistakes"]
     caption = "Patients from uploads, and labels from evaluations by one who has the features."
     return markdown(caption, [*header, "AUROC", "As the files give it"], lines)
 
 
 def table_line(
-    name: str, study: Study, trains: list[Path], tests: list[pd.DataFrame], *, exact: bool
+    name: str, study: Study, trains: list[pd.DataFrame], tests: list[pd.DataFrame], *, exact: bool
 ) -> list[str]:
     sizes = [
         len(own.get("categories", [0]))
@@ -217,14 +217,15 @@ def table_line(
     ]
     owners, n_rows, n_patients = np.repeat(np.arange(len(sizes)), sizes), 0, 0
     with tempfile.TemporaryDirectory() as folder:
-        for number, path in enumerate(trains):
+        for number, table in enumerate(trains):
+            table.to_csv(path := Path(folder, "rows.csv"), index=False)
             study.collect(path, client=number, exact=exact).save(
                 upload := Path(folder, f"{number}.stats")
             )
             moments = read_uploads(upload).first.moments
             n_rows += int(moments.counts.sum())
             n_patients += len(lone_patients(moments, owners))
-        model, chances, read, sent = study.fit(sorted(Path(folder).iterdir())), [], [], []
+        model, chances, read, sent = study.fit(sorted(Path(folder).glob("*.stats"))), [], [], []
         for number, test in enumerate(tests):
             rows, file = test.drop(columns="label"), Path(folder, f"{number}.eval")
             evaluate(model, rows, test["label"], client=number, output=file, exact=exact)

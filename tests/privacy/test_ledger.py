@@ -64,8 +64,8 @@ def test_a_share_is_charged_when_it_is_masked_and_a_refusal_costs_nothing(tmp_pa
 @pytest.mark.parametrize(
     ("settings", "claims"),
     [
-        ({}, {"Exact statistics leave", "can give rows away"}),
-        ({"secure_sum": True}, {"learns their exact sum", "can give rows away"}),
+        ({}, {"not anonymous", "no formal guarantee"}),
+        ({"secure_sum": True}, {"learns their exact sum", "no formal guarantee"}),
         (
             {"secure_sum": True, "epsilon": 1},
             {"learns their exact sum", "can give rows away", "2.72"},
@@ -78,5 +78,5 @@ def test_the_page_claims_what_the_study_has_and_no_more(tmp_path, settings, clai
     study = Study(name="<b>", labels=["<script>"], sites=range(5), **settings)
     write_privacy_page(tmp_path / "page.html", study)
     page = (tmp_path / "page.html").read_text()
-    every = r"Exact statistics leave|learns their exact sum|can give rows away|2\.72|\d of the 5"
-    assert set(re.findall(rf"{every}|at most \d sites|<b>|<script>", page)) == claims
+    every = r"not anonymous|no formal guarantee|learns their exact sum|can give rows away|2\.72"
+    assert set(re.findall(rf"{every}|\d of the 5|at most \d sites|<b>|<script>", page)) == claims
