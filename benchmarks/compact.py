@@ -40,12 +40,12 @@ def through_files(
         return study.fit(paths), np.median([path.stat().st_size for path in paths])
 
 
-def accuracy_table(files: list[Path]) -> str:
+def accuracy_table(files: list[Path], *, exact: bool) -> str:
     rows = {setting: [] for setting in ((100, 32), (100, 8), (5, 32))}
     for path in files:
         train, test = load(path)
         for (n_clients, rank), cells in rows.items():
-            model, size = through_files(train, n_clients, Study(**STUDY, rank=rank))
+            model, size = through_files(train, n_clients, Study(**STUDY, rank=rank), exact=exact)
             cells += [f"{100 * model.score(test.X, test.y):.2f}", f"{size:,.0f}"]
     header = ["Uploads", *(title for path in files for title in (path.stem, "bytes"))]
     lines = ([f"Rank {rank}, {n} clients", *cells] for (n, rank), cells in rows.items())
@@ -56,7 +56,7 @@ def model_table(path: Path) -> str:
     train, test = load(path)
     full = collect_stats(FeatureMap(), train.X, train.y, moments="full")
     heads = {"Full": AutoHeadClassifier().fit_stats(full)}
-    model, _ = through_files(train, 100, Study(**STUDY))
+    model, _ = through_files(train, 100, Study(**STUDY), exact=True)
     heads["Compact"] = model[-1] if isinstance(model, Pipeline) else model
     X, seconds, rows = FeatureMap().transform(test.X), {name: [] for name in heads}, []
     for name in [*heads] * 3:  # in turns, so that a busy machine slows both alike
@@ -110,6 +110,7 @@ def main() -> None:
     add("folder", nargs="?", type=Path, default=os.environ.get("SKGHOFL_DATA"))
     add("--tables", nargs="+", choices=tables, default=tables)
     add("--only", default="*", metavar="PATTERN", help="the data sets to take")
+    add("--exact", action="store_true", help="with no guard, for the table of accuracy")
     add("--rows", type=int, default=64, help="of a class at a site, for the table of scale")
     args = parser.parse_args()
     warnings.simplefilter("ignore", skghofl.SkghoflWarning)  # skewed clients have tiny classes
@@ -118,7 +119,7 @@ def main() -> None:
     if not files and args.tables != ["scale"]:
         parser.error("give a folder of .npz files, or set SKGHOFL_DATA")
     if "accuracy" in args.tables:
-        print(accuracy_table(files), flush=True)
+        print(accuracy_table(files, exact=args.exact), flush=True)
     for path in files if "model" in args.tables else ():
         print(model_table(path), flush=True)
     if "scale" in args.tables:

@@ -193,7 +193,9 @@ def tables_table(folders: list[Path], failures: list[str]) -> str:
         tests = [pd.read_csv(str(path).replace(".train.", ".test.")) for path in paths]
         study, sets = Study(columns=draft_columns(pd.concat(trains))), {folder.name: trains}
         if min(map(len, trains)) > 2 * FEW_PATIENTS:  # large sites may have no lone patient
-            sets[f"{folder.name}, {FEW_PATIENTS} a site"] = [own[:FEW_PATIENTS] for own in trains]
+            sets[f"{folder.name}, {FEW_PATIENTS} a site"] = [
+                own.sample(FEW_PATIENTS, random_state=0) for own in trains
+            ]
         found = [
             table_line(name, study, own, tests, exact=exact)
             for name, own in sets.items()

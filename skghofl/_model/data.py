@@ -2,16 +2,17 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.utils import gen_batches
 
 from skghofl._base.clients import as_subjects, split_clients
-from skghofl._base.errors import InputError, SkghoflWarning, warn
+from skghofl._base.errors import InputError, SkghoflWarning, listing, warn
 from skghofl._base.names import locate
 from skghofl._base.options import options_of
 from skghofl._base.provenance import HOLDOUT
@@ -49,7 +50,7 @@ class Data:
             raise InputError(f"{X} holds its own labels. Leave y out, or give a list of inputs.")
         for name, declared in options_of(options).items():
             is_for_files = declared.metadata["group"] == "tables"
-            is_for_files &= not (isinstance(X, Records) and name in _ROLES)
+            is_for_files &= not (isinstance(X, Records | pd.DataFrame) and name in _ROLES)
             if is_for_files and not self.is_file and getattr(options, name) != declared.default:
                 raise InputError(f"{name} says how to read a file, but X is no path. Leave it out.")
 
@@ -107,6 +108,8 @@ class Data:
                     "a DataFrame or arrays, and no other data set."
                 )
             return DataSet(self.X, options, chain.embedder, *self.columns)
+        if isinstance(self.X, pd.DataFrame) and (options.columns or not chain.embedder):
+            return InMemory(chain.embedder, *_by_role(self.X, options, *self.columns), options)
         if not self.is_file:
             return InMemory(chain.embedder, self.X, *self.columns, options=options)
         source = open_source(self.X, options)
@@ -117,6 +120,35 @@ class Data:
             )
             raise InputError(f"{self.name} holds {holds}, but the model or embedder takes {takes}.")
         return source
+
+
+def column_for(table: pd.DataFrame, role: str, options: ReadOptions) -> Hashable | None:
+    """The column of labels, weights or subjects, as a file's would be found."""
+    named = getattr(options, f"{role}_column")
+    usual = (options.columns and options.columns.role(role)) or (role if role != "weight" else "")
+    features = options.columns.names if options.columns else options.feature_names or ()
+    (at,) = locate([named or usual], [*map(str, table.columns)])
+    if named and at is None:
+        raise InputError(f"X has no column {named!r}, only {listing(table.columns)}.")
+    if at is None or not (named or usual) or str(table.columns[at]) in features:
+        return None
+    return table.columns[at]
+
+
+def _by_role(
+    table: pd.DataFrame, options: ReadOptions, *given: Any
+) -> tuple[pd.DataFrame, Any, Any, Any]:
+    """The features, labels, weights and subjects. What the caller gave apart comes first."""
+    names = [column_for(table, role, options) for role in ("label", "weight", "subject")]
+    y, weights, subjects = (
+        table[name] if values is None and name is not None else values
+        for name, values in zip(names, given, strict=True)
+    )
+    header = [*map(str, table.columns)]
+    if None in (ignored := locate(options.ignore, header)):
+        raise InputError(f"X has no column {options.ignore[ignored.index(None)]!r} to ignore.")
+    names += [table.columns[at] for at in ignored if at is not None]
+    return table.drop(columns=[name for name in names if name is not None]), y, weights, subjects
 
 
 class InMemory(Source):
@@ -139,10 +171,6 @@ class InMemory(Source):
         if options and (schema := options.columns):
             others = [*(self.targets.names if self.targets else ()), "subject"]
             self._table = schema.read(X, [*others, "path", "text"] if embedder else others)
-            header = list(X.columns)
-            (at,) = locate([schema.role("subject") or "subject"], [*map(str, header)])
-            if subjects is None and at is not None and str(header[at]) not in schema.names:
-                subjects = X[header[at]]
             X = inputs_of(schema, X) if embedder else self._table
         self.kind = "features" if embedder is None else embedder.kind
         self._inputs = X if embedder is None else embedder.inputs(X)

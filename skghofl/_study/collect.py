@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import pandas as pd
+
 from skghofl._base.errors import listing, warn
 from skghofl._base.labels import as_relabelling
 from skghofl._base.params import check_flag, check_positive
 from skghofl._io.source import ReadOptions
 from skghofl._io.targets import as_targets
 from skghofl._model.chain import Chain
-from skghofl._model.data import Data
+from skghofl._model.data import Data, column_for
 from skghofl._model.data_set import label_column
 from skghofl._model.records import Records, as_records
 from skghofl._privacy.noising import check_budget
@@ -66,7 +68,7 @@ def collect_stats(
         A torch or Hugging Face data set, a DataLoader or any iterable may give inputs,
         ``(input, label)`` pairs or named columns, singly or in batches; see :doc:`/python`.
     y : array-like of shape (n_samples,), default=None
-        By default, those that a path or a data set holds. Without labels the statistics are
+        By default, those that a path, a table or a data set holds. Without labels the statistics are
         label-free, and serve `OTAligner` alone.
     client : str, default=None
         The site's name. Without one, a random id stands for it.
@@ -118,8 +120,8 @@ def collect_stats(
     fourth_moment : bool, default=False
         Add one number to the upload, for `OTAligner`'s ``shrinkage="ledoit-wolf"``.
     **read_options : dict
-        How to read a table's file. Those that name columns serve a data set too. Any other keyword
-        is refused, and so are these for an array or a list.
+        How to read a table's file. Those that name columns serve a DataFrame or a data set too.
+        Any other keyword is refused, and so are these for an array or a list.
 
         - ``label_column``, ``path_column``, ``text_column``, ``subject_column`` (str): the column
           of labels, image paths, texts or subjects, if it is not named ``label``, ``path``,
@@ -342,6 +344,8 @@ def collect_subset_means(
 
 
 def _holds_labels(X: Any, reading: ReadOptions) -> bool:
+    if isinstance(X, pd.DataFrame):
+        return column_for(X, "label", reading) is not None
     if not isinstance(X, Records):
         return isinstance(X, str | os.PathLike)
     if not (found := label_column(X, reading)) and len(X.first) > 1:

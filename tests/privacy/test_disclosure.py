@@ -384,3 +384,14 @@ def test_a_draft_copies_no_name_date_id_or_rare_text():
     assert columns["USUBJID"] == {"type": "subject"}
     with pytest.warns(SkghoflWarning, match="'Secret syndrome' is none of the categories"):
         sk.TableEncoder(columns).fit(visits)
+
+
+def test_a_data_frame_names_its_labels_and_subjects_as_its_file_does(tmp_path):
+    table = patients()[0].drop(columns="pain").assign(Label=np.arange(120) % 3, visit=1)
+    table["subject"] = np.where(table["Label"] == 2, 7, 1000 + np.arange(120))
+    table.to_csv(path := tmp_path / "rows.csv", index=False)
+    with pytest.warns(SkghoflWarning, match="fewer than 3 subjects of '2'") as caught:
+        found = [collect_stats(None, given, ignore="visit") for given in (table, path)]
+    assert len(caught) == 2
+    assert found[0].feature_names == found[1].feature_names == ("age", "bp", "weight", "smokes")
+    assert_allclose(found[0].means, found[1].means)
