@@ -90,7 +90,7 @@ class Grouping:
         if scores.shape[1] <= 2:
             return self.groups(ranked[:, 0], self.least, scores[:, -1] - scores[:, 0])
         best, others = np.split(np.sort(scores, 1)[:, ::-1], [1], 1)
-        pairs, fewest = ranked @ [scores.shape[1], 1], _COMMON_PAIR * self.least
+        pairs, fewest = ranked[:, 0] * scores.shape[1] + ranked[:, 1], _COMMON_PAIR * self.least
         return self.groups(pairs, fewest, best[:, 0] - logsumexp(others, 1))
 
     def class_bins(self, bins: IntArray, is_own: AnyArray) -> IntArray:

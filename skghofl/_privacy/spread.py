@@ -5,7 +5,7 @@ features can undo. So it is cut to a few directions, none of them one subject's,
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +14,15 @@ from skghofl._base.linalg import pack_triangle, unpack_triangle
 from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._privacy.crowd import Block, Crowd
-from skghofl._stats.directions import Directions, column_units, height, leading, stacked, top_eigen
+from skghofl._stats.directions import (
+    USUAL_RANK,
+    Directions,
+    column_units,
+    height,
+    leading,
+    stacked,
+    top_eigen,
+)
 from skghofl._stats.moments import Moments, Withheld, covers
 from skghofl._stats.summary import Summary
 from skghofl._stats.triangles import Triangles
@@ -134,34 +142,40 @@ class Spread:
         )
 
     def _full(self) -> Moments:
-        """Beside its own directions, a small class gets the correlations of all small ones."""
         moments, groups = self.moments, self.cleared.groups
-        packed, small = moments.triangles("full"), {}  # changed in place, for its size
-        joint: FloatArray = np.zeros((len(groups), len(groups)))
+        packed = moments.triangles("full")  # changed in place, for its size
+        small = [c for c in range(len(packed)) if not self._is_whole(c)]
         for c in range(len(packed)):
-            if (is_whole := self._is_whole(c)) and not self._lone_columns([c]).any():
-                continue
-            scatter = unpack_triangle(packed[c], symmetric=True)
-            if is_whole:
+            if c not in small and self._lone_columns([c]).any():
+                scatter = unpack_triangle(packed[c], symmetric=True)
                 packed[c] = pack_triangle(self._without_lone_columns(scatter, [c]))
-            else:
-                small[c] = _directions(scatter, scatter[:0], self._block([c]).n_directions)
-                joint += scatter
-        small = self._of_classes(small)
-        joint -= sum(rows.T @ rows for rows in small.values())
-        if small and len(set(groups)) == len(groups):
-            joint, _ = self._cut(joint, np.array([*small]), [*small.values()])
-        else:  # a gap and its value must stay as they go together in each class
-            joint = np.zeros_like(joint)
-        spreads = column_units(np.diag(joint)[None].clip(0))
-        for c, rows in small.items():
-            rest = unpack_triangle(packed[c], symmetric=True) - (own := rows.T @ rows)
-            scales = np.sqrt(np.diag(rest).clip(0)) / spreads
-            shape = np.where(groups[:, None] == groups, rest, joint * np.outer(scales, scales))
-            packed[c] = pack_triangle(own + shape)
+        if small and self.cleared.n_embedded == len(groups):
+            return self._as_compact(small)
+        shown = self._of_classes(
+            {c: self._leading(c, self._block([c]).n_directions) for c in small}
+        )
+        for c, rows in shown.items():
+            scatter = unpack_triangle(packed[c], symmetric=True)
+            packed[c] = pack_triangle(np.where(groups[:, None] == groups, scatter, rows.T @ rows))
         cut = Moments.from_triangles(moments.counts, moments.n_rows, moments.means, packed)
-        withheld = Withheld(np.zeros(len(groups)), sum(map(len, small.values()))) if small else None
+        withheld = Withheld(np.zeros(len(groups)), sum(map(len, shown.values()))) if small else None
         return cut.but(diag=moments.diag, fourth=moments.fourth, withheld=withheld)
+
+    def _leading(self, c: int, most: int) -> FloatArray:
+        scatter = unpack_triangle(self.moments.triangles("full", c), symmetric=True)
+        return _directions(scatter, scatter[:0], most)
+
+    def _as_compact(self, small: list[int]) -> Moments:
+        """Few directions of a class are compact moments, which heads know how to complete."""
+        moments, width = self.moments, len(self.cleared.groups)
+        rows = [
+            self._leading(c, self._block([c]).n_directions if c in small else width)
+            for c in range(len(self.labels))
+        ]
+        rank = max(USUAL_RANK, *map(len, rows)) if len(small) == len(rows) else width
+        held = Directions(rank, width, [*map(stacked, rows)])
+        pooled = Triangles(moments.triangles("full").sum(0))
+        return replace(self, moments=moments.but(pooled=pooled, full=None, compact=held)).shown()
 
 
 def describe_cut(summary: Summary) -> str | None:

@@ -68,8 +68,8 @@ def collect_stats(
         A torch or Hugging Face data set, a DataLoader or any iterable may give inputs,
         ``(input, label)`` pairs or named columns, singly or in batches; see :doc:`/python`.
     y : array-like of shape (n_samples,), default=None
-        By default, those that a path, a table or a data set holds. Without labels the statistics are
-        label-free, and serve `OTAligner` alone.
+        By default, those that a path, a table or a data set holds. Without labels the statistics
+        are label-free, and serve `OTAligner` alone.
     client : str, default=None
         The site's name. Without one, a random id stands for it.
     part : str, default=None
