@@ -58,9 +58,9 @@ def run_demo(
     uploads = {site: folder / f"{site}.stats" for site in SITES}
     for number, (site, upload) in enumerate(uploads.items()):
         n_images = len(write_images(site, train[owners == number]))
-        # The digits are public, so a class of one or two rows gives nothing away.
-        stats = study.collect(folder / site, client=site, **machine)
-        stats.save(upload, warn_small_classes=False)
+        with warnings.catch_warnings():  # the table shows what each site has sent
+            warnings.filterwarnings("ignore", ".*Their statistics would show them", SkghoflWarning)
+            study.collect(folder / site, client=site, **machine).save(upload)
         say(f"{site} embedded {n_images} images into {upload.name} ({file_size(upload)})")
 
     federation = Federation(ClassStatistics.load(upload) for upload in uploads.values())

@@ -17,7 +17,7 @@ from skghofl._model.stream import unit_of
 from skghofl._privacy.noising import describe_guarantee
 from skghofl._privacy.spread import describe_cut
 from skghofl._site.run import SiteRun, UploadOptions
-from skghofl._stats.moments import upload_bytes
+from skghofl._stats.moments import covers, upload_bytes
 from skghofl._study.settings import StudySettings
 from skghofl._study.site import Site
 from skghofl._study.study import Study
@@ -117,13 +117,14 @@ def _announce(site: Site, run: SiteRun, *, dtype: str | None, mention_presets: b
         if site.data.options.labelled
         else "without labels"
     )
-    n_features = width
+    may_be_cut = covers(study.moments, "compact") and not (site.upload.exact or site.is_masked)
+    n_features, about = width, "at most about" if may_be_cut else "about"
     if (targets := run.source.targets) is not None:
         n_features -= len(targets.names)
         labels = f"with {counted(len(targets.names), 'label' if targets.are_labels else 'target')}"
     say(
         f"{site.data.name}: {counted(own.total(), unit_of(run.source))} {labels}, "
-        f"{counted(n_features, 'feature')}. The upload will be about {size(study.moments)}."
+        f"{counted(n_features, 'feature')}. The upload will be {about} {size(study.moments)}."
     )
     if mention_presets and study.moments == "pooled" and len(classes) > 1:
         say("With --preset fast at every site, the model is usually more accurate.")

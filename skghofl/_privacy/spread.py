@@ -182,8 +182,8 @@ def describe_cut(summary: Summary) -> str | None:
     if (withheld := summary.moments.withheld) is None:
         return None
     return (
-        f"So few subjects' whole scatter would show their rows, so it has "
-        f"{counted(withheld.n_shown, 'direction')} of theirs, and the variances."
+        "The whole covariance of so few subjects would show their rows, so the upload has only "
+        f"the variances and {counted(withheld.n_shown, 'leading direction')}."
     )
 
 
