@@ -1,5 +1,6 @@
 """Client ids, which travel inside X as a ``client`` column or index level."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ import numpy as np
 import pandas as pd
 
 from skghofl._base.errors import InputError
+from skghofl._base.labels import marks_a_gap
 from skghofl._base.names import as_name
 from skghofl._base.types import AnyArray
 
 CLIENT = "client"
+_WHOLE_FLOAT = re.compile(r"^(\d+)\.0+$")
 
 
 def with_clients(X: Any, client_ids: Any) -> pd.DataFrame:
@@ -88,7 +91,9 @@ def as_client_ids(values: Any) -> AnyArray:
 def as_subjects(values: Any) -> AnyArray:
     """Return subjects' ids as text; a missing one is empty."""
     codes, distinct = pd.factorize(np.asarray(values, dtype=object).ravel())
-    names = [client_name(value).strip() if str(value).strip() else "" for value in distinct]
+    # A column of whole numbers is written as 1001.0 once pandas has seen a gap in it.
+    texts = ("" if marks_a_gap(str(value)) else client_name(value).strip() for value in distinct)
+    names = [_WHOLE_FLOAT.sub(r"\1", text) for text in texts]
     return np.array([*names, ""])[codes]
 
 

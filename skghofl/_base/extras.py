@@ -9,7 +9,7 @@ _MODULES = {
     "transformers": ("transformers",),
     "openvino": ("openvino", "platformdirs"),
     "heic": ("pillow_heif",),
-    "tables": ("pyarrow", "python_calamine"),
+    "tables": ("pyarrow", "python_calamine", "openpyxl", "pyreadstat"),
     "dicom": ("pydicom",),
     "dask": ("dask", "distributed"),
     "privacy": ("opendp",),

@@ -85,6 +85,14 @@ def lookalikes(names: Iterable[str]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
+def meant_by(label: str, names: Mapping[str, str]) -> str | None:
+    """What a label stands for, by its own spelling or else by the one name that looks alike."""
+    if label in names:
+        return names[label]
+    alike = {name for spelling, name in names.items() if _reading(spelling) == _reading(label)}
+    return alike.pop() if len(alike) == 1 else None
+
+
 def _reading(name: str) -> str | Decimal:
     text = folded(name.replace("_", " "))
     try:

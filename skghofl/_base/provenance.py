@@ -14,17 +14,15 @@ from skghofl._base.params import check_count, check_positive
 
 PRECISION = "precision"  # recorded where it is not float32
 BOUNDS = "bounds"  # on what one row or subject can add, as differential privacy needs
-# No user can have declared these four, as they are no identifiers.
+# No user can have declared these five, as they are no identifiers.
 TARGETS = "task and targets"  # where rows have other than one class
 COLUMNS = "column rules"  # how a table's cells were read
 HOLDOUT = "held out"  # a share of the subjects
+REPEATS = "repeated subjects"  # recorded where rows are therefore not independent
 PROTECTION = "protected by"  # what of its study must follow a file, and any model from it
 TABLE_PREFIX = "TableEncoder "  # starts the record of rows that are coded, and not yet imputed
-_LISTED = (
-    COLUMNS,
-    HOLDOUT,
-    PROTECTION,
-)  # sites may differ in these, and a sum has a line for each version
+# Sites may differ in these, and a sum has a line for each version.
+_LISTED = (COLUMNS, HOLDOUT, PROTECTION, REPEATS)
 _MAY_DIFFER = (PRECISION, *_LISTED)
 SEEN = "pipeline."  # starts the fields that an accumulator took from the Pipeline around it
 STATE = " state:"  # in a foreign step's record, before the hash of all that it holds

@@ -39,7 +39,9 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], n_text: 
     table = Table(box=box.SIMPLE_HEAD, show_header=any(header), show_edge=False, pad_edge=False)
     table.collapse_padding = True
     for position, title in enumerate(header):
-        table.add_column(title, justify="left" if position < n_text else "right", overflow="fold")
+        table.add_column(
+            _plain(title), justify="left" if position < n_text else "right", overflow="fold"
+        )
     for row in rows:
         table.add_row(*map(_plain, row))
     Console().print(table)

@@ -50,6 +50,7 @@ def fit(
     ] = "auto",
     study: opt.StudyFile = None,
     relabel: opt.Relabel = None,
+    keep: opt.Keep = None,
     sketch: Annotated[int | None, flag(StudySettings, "sketch")] = None,
     alpha: Annotated[
         str | None, head_option(help="Shrinkage: 0 to 1, or auto. For ridge, the penalty.")
@@ -111,6 +112,7 @@ def fit(
         study=Study.load(study) if study else None,
         relabel=opt.parse_relabel(relabel),
         aligner=aligner,
+        keep=keep or (),
     )
     save_model(model, output, client=client)
 

@@ -30,6 +30,7 @@ def merge(
     ] = False,
     study: opt.StudyFile = None,
     relabel: opt.Relabel = None,
+    keep: opt.Keep = None,
     dtype: opt.Dtype = None,
     epsilon: Annotated[float | None, flag(StudySettings, "epsilon")] = None,
     delta: Annotated[float | None, flag(StudySettings, "delta")] = None,
@@ -64,7 +65,8 @@ def merge(
             raise InputError(f"{study} fixes --epsilon. Leave the flag out.")
         check_budget(labels, **budget)
 
-    merged = gather(files, plan, opt.parse_relabel(relabel), apart=not total_only)
+    kept = (keep or ()) if total_only else None  # a federation is screened again when it is fitted
+    merged = gather(files, plan, opt.parse_relabel(relabel), apart=not total_only, keep=kept)
     if epsilon is not None:
         merged = uploads_of(add_noise(as_stats(merged), classes=labels, **budget))
     merged.check_noise()

@@ -134,6 +134,12 @@ def parse_value(text: str) -> Any:
     return {"none": None, "true": True, "false": False}.get(text.lower(), text)
 
 
+Keep = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SITE", help="Take this site in, though it stands out. Repeatable."),
+]
+
+
 def check_output(output: Path, inputs: Iterable[Path | None], kind: str) -> None:
     """Refuse, before any work, an output that would destroy an input or a file of another kind."""
     check_destination(output)

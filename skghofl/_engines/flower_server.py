@@ -56,7 +56,7 @@ def _run(grid: Grid, context: Context) -> None:
         if study.quorum:
             nodes = [m.metadata.src_node_id for m in replies if _sender(m) in uploads]
             files += _answers(study, files, folder, partial(ask, nodes))
-        model = study.fit(files, head)
+        model = study.fit(files, head, keep=[*filter(None, str(config.get("keep", "")).split(","))])
     save_model(model, output)
     _log.info("Wrote %s, from %s: %s", output, counted(len(uploads), "site"), listing(uploads))
 

@@ -32,7 +32,7 @@ from skghofl._io.container import kind_of
 from skghofl._io.source import Batch, ReadOptions
 from skghofl._io.targets import Targets, task_in_words
 from skghofl._model.chain import Chain
-from skghofl._model.data import Data
+from skghofl._model.data import Data, held_out_of
 from skghofl._model.fit import fit_chain
 from skghofl._model.run import ModelRun
 from skghofl._model.stream import Survey
@@ -164,6 +164,12 @@ def evaluate_data(
     judges: list[Any] = [_judge(name, model, data, client) for name, model in models.items()]
     if len({judge.targets for judge in judges}) > 1:
         raise InputError(f"{listing(models)} have other tasks or targets. Evaluate them apart.")
+    if data.options.holdout is None and (share := max(held_out_of(j.run.chain) for j in judges)):
+        raise InputError(
+            f"The sites held {share:g} of their subjects out of this model, and it would score too "
+            f"high on the rest. Give {setting('holdout', share)} for the input of the upload, or "
+            f"{setting('holdout', 1)} if all of {data.name} is new to it."
+        )
     _check_task(study, targets := judges[0].targets)
     check_flag("exact", exact)
     protection = {

@@ -9,6 +9,7 @@ from PIL import Image
 
 from skghofl._base.errors import InputError
 from skghofl._base.extras import require_extra
+from skghofl._base.labels import as_number
 from skghofl._base.types import AnyArray
 from skghofl._features.pixels import Scale, check_size, stretched
 
@@ -26,6 +27,7 @@ _CODECS = {
     "1.2.840.10008.1.2.4.203": "jpeg2k_decode",
 }
 _BASELINE = "1.2.840.10008.1.2.4.50"
+_BIG_ENDIAN = "1.2.840.10008.1.2.2"
 _PLUGIN = "skghofl"
 DECODER_DEPENDENCIES = dict.fromkeys(_CODECS, ("imagecodecs",))  # pydicom asks a plugin for this
 
@@ -71,19 +73,26 @@ def _samples(header: Any) -> AnyArray:
 
 
 def _grey(stored: AnyArray, header: Any, scale: Scale) -> AnyArray:
-    from pydicom import pixels
-
-    values = pixels.apply_modality_lut(stored, _group(header, "PixelValueTransformationSequence"))
+    transform = _group(header, "PixelValueTransformationSequence")
+    slope, intercept = (
+        _number(transform, "RescaleSlope", 1),
+        _number(transform, "RescaleIntercept", 0),
+    )
+    values = stored if (slope, intercept) == (1, 0) else stored.astype(float) * slope + intercept
+    if transform.get("ModalityLUTSequence"):
+        values, _ = _looked_up(stored, transform.ModalityLUTSequence[0], header)
     is_bytes = header.BitsAllocated <= 8 and values is stored and stored.dtype.kind == "u"
     if scale.pixel_range is not None and not (is_bytes and max(scale.pixel_range) > 255):
         return scale.to_bytes(values, scale.pixel_range)
     view = _group(header, "FrameVOILUTSequence")
     if view.get("VOILUTSequence"):
-        top = 2 ** view.VOILUTSequence[0].LUTDescriptor[2] - 1
-        return stretched(pixels.apply_voi(np.rint(values).astype(np.int64), view), 0, top)
-    centre, width = (np.ravel(view.get(f"Window{name}") or 0)[0] for name in ("Center", "Width"))
+        shown, top = _looked_up(
+            values, view.VOILUTSequence[0], header, may_be_negative=intercept < 0
+        )
+        return stretched(shown, 0, top)
+    centre, width = _number(view, "WindowCenter", 0), _number(view, "WindowWidth", 0)
     if width > 0:
-        return _windowed(values, float(centre), float(width), view.get("VOILUTFunction"))
+        return _windowed(values, centre, width, view.get("VOILUTFunction"))
     if is_bytes:
         return stretched(values, 0, 2**header.BitsStored - 1)
     shown = values[stored != header.get("PixelPaddingValue")]
@@ -93,6 +102,34 @@ def _grey(stored: AnyArray, header: Any, scale: Scale) -> AnyArray:
         if np.isnan(low)
         else stretched(values, low, high + (high == low))
     )
+
+
+def _number(group: Any, tag: str, usual: float) -> float:
+    """The first of a tag's values. Some devices leave it empty, or write a decimal comma."""
+    given = group.get(tag)
+    if given is None or not (text := str(np.ravel(given)[0]).strip()):
+        return usual
+    if (number := as_number(text)) is None:
+        raise InputError(f"its {tag} is {text[:20]!r}, which is no number; export it again")
+    return number
+
+
+def _looked_up(
+    values: AnyArray, lut: Any, header: Any, *, may_be_negative: bool = False
+) -> tuple[AnyArray, int]:
+    """By PS3.3 C.11.1 and C.11.2; and the value of white, which tables often overstate."""
+    n_entries, first, _ = lut.LUTDescriptor
+    n_entries = n_entries % 2**16 or 2**16
+    # Without explicit types, pydicom takes this sign from that of the stored pixels.
+    if first >= 2**15 and (may_be_negative or header.PixelRepresentation):
+        first -= 2**16
+    table = lut.LUTData
+    if isinstance(table, bytes):
+        order = ">" if header.file_meta.TransferSyntaxUID == _BIG_ENDIAN else "<"
+        table = np.frombuffer(table, f"{order}u2" if len(table) >= 2 * n_entries else "u1")
+    table = np.ravel(table)[:n_entries].astype(np.int64)
+    places = np.clip(np.rint(values).astype(np.int64) - first, 0, len(table) - 1)
+    return table[places], 2 ** max(int(table.max()).bit_length(), 8) - 1
 
 
 def _windowed(values: AnyArray, centre: float, width: float, function: str | None) -> AnyArray:

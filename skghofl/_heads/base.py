@@ -317,7 +317,11 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         """
         fitted = self._fitted()
         scores = fitted.scores(X, fitted.decisions)
-        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
+        if scores.shape[1] == 2:
+            return scores[:, 1] - scores[:, 0]
+        # Other scores have a large offset in each row, which would swamp a calibration by class.
+        is_linear = isinstance(fitted.scorer, LinearScorer) or not self.probabilistic
+        return scores if is_linear else log_softmax(scores, axis=1)
 
     def predict(self, X: Any) -> AnyArray:
         """Return the class with the highest score, or as `Evaluation.calibrate`'s threshold has it.

@@ -11,6 +11,7 @@ from skghofl._base.caller import setting
 from skghofl._base.clients import client_name
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.params import check_flag, check_number, is_auto
+from skghofl._base.provenance import REPEATS
 from skghofl._base.rows import feature_names_of, read_rows
 from skghofl._base.types import FloatArray, State
 from skghofl._heads.scorers import LinearScorer
@@ -134,7 +135,9 @@ class RidgeHeadRegressor(RegressorMixin, TargetHead):
         self._spreads = np.sqrt((fit.targets + counts @ gaps[:, width:] ** 2) / counts.sum())
         self._is_flat, self._own_client, self._dof = True, None, fit.dof - fit.rank
         self._errors = np.full((len(slopes), len(parts) + width), np.nan)
-        if self.alpha == 0:
+        if self.alpha == 0 and REPEATS in self._provenance:
+            warn("Subjects have several rows each, so there are no standard errors or p-values.")
+        elif self.alpha == 0:
             self._estimate_errors(fit, counts, means[:, :width])
         return LinearScorer(centre[:width], slopes, centre[width:])
 

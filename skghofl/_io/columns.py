@@ -25,6 +25,7 @@ _ID = re.compile(
     r"|study|visit|encounter|admission|accession|customer|user|account|serial|row) ?"
     r"(id|no|nr|nbr|num|number|key)"
 )
+_PERSON = re.compile(r"\b(pat|patient|u?subj|subject|participant|person|mrn|pid)(id)?\b")
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,13 @@ def assign_roles(
     )
     weight, client = find(options.weight_column), find(None, CLIENT)
     subject = find_role(options.subject_column, "subject")
+    if subject is None and schema is None:
+        people = (
+            at
+            for at, name in enumerate(names)
+            if folded(name) not in features and is_person_id(name)
+        )
+        subject = next((at for at in people if at not in (label, weight)), None)
     sources = {
         "image": find_role(options.path_column, "image", "path"),
         "text": find_role(options.text_column, "text"),
@@ -181,7 +189,7 @@ def _features(
     path: Path, header: Sequence[str], free: list[tuple[int, str]], options: ReadOptions
 ) -> list[int]:
     positions, names = [i for i, name in free if name], [name for _, name in free if name]
-    wanted = options.feature_names or names
+    wanted = options.feature_names or without_ids(path, names)
     counts = Counter(names)
     if repeated := [name for name in dict.fromkeys(wanted) if counts[name] > 1]:
         raise InputError(f"{path} has several {listing(repeated)} columns. Rename them.")
@@ -189,17 +197,27 @@ def _features(
     _require(path, header, [name for name, at in zip(wanted, found, strict=True) if at is None])
     if not found:
         raise InputError(f"{path} has no column of image paths, texts or features. Add one.")
-    if options.feature_names is None:
-        if not header[0]:
-            warn(f"The first column of {path} has no name, so it is not a feature.")
-        if ids := list(filter(is_id, names)):
-            cure = f"If it is an id, use {setting('ignore', ids[0])}."
-            warn(f"{listing(ids)} counts as a feature. {cure}")
+    if options.feature_names is None and not header[0]:
+        warn(f"The first column of {path} has no name, so it is not a feature.")
     return [positions[at] for at in found if at is not None]
 
 
 def is_id(name: str) -> bool:
     return bool(_ID.fullmatch(" ".join(words_of(name))))
+
+
+def is_person_id(name: str) -> bool:
+    return is_id(name) and bool(_PERSON.search(" ".join(words_of(name))))
+
+
+def without_ids(where: object, names: Sequence[str]) -> list[str]:
+    """An id often follows the order of enrolment, and so passes for a sign of the class."""
+    if ids := list(filter(is_id, names)):
+        warn(
+            f"{listing(ids)} in {where} is taken for an id, and not used. If it is a feature, "
+            "rename it."
+        )
+    return [name for name in names if name not in ids]
 
 
 def _warn_of_unused_numbers(

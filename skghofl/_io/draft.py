@@ -12,11 +12,10 @@ from skghofl._base.clients import CLIENT
 from skghofl._base.errors import warn
 from skghofl._base.labels import as_number, marks_a_gap, words_of
 from skghofl._base.names import as_name, folded
-from skghofl._io.columns import is_id
+from skghofl._io.columns import is_id, is_person_id
 from skghofl._io.schema import WITH_UNIT, is_gap, spelling
 from skghofl._io.source import ReadOptions
 
-_PERSON = re.compile(r"\b(pat|patient|u?subj|subject|participant|person|mrn|pid)(id)?\b")
 _PERSONAL = re.compile(
     r"\b((first|last|sur|fore|given|family|full|patient) ?name|^name$|born|birth ?(date|day)"
     r"|dob|date|address|street|e ?mail|(tele)?phone|mobile|post ?code|zip ?code|iban)\b"
@@ -27,6 +26,7 @@ _DATE = re.compile(
 _LONG_NUMBER = re.compile(r"\d{8,}")
 _PUBLIC_WORDS = {"yes", "no", "y", "n", "true", "false", "male", "female", "m", "f", "none"}
 _FEWEST_SUBJECTS = 3  # who share a text that is copied
+_LEADING_ZERO = re.compile(r"0\d")
 _NINES = re.compile(r"-9+|99+")
 _MOSTLY = 0.8
 _MOST_CATEGORIES = 100
@@ -45,18 +45,23 @@ def draft(
     }
     roles = {folded(name or role.replace("image", "path")): role for role, name in named.items()}
     roles |= {folded(name): "ignore" for name in (*options.ignore, options.weight_column or "")}
-    skipped = {"", CLIENT, *map(folded, targets)}
+    table, targets = list(table), {*map(folded, targets)}
+    codes = {
+        name: draft_column(own, set()).get("missing")
+        for name, own in table
+        if folded(name) in targets
+    }
+    skipped = {"", CLIENT, *targets}
     cells = {name: own for name, own in table if folded(name) not in skipped}
     if not any(roles.get(folded(name)) == "subject" for name in cells):
-        people = (n for n in cells if is_id(n) and _PERSON.search(" ".join(words_of(n))))
-        roles.setdefault(folded(next(people, "")), "subject")
+        roles.setdefault(folded(next(filter(is_person_id, cells), "")), "subject")
     subjects = next((own for n, own in cells.items() if roles.get(folded(n)) == "subject"), None)
     return {
         name: {"type": roles.get(folded(name), "ignore")}
         if folded(name) in roles or is_id(name) or _is_personal(name, cells)
         else _shared_draft(name, own, subjects)
         for name, own in cells.items()
-    }
+    } | {name: {"type": "target", "missing": own} for name, own in codes.items() if own}
 
 
 def _shared_draft(
@@ -129,12 +134,13 @@ def draft_column(cells: Sequence[str], shared: Collection[object] | None = None)
             "unit": unit,
             "missing": [*(f"{code:.0f}" for code in codes), *filter(str.isalpha, words)],
         }
-    categories: dict[object, str] = {}
+    categories: dict[tuple[object, bool], str] = {}
     for text, _ in texts.most_common():
         if not is_gap(text) or (text == "-" and "+" in texts):
-            categories.setdefault(spelling(text), text)
+            # A code's leading zero may be what tells it from another.
+            categories.setdefault((spelling(text), bool(_LEADING_ZERO.match(text))), text)
     is_id_like = given.total() >= _LEAST_ROWS and len(categories) > given.total() / 2
-    listed = sorted(text for key, text in categories.items() if shared is None or key in shared)
+    listed = sorted(text for key, text in categories.items() if shared is None or key[0] in shared)
     if is_id_like or len(categories) > _MOST_CATEGORIES or not listed:
         return {"type": "ignore"}
     return {

@@ -26,6 +26,7 @@ _KEYS = {
     "number": ("range", "unit", "missing", "flag_gaps"),
     "category": ("categories", "missing", "others_missing", "flag_gaps"),
 }
+_TARGET_KEYS = {"target": ("missing",)}
 _ROLES = ("label", "subject", "image", "text")
 WITH_UNIT = re.compile(r"([-+\u2212]?[\d.,]*\d)\s*([^\d\s.,:/+-][^\d]*\d?)")
 _HEADED_UNIT = re.compile(r"(.*?)\s*[(\[](.+)[)\]]")
@@ -62,10 +63,13 @@ class Column:
     @classmethod
     def of(cls, name: str, given: Any) -> Self:
         given = {"type": given} if isinstance(given, str) else given
-        kind, types = isinstance(given, Mapping) and given.get("type"), (*_KEYS, *_ROLES, "ignore")
+        kind, types = (
+            isinstance(given, Mapping) and given.get("type"),
+            (*_KEYS, *_ROLES, *_TARGET_KEYS, "ignore"),
+        )
         if kind not in types:
             raise InputError(f"The column {name!r} needs a type: {', '.join(types)}.")
-        known = ("type", *_KEYS.get(kind, ()))
+        known = ("type", *(_KEYS | _TARGET_KEYS).get(kind, ()))
         if strays := [key for key in given if key not in known]:
             raise InputError(
                 f"The column {name!r} has {listing(strays)}, but its type takes {', '.join(known)}."
@@ -242,6 +246,16 @@ class Schema:
             for c in self.features
         ]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+    @cached_property
+    def _target_codes(self) -> dict[str, set[str | float]]:
+        targets = (column for column in self.columns if column.type == "target")
+        return {folded(column.name): {*map(spelling, column.missing)} for column in targets}
+
+    def lacks_target(self, name: str, cell: object) -> bool:
+        """Whether this is a code for no value, in a number that is to be predicted."""
+        codes = self._target_codes.get(folded(name))
+        return codes is not None and spelling(cell) in codes
 
     def role(self, kind: str) -> str | None:
         return next((column.name for column in self.columns if column.type == kind), None)

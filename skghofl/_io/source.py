@@ -83,7 +83,7 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         check_options(self, ReadOptions)
-        if self.holdout is not None:
+        if self.holdout not in (None, 1):  # 1 says that all rows are new to a model
             check_positive(setting("holdout"), self.holdout, 1)
         names = [self.ignore] if np.ndim(self.ignore) == 0 else self.ignore
         object.__setattr__(self, "ignore", tuple(map(as_name, names)))

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from skghofl._base.caller import setting
+from skghofl._base.clients import as_subjects
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.labels import as_labels
 from skghofl._base.names import as_name
@@ -21,7 +22,7 @@ from skghofl._io.dicom import is_dicom, patients
 from skghofl._io.numbers import IncompleteRowError, NumberReader
 from skghofl._io.records import find_header
 from skghofl._io.schema import Column, Schema
-from skghofl._io.sheets import Parquet, Workbook
+from skghofl._io.sheets import PACKAGE_READERS, Parquet, StatisticsPackage, Workbook
 from skghofl._io.source import Batch, ReadOptions, Source
 from skghofl._io.targets import ALL_ROWS
 
@@ -38,6 +39,8 @@ def open_records(path: Path, options: ReadOptions) -> Any:
         raise InputError(f"{path} is no spreadsheet. Leave {setting('sheet')} out.")
     if suffix in (".parquet", ".pq"):
         return Parquet(path, options)
+    if suffix in PACKAGE_READERS:
+        return StatisticsPackage(path)
     return find_header(path, options.encoding, *header_test(options))
 
 
@@ -125,7 +128,7 @@ class Table(Source):
             weights,
             None if columns.client is None else np.array([*map(as_name, texts(columns.client))]),
             dropped,
-            None if columns.subject is None else np.array([*map(as_name, texts(columns.subject))]),
+            None if columns.subject is None else as_subjects(texts(columns.subject)),
             table,
             targets,
         )
@@ -173,6 +176,10 @@ class Table(Source):
     def _targets(self, cells: list[str], line: int, numbers: NumberReader) -> list[float]:
         positions, read = self._columns.target_reader
         names = [self._records.header[at] for at in positions]
+        schema = self._options.columns
+        for at, name in zip(positions, names, strict=True):
+            if schema and schema.lacks_target(name, cells[at]):
+                raise IncompleteRowError(f"{self._where(line, at)}: {cells[at]!r} is no value")
         return read(
             [cells[at] for at in positions],
             lambda texts: numbers.read(texts, names, line),

@@ -27,7 +27,10 @@ from skghofl._io.schema import spelling
 
 ALL_ROWS = "(all rows)"  # the one class
 TASKS = {"multilabel": "several labels a row", "regression": "numbers to predict"}
-_FLAGS = {"true": 1, "yes": 1, 1.0: 1, "false": 0, "no": 0, 0.0: 0}
+_FLAGS = {
+    **dict.fromkeys((1.0, "true", "yes", "y", "checked", "present", "positive"), 1),
+    **dict.fromkeys((0.0, "false", "no", "n", "unchecked", "absent", "negative"), 0),
+}
 _NO_LABEL = ("", "none", "no finding", "no findings")
 
 
@@ -127,7 +130,10 @@ class Targets:
             if marks_a_gap(cell):
                 raise IncompleteRowError(f"{where(position)}: neither 0 nor 1")
             if spelling(cell) not in _FLAGS:
-                raise InputError(f"{where(position)}: {cell[:40]!r} is neither 0 nor 1. Mend it.")
+                raise InputError(
+                    f"{where(position)}: {cell[:40]!r} is neither 0 nor 1. Write 1 and 0, or "
+                    "yes and no."
+                )
         return [_FLAGS[spelling(cell)] for cell in cells]
 
     @cached_property

@@ -24,7 +24,7 @@ from skghofl._stats.summary import Summary, add
 from skghofl._stats.targets import remade
 from skghofl._stats.uploads import Uploads
 
-_VERSION = 1
+_VERSION = 2
 
 
 class ColumnStep(Transformer):
@@ -151,6 +151,7 @@ class ColumnStep(Transformer):
             "n_embedded": self.coding.n_embedded,
             "fills": self.imputation.fills,
             "flagged": self.imputation.flagged.tolist(),
+            "references": self.imputation.references.tolist(),
         }
 
     @classmethod
@@ -162,9 +163,9 @@ class ColumnStep(Transformer):
         coding = encoder._coding_for(schema, int(state["n_embedded"]))
         remember_features(encoder, len(schema.names), None)
         flagged = np.arange(len(schema.names))[list(map(int, state["flagged"]))]
-        return encoder._hold(
-            Imputation(coding, stored_array(state, "fills", coding.n_values), flagged)
-        )
+        references = [*map(int, state.get("references", coding.first_categories))]
+        fills = stored_array(state, "fills", coding.n_values)
+        return encoder._hold(Imputation(coding, fills, flagged, np.arange(len(fills))[references]))
 
     def facts(self, further: Sequence[str] = ()) -> list[tuple[str, str]]:
         return [(column.name, str(column)) for column in self.coding.schema.columns]

@@ -11,14 +11,18 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import gen_batches
 
+from skghofl._base.caller import setting
 from skghofl._base.clients import as_subjects, split_clients
-from skghofl._base.errors import InputError, SkghoflWarning, listing, warn
+from skghofl._base.errors import InputError, SkghoflWarning, listing
 from skghofl._base.names import locate
 from skghofl._base.options import options_of
 from skghofl._base.provenance import HOLDOUT
 from skghofl._base.rows import UNLABELLED, read_targets, take_rows
+from skghofl._base.types import FloatArray
+from skghofl._io.columns import is_person_id, without_ids
 from skghofl._io.holdout import Side
 from skghofl._io.inputs import open_source
+from skghofl._io.schema import Schema
 from skghofl._io.source import Batch, ReadOptions, Source
 from skghofl._io.targets import ALL_ROWS, Targets
 from skghofl._model.chain import Chain
@@ -85,13 +89,14 @@ class Data:
     def open(self, chain: Chain) -> Source:
         """For a fitted model, which takes the subjects that were held out."""
         source, share = self._source(chain, self.options_for(chain)), self.options.holdout
-        if share is None:
+        if share is None or share == 1:
             return source
-        recorded = chain.head.provenance.get(HOLDOUT, "0") if chain.head else "1"
-        if share > (most := max(map(float, recorded.split()))):
-            warn(
-                f"The model's uploads held out a share of {most:g}, and not {share:g}. If it was "
-                f"fitted on {self.name}, it has seen some of these rows, and scores too high."
+        most = held_out_of(chain) if chain.head else 1
+        if share > most:
+            raise InputError(
+                f"The model's uploads held out a share of {most:g}, and not {share:g}, so it may "
+                f"have seen these rows. Give at most that share, or {setting('holdout', 1)} if "
+                f"all of {self.name} is new to it."
             )
         return Side(source, self.name, share, is_held_out=True)
 
@@ -122,12 +127,19 @@ class Data:
         return source
 
 
+def held_out_of(chain: Chain) -> float:
+    """The greatest share that a site kept out of a fitted model's uploads."""
+    return max(map(float, (chain.head.provenance if chain.head else {}).get(HOLDOUT, "0").split()))
+
+
 def column_for(table: pd.DataFrame, role: str, options: ReadOptions) -> Hashable | None:
     """The column of labels, weights or subjects, as a file's would be found."""
     named = getattr(options, f"{role}_column")
     usual = (options.columns and options.columns.role(role)) or (role if role != "weight" else "")
     features = options.columns.names if options.columns else options.feature_names or ()
     (at,) = locate([named or usual], [*map(str, table.columns)])
+    if at is None and not (named or options.columns) and role == "subject":
+        at = next((at for at, name in enumerate(table.columns) if is_person_id(str(name))), None)
     if named and at is None:
         raise InputError(f"X has no column {named!r}, only {listing(table.columns)}.")
     if at is None or not (named or usual) or str(table.columns[at]) in features:
@@ -148,7 +160,19 @@ def _by_role(
     if None in (ignored := locate(options.ignore, header)):
         raise InputError(f"X has no column {options.ignore[ignored.index(None)]!r} to ignore.")
     names += [table.columns[at] for at in ignored if at is not None]
-    return table.drop(columns=[name for name in names if name is not None]), y, weights, subjects
+    table = table.drop(columns=[name for name in names if name is not None])
+    if not (options.columns or options.feature_names):
+        kept = {*without_ids("X", [*map(str, table.columns)])}
+        table = table.loc[:, [str(name) in kept for name in table.columns]]
+    return table, y, weights, subjects
+
+
+def _check_targets(schema: Schema, targets: Targets | None, values: FloatArray | None) -> None:
+    if targets is None or values is None:
+        return
+    for name, column in zip(targets.names, values.T, strict=True):
+        if codes := [value for value in np.unique(column) if schema.lacks_target(name, value)]:
+            raise InputError(f"y has {codes[0]:g} in {name!r}, which is no value. Drop those rows.")
 
 
 class InMemory(Source):
@@ -170,6 +194,7 @@ class InMemory(Source):
             y = np.full(len(self._targets), ALL_ROWS)
         if options and (schema := options.columns):
             others = [*(self.targets.names if self.targets else ()), "subject"]
+            _check_targets(schema, self.targets, self._targets)
             self._table = schema.read(X, [*others, "path", "text"] if embedder else others)
             X = inputs_of(schema, X) if embedder else self._table
         self.kind = "features" if embedder is None else embedder.kind

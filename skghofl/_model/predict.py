@@ -10,6 +10,7 @@ from scipy.special import expit, softmax
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.labels import meant_by
 from skghofl._base.names import folded
 from skghofl._base.types import AnyArray, FloatArray, PathLike
 from skghofl._io.source import Batch, ReadOptions
@@ -112,7 +113,9 @@ class Predictions:
             else _ClassAnswers(run, **flags)
         )
         # Folders that bear no class's name are a way of filing images, not labels.
-        self._labelled = not set(self._answers.classes).isdisjoint(run.survey.labels)
+        classes = {name: name for name in self._answers.classes}
+        self._meant = {label: meant_by(label, classes) for label in run.survey.labels}
+        self._labelled = any(self._meant.values())
         self.tally = Tally()
 
     def blocks(self) -> Iterator[tuple[list[str], list[Any]]]:
@@ -126,7 +129,7 @@ class Predictions:
             keys += [] if batch.subjects is None else [(subject or "subject", batch.subjects)]
             numbers = self._answers.numbers(rows) if len(kept) else None
             yield self._block(keys, _labels(batch), kept, numbers)
-        strays = sorted(set(self._run.survey.labels) - {"", *self._answers.classes})
+        strays = sorted(label for label, name in self._meant.items() if label and not name)
         if strays and self._labelled:
             warn(f"The model has no class {listing(strays)}, so those inputs count as wrong.")
 
@@ -173,7 +176,8 @@ class Predictions:
         if self._labelled:
             keys = [*keys, ("label", labels)]
             self.tally.n_labelled += int(np.sum(labels[kept] != ""))
-            self.tally.n_correct += int(np.sum(labels[kept] == cells[0, kept]))
+            meant = np.array([self._meant.get(label) for label in labels[kept]], object)
+            self.tally.n_correct += int(np.sum(meant == cells[0, kept]))
         names, columns = zip(*keys, strict=True)
         return [*names, *self._answers.header], [*columns, *cells]
 

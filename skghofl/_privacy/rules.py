@@ -10,7 +10,7 @@ import numpy as np
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, counted, listing, warn
-from skghofl._base.labels import as_labels, renamed
+from skghofl._base.labels import as_labels, meant_by, renamed
 from skghofl._base.names import folded
 from skghofl._base.params import check_choice, check_count, check_flag, check_positive
 from skghofl._base.provenance import BOUNDS
@@ -134,7 +134,7 @@ class Screened(Source):
             labels = renamed(labels, self._rules.relabel)
         if (public := self._rules.public_labels) is None:
             return labels
-        found = {own: _public_name(own, public) for own in map(str, np.unique(labels[usable]))}
+        found = {own: meant_by(own, public) for own in map(str, np.unique(labels[usable]))}
         if strays := [own for own, name in found.items() if name is None]:
             raise InputError(
                 f"{self._name} has the label {listing(strays)}, but the public labels are "
@@ -179,10 +179,3 @@ def warn_of_alike_subjects(name: str, subjects: Iterable[str]) -> None:
                 "their own. If they are one, the guarantee does not cover them: spell them alike."
             )
             return
-
-
-def _public_name(label: str, public: Mapping[str, str]) -> str | None:
-    if label in public:
-        return public[label]
-    alike = {name for spelling, name in public.items() if folded(spelling) == folded(label)}
-    return alike.pop() if len(alike) == 1 else None

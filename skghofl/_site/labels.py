@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from skghofl._base.caller import by_caller, setting
-from skghofl._base.errors import counted, listing, warn
+from skghofl._base.errors import InputError, counted, listing, warn
 from skghofl._base.labels import as_number, lookalikes, marks_a_gap, words_of
 from skghofl._base.names import folded
 
@@ -17,24 +17,31 @@ _NO_LABEL = frozenset({"missing", "unlabeled", "unlabelled", "not available"})
 _BETWEEN_PARTS = re.compile(r"[|;,]|(?<!\d)[+&/]")  # 3+4 and 4+3 are different grades
 
 
-def warn_of_odd_labels(name: str, counts: Counter[str], *, is_folder: bool) -> None:
+def check_labels(
+    name: str, counts: Counter[str], public: Collection[str], *, is_folder: bool
+) -> None:
+    """Those that a study lists are meant as they stand."""
     labels = list(counts)
     for spellings in (*lookalikes(labels), *_reorderings(labels)):
-        warn(
-            f"{name} has the labels {listing(spellings)}, which count as different "
-            f"classes. If they are one, join them with {setting('relabel')}."
-        )
+        # The letters a and A may well be two classes.
+        if not set(spellings) <= set(public) and max(map(len, spellings)) > 1:
+            raise InputError(
+                f"{name} has the labels {listing(spellings)}, which would count as different "
+                f"classes. Join them with {setting('relabel')}; if they do differ, list both as "
+                "a study's labels."
+            )
     if is_folder:
         _warn_of_folders(name, labels)
         return
-    if gaps := _gaps(labels):
+    if gaps := [label for label in _gaps(labels) if label not in public]:
         rows = counted(sum(counts[label] for label in gaps), "row")
         cure = f"empty those cells and use {setting('drop_incomplete', True)}"
-        warn(
-            f"{name} has {rows} labelled {listing(gaps)}, which counts as a class. If it stands "
-            f"for no label, remove those rows{by_caller(python='', command=f', or {cure}')}."
+        raise InputError(
+            f"{name} has {rows} labelled {listing(gaps)}, which would count as a class. Remove "
+            f"those rows{by_caller(python='', command=f', or {cure}')}. If it is a class, give it "
+            f"another name with {setting('relabel')}."
         )
-    if _are_measurements([label for label in labels if label not in gaps], counts.total()):
+    if _are_measurements(labels, counts.total()):
         warn(
             f"The labels of {name} look like measurements ({listing(labels, 3)}), but each counts "
             "as a class. Group them into ranges, or check which column holds the labels."

@@ -11,7 +11,13 @@ import numpy as np
 from skghofl._base.caller import by_caller, current_caller, setting
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.options import check_options, option
-from skghofl._base.provenance import HOLDOUT, as_provenance, protection_record, recorded_steps
+from skghofl._base.provenance import (
+    HOLDOUT,
+    REPEATS,
+    as_provenance,
+    protection_record,
+    recorded_steps,
+)
 from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._features.row_map import longest_row
 from skghofl._io.source import Batch, Source
@@ -24,7 +30,7 @@ from skghofl._privacy.cells import variables_of
 from skghofl._privacy.census import Census
 from skghofl._privacy.rules import Rules, Screened, check_can_be_protected, warn_of_alike_subjects
 from skghofl._site import cluster
-from skghofl._site.labels import warn_of_odd_labels
+from skghofl._site.labels import check_labels
 from skghofl._site.task import Outcome, Task
 from skghofl._stats.coding import Coding
 from skghofl._stats.contribution import Contribution
@@ -120,7 +126,7 @@ class SiteRun:
         coding = Coding.recorded(provenance) if chain.columns else None
         first = coding.n_embedded if coding else 0 if is_table else self.n_features
         if (targets := self.source.targets) is not None:
-            provenance |= targets.record()
+            provenance |= targets.record() | ({REPEATS: "yes"} if self._repeats_subjects() else {})
             self.n_features += len(targets.names)
         facts = {**(protection or {}), "subjects": rules.is_noised and self._has_subjects}
         provenance |= protection_record(facts)
@@ -154,6 +160,14 @@ class SiteRun:
             caller=current_caller(),
         )
 
+    def _repeats_subjects(self) -> bool:
+        if not self._has_subjects:
+            return False
+        batches = self._screened().batches(1024, survey=True)
+        named = [batch.subjects[batch.usable] for batch in batches if batch.subjects is not None]
+        subjects = np.concatenate(named)
+        return len(np.unique(subjects := subjects[subjects != ""])) < len(subjects)
+
     def _screened(self, rules: Rules | None = None) -> Screened:
         labelled = self._data.options.labelled
         return Screened(self.source, rules or self._rules, self._data.name, labelled=labelled)
@@ -170,9 +184,8 @@ class SiteRun:
         check_relabelling(self._rules.relabel, screened.own_labels)
         self._has_subjects = screened.has_subjects
         if self._data.options.labelled and not self._rules.targets:
-            warn_of_odd_labels(
-                name, survey.labels, is_folder=self._data.is_file and os.path.isdir(name)
-            )
+            is_folder = self._data.is_file and os.path.isdir(name)
+            check_labels(name, survey.labels, self._rules.public_labels or (), is_folder=is_folder)
         if self._exclude_small(census):
             survey = replace(
                 survey,

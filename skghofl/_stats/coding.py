@@ -80,6 +80,11 @@ class Coding:
         return np.flatnonzero(np.diff(self.owners, prepend=-1))
 
     @property
+    def first_categories(self) -> AnyArray:
+        """Of each column that has several."""
+        return np.asarray(self.firsts[(np.bincount(self.owners) > 1) & (not self.max_norm)])
+
+    @property
     def n_values(self) -> int:
         return len(self.owners)
 
@@ -170,6 +175,7 @@ class Imputation:
     coding: Coding
     fills: FloatArray  # of each value
     flagged: AnyArray  # the positions of those columns
+    references: AnyArray  # the values that the other categories are set against
 
     @classmethod
     def of(cls, coding: Coding, mean: FloatArray, n_rows: float, *, is_noised: bool) -> Self:
@@ -182,18 +188,20 @@ class Imputation:
         fills = np.divide(values, 1 - gaps, np.zeros_like(values), where=is_known)
         if coding.max_norm:  # noise would drown a flag, and can take a mean out of its range
             ends = (coding.sizes * coding.is_number)[coding.owners], coding.sizes[coding.owners]
-            return cls(coding, fills.clip(-ends[0], ends[1]), np.arange(0))
+            return cls(coding, fills.clip(-ends[0], ends[1]), np.arange(0), np.arange(0))
         is_wanted = [column.flag_gaps for column in coding.schema.features]
-        return cls(
-            coding, fills, np.flatnonzero(((gaps > least) & is_known)[coding.firsts] & is_wanted)
-        )
+        flagged = np.flatnonzero(((gaps > least) & is_known)[coding.firsts] & is_wanted)
+        # Against a category with no rows, no other would have an estimate.
+        held = [
+            first + np.argmax(fills[coding.owners == coding.owners[first]] > least)
+            for first in coding.first_categories
+        ]
+        return cls(coding, fills, flagged, np.array(held, int))
 
     @cached_property
     def kept(self) -> AnyArray:
-        """Of the values. A first category is the reference, unless noise calls for them all."""
-        coding = self.coding
-        references = coding.firsts[(np.bincount(coding.owners) > 1) & (not coding.max_norm)]
-        return np.delete(np.arange(coding.n_values), references)
+        """Of the values. Noise calls for them all, and so for no references."""
+        return np.delete(np.arange(self.coding.n_values), self.references)
 
     @cached_property
     def names(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Reading many uploads at the server."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 
@@ -13,7 +13,7 @@ from skghofl._io.container import kind_of, read_metadata
 from skghofl._stats.federation import read_uploads
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import LEVELS
-from skghofl._stats.screening import Screen
+from skghofl._stats.screening import Screen, screen_of
 from skghofl._stats.summary import Summary, add
 from skghofl._stats.uploads import Needs, Uploads
 
@@ -25,19 +25,28 @@ def read_files(
     apart: bool = False,
     relabel: Mapping[str, str] | None = None,
     check: Callable[[Summary], None] | None = None,
+    keep: Collection[str] | None = None,
 ) -> Uploads:
-    """Keep the files' clients apart, or else screen and add them in constant memory."""
-    files = _checked(paths, needs, relabel or {}, check)
+    """Keep the files' clients apart, or else screen and add them in constant memory.
+
+    A site that stands out is refused unless ``keep`` names it. With None it is only warned of.
+    """
+    files = _checked(paths, needs, relabel or {}, check, keep)
     if apart or (needs and needs.apart):
-        return Uploads(chain.from_iterable(files)).apart(
-            allow_sums=needs is not None and needs.allow_sums
-        )
+        allow_sums = needs is not None and needs.allow_sums
+        uploads = Uploads(chain.from_iterable(files)).apart(allow_sums=allow_sums)
+        if keep is not None:
+            screen_of(uploads).stop(keep)
+        return uploads
     total: list[Summary] = []
     screen = Screen()
     for uploads in files:
         screen.add(uploads)
         total = [add([*total, *uploads.summaries])]
-    screen.warn()
+    if keep is None:
+        screen.warn()
+    else:
+        screen.stop(keep)
     return Uploads.of(total)
 
 
@@ -69,6 +78,7 @@ def _checked(
     needs: Needs | None,
     relabel: Mapping[str, str],
     check: Callable[[Summary], None] | None,
+    keep: Collection[str] | None,
 ) -> Iterator[Uploads]:
     ledger = Ledger()
     labels: set[str] = set()
@@ -80,10 +90,16 @@ def _checked(
             if check is not None:
                 check(summary)
             labels.update(map(str, summary.classes))
-            content = hash((summary.moments.counts.tobytes(), summary.moments.means.tobytes()))
+            moments = summary.moments  # in float32, as the order of rows changes the last digits
+            content = hash((moments.counts.tobytes(), moments.means.astype("f4").tobytes()))
             origin, earlier = contents_seen.setdefault(content, (summary.contributions, path))
-            if origin != summary.contributions:
-                warn(f"{earlier} and {path} have the very same means. Do they count rows twice?")
+            if origin != summary.contributions and not {*summary.clients} & {*(keep or ())}:
+                found = f"{earlier} and {path} have the very same means, so rows may count twice."
+                if keep is not None:
+                    raise InputError(
+                        f"{found} Leave one out, or name its site with {setting('keep')}."
+                    )
+                warn(found)
         if needs is not None:
             uploads = uploads.require(needs)
         if relabel:

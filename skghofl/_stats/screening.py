@@ -1,13 +1,14 @@
 """Comparing each site's statistics with the others', in constant memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
 import numpy as np
 
-from skghofl._base.errors import listing, warn
+from skghofl._base.caller import setting
+from skghofl._base.errors import InputError, listing, warn
 from skghofl._stats.summary import Summary, add
 from skghofl._stats.symptoms import Finding, Others, Profile
 from skghofl._stats.uploads import Uploads
@@ -68,6 +69,18 @@ class Screen:
     def findings(self) -> list[Finding]:
         self._judge_held()
         return self._findings
+
+    def stop(self, keep: Collection[str]) -> None:
+        """One site's wrong unit or labels can ruin the model for all."""
+        if found := [finding for finding in self.findings() if finding.site not in keep]:
+            texts = [
+                f"The site {own.site!r} {own.found}. {own.cure}" for own in found[:_MOST_WARNINGS]
+            ]
+            sites = listing(finding.site for finding in found)
+            raise InputError(
+                f"{' '.join(texts)} Leave out the file of {sites}, or name a sound site with "
+                f"{setting('keep')}."
+            )
 
     def warn(self) -> None:
         findings = self.findings()

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -46,12 +46,14 @@ def as_paths(paths: Any) -> list[PathLike]:
     return found
 
 
-def total_of(study: StudySettings, files: Sequence[PathLike]) -> Uploads:
+def total_of(
+    study: StudySettings, files: Sequence[PathLike], keep: Collection[str] | None
+) -> Uploads:
     """Check and add up files, unmasking and adding noise as the study says."""
     if study.secure_sum and not _is_sum(files):
         total = _opened(files, round_of(study))
     else:
-        total = read_files(files, check=partial(admit, study))
+        total = read_files(files, check=partial(admit, study), keep=keep)
     warn_of_absent(study, total)
     with_noise = {c.name for c in total.contributions if c.release}
     if study.noise != "server" or all(c.release for c in total.contributions):
@@ -98,12 +100,13 @@ def gather(
     needs: Needs | None = None,
     *,
     apart: bool = False,
+    keep: Collection[str] | None = None,
 ) -> Uploads:
     """Read uploads as their sum, or each client's apart."""
     by_study = study is not None and (study.secure_sum or study.noise == "server")
     if not (by_study or any(kind_of(file) == "masked" for file in files)):
         check = None if study is None else partial(admit, study)
-        uploads = read_files(files, needs, apart=apart, relabel=relabel, check=check)
+        uploads = read_files(files, needs, apart=apart, relabel=relabel, check=check, keep=keep)
         if study is not None:
             warn_of_absent(study, uploads)
         return uploads
@@ -117,7 +120,7 @@ def gather(
             "noise. That rules out a federation file, FedCOF, personalized heads and alignment in "
             f"one upload. Use {cure}."
         )
-    total = _opened(files, None) if study is None else total_of(study, files)
+    total = _opened(files, None) if study is None else total_of(study, files, keep)
     check_relabelling(relabel, set(map(str, total.first.classes)))
     return total.map(lambda summary: summary.relabelled(relabel)) if relabel else total
 
@@ -146,11 +149,14 @@ def fit_files(
     study: StudySettings | None,
     relabel: Mapping[str, str],
     aligner: PathLike | None = None,
+    keep: Collection[str] = (),
 ) -> tuple[Any, Uploads]:
     """Return the model, with the sites' own steps before the server's, and the statistics."""
     if at_server.head is not None:
         at_server = at_server.then(head=_head_for(at_server.head.estimator, files))
-    uploads = gather(files, study, relabel, needs_of(at_server, lowest_moments(files)))
+    needs = needs_of(at_server, lowest_moments(files))
+    # An aligner is there for sites that differ.
+    uploads = gather(files, study, relabel, needs, keep=None if at_server.aligners else keep)
     provenance = uploads.provenance
     if study is not None and study.columns is not None:  # a site's copy may lack a later alias
         provenance = {**provenance, COLUMNS: repr(Schema(study.columns))}

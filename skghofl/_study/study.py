@@ -190,7 +190,7 @@ class Study(StudySettings):
         Study
             A copy whose ``round`` is one higher.
         """
-        leaving = {client_name(site) for site in ([remove] if isinstance(remove, str) else remove)}
+        leaving = _names(remove)
         if unknown := sorted(leaving - set(self.sites)):
             raise InputError(f"{listing(unknown)} is not on the roster: {listing(self.sites)}.")
         sites = {site: key for site, key in self.sites.items() if site not in leaving}
@@ -375,7 +375,7 @@ class Study(StudySettings):
         """
         return Exit.answer(self, roll_call, path, key, ledger).absent
 
-    def total(self, paths: Sequence[PathLike]) -> ClassStatistics:
+    def total(self, paths: Sequence[PathLike], *, keep: Sequence[str] = ()) -> ClassStatistics:
         """At the server: check and add up files, unmasking and adding noise as the study says.
 
         Parameters
@@ -383,13 +383,15 @@ class Study(StudySettings):
         paths : sequence of str or path-like
             The sites' uploads. A secure sum needs that of every site on the roster; or, with a
             ``quorum``, those of the `roll_call` and the answers to it.
+        keep : str or sequence of str, default=()
+            Sites to take in though their statistics stand out; see :doc:`/screening`.
 
         Returns
         -------
         ClassStatistics
             Their sum. Where the server adds the noise, each call is a new release.
         """
-        return ClassStatistics(total_of(self, as_paths(paths)).total())
+        return ClassStatistics(total_of(self, as_paths(paths), _names(keep)).total())
 
     def fit(
         self,
@@ -398,6 +400,7 @@ class Study(StudySettings):
         *,
         relabel: Mapping[Any, Any] | None = None,
         aligner: PathLike | None = None,
+        keep: Sequence[str] = (),
     ) -> Any:
         """At the server: build a model from the sites' files, as ``skghofl fit --study`` does.
 
@@ -417,6 +420,8 @@ class Study(StudySettings):
             Rename classes by ``{old: new}``; those that end up with one name are merged.
         aligner : str or path-like, default=None
             The aligner's file that the sites gave to `collect`, if they did.
+        keep : str or sequence of str, default=()
+            Sites to take in though their statistics stand out; see :doc:`/screening`.
 
         Returns
         -------
@@ -444,4 +449,10 @@ class Study(StudySettings):
                 "head. The sites' embedder and map follow from the uploads."
             )
         files, mapping = as_paths(paths), as_relabelling(relabel)
-        return fit_files(files, at_server, study=self, relabel=mapping, aligner=aligner)[0]
+        return fit_files(
+            files, at_server, study=self, relabel=mapping, aligner=aligner, keep=_names(keep)
+        )[0]
+
+
+def _names(sites: Iterable[str]) -> set[str]:
+    return {client_name(site) for site in ([sites] if isinstance(sites, str) else sites)}

@@ -116,3 +116,44 @@ def test_the_patient_is_the_subject_and_no_header_value_leaves(cli, weights):
     cli("predict", "m", "site", "--weights", weights, "--per-subject", "-o", "out.csv")
     found = pd.read_csv("out.csv", index_col="subject")["rows"]
     assert found.to_dict() == {f"SECRET{number}": 3 for number in range(4)}
+
+
+def table_of(descriptor, data):
+    item = pydicom.Dataset()
+    item.add_new("LUTDescriptor", "US", descriptor)
+    item.add_new("LUTData", "US", data)
+    return [item]
+
+
+WHOLE = {"WindowCenter": 2048, "WindowWidth": 4096}
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {"VOILUTSequence": table_of([4096, 0, 16], [*range(4096)])},
+        {"VOILUTSequence": table_of([4096, 0, 8], [value // 16 for value in range(4096)])},
+        {"ModalityLUTSequence": table_of([4096, 0, 12], [*range(4096)]), **WHOLE},
+        {"RescaleSlope": None, "RescaleIntercept": None, **WHOLE},
+        {
+            "RescaleIntercept": -1024,
+            "RescaleSlope": 1,
+            "VOILUTSequence": table_of([4096, 2**16 - 1024, 12], [*range(4096)]),
+        },
+    ],
+)
+def test_odd_tables_and_empty_tags_show_the_ramp(tmp_path, tags):
+    assert_allclose(shown(write(tmp_path / "x", **tags))[..., 0], RAMP / 4095 * 255, atol=1)
+
+
+def test_a_decimal_comma_and_a_slope_of_one_change_nothing(tmp_path):
+    path = write(tmp_path / "x", WindowCenter="2047.5", WindowWidth="4096.0")
+    expected = shown(path)
+    path.write_bytes(path.read_bytes().replace(b"2047.5", b"2047,5"))
+    assert_array_equal(shown(path), expected)
+    dark = (RAMP // 64).astype(np.uint8)
+    (header := pydicom.dcmread(write(path, RescaleSlope=1, RescaleIntercept=0))).set_pixel_data(
+        dark, "MONOCHROME2", 8
+    )
+    header.save_as(path)
+    assert_array_equal(shown(path)[..., 0], dark)
