@@ -55,6 +55,11 @@ def stats_of(X, y, moments="pooled", weights=None, **params):
     return StatsAccumulator(moments, **params).fit(X, y, weights).stats_
 
 
+def leads(scores):
+    """Each class's score over the first's, which no offset of a row changes."""
+    return scores - scores[:, :1]
+
+
 def assert_same_stats(ours, theirs, tolerance=1e-9):
     assert ours.moments == theirs.moments
     assert_array_equal(ours.classes, theirs.classes)

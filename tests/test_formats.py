@@ -24,7 +24,7 @@ from skghofl import (
     load_model,
     with_clients,
 )
-from tests.helpers import assert_same_stats, stats_of
+from tests.helpers import assert_same_stats, leads, stats_of
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
 
@@ -77,13 +77,13 @@ def test_compact_statistics(name):
 def test_a_model_from_compact_statistics():
     folder, (X, _) = V1.with_name("v2"), compact_rows("few-rows")
     scores = load_model(folder / "small.model").decision_function(X[:3])
-    assert_allclose(scores, np.loadtxt(folder / "small.scores"), rtol=1e-5)
+    assert_allclose(leads(scores), leads(np.loadtxt(folder / "small.scores")), rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in V1.glob("*.scores")))
 def test_version_1_models_score_as_when_they_were_saved(data, name):
     scores = load_model(V1 / f"{name}.model").decision_function(with_clients(data[0][:3], "oslo"))
-    assert_allclose(scores, np.loadtxt(V1 / f"{name}.scores"), atol=1e-9)
+    assert_allclose(leads(scores), leads(np.loadtxt(V1 / f"{name}.scores")), atol=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ from skghofl import (
     private_stats,
     with_clients,
 )
+from tests.helpers import leads
 
 ALPHAS = [1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, *np.r_[2:10] / 10, 0.95, 1]
 
@@ -240,11 +241,11 @@ def test_gaussian_heads_with_rare_classes_and_a_temperature(kind, target):
         evidence = gaussian(X, page.mu_c, page.hat_v_c(0.2, 0.3))
         Delta = (np.diag(page.Sigma_W) / np.diag(hat_Sigma_W)).sum()
     head = GaussianHeadClassifier(kind, alpha=0.2, pooling=0.3, target=target, temperature=2)
-    close(head.fit(X, y).decision_function(X), evidence / 2 + page.log_priors)
+    close(leads(head.fit(X, y).decision_function(X)), leads(evidence / 2 + page.log_priors))
     close(head.predict_proba(X), softmax(evidence / 2 + page.log_priors, axis=1))
     debiased = evidence + 0.75 * Delta / (2 * page.N_c)
     head.set_params(debias=True, priors="uniform").fit(X, y)
-    close(head.decision_function(X), debiased / 2 - np.log(page.C))
+    close(leads(head.decision_function(X)), leads(debiased / 2 - np.log(page.C)))
 
 
 def test_a_sites_own_priors():
@@ -295,7 +296,7 @@ def test_low_rank_qda():
         L = np.sqrt(0.8 * page.D)[:, None] * vectors[:, -2:] * np.sqrt(values[-2:])
         sigmas.append(L @ L.T + Diag(shrunk - L @ L.T))
     head = GaussianHeadClassifier("qda", alpha=0.2, pooling=0.3, target="diag", rank=2).fit(X, y)
-    close(head.decision_function(X), gaussian(X, page.mu_c, sigmas) + page.log_priors)
+    close(leads(head.decision_function(X)), leads(gaussian(X, page.mu_c, sigmas) + page.log_priors))
 
 
 @pytest.mark.parametrize("kind", ["lda", "qda", "nb"])
@@ -311,7 +312,7 @@ def test_gaussian_heads_in_the_fisher_subspace(kind):
     }[kind]
     for n_components in (2, values[:2].sum() / values.sum() - 1e-3):
         head = GaussianHeadClassifier(kind, alpha=0.2, pooling=0.3, n_components=n_components)
-        close(head.fit(X, y).decision_function(X), evidence + page.log_priors)
+        close(leads(head.fit(X, y).decision_function(X)), leads(evidence + page.log_priors))
 
 
 # The automatic head
@@ -348,7 +349,7 @@ def check_automatic_head(head, X, page, evidence, centres, f, g):
     T = (f * np.median(np.diag(at_centres) - rivals) ** g) ** min(page.d / 32, 1)
     assert T > 1, "the rows should be far enough apart to pass the floor"
     close(head.temperature_, T)
-    close(head.decision_function(X), evidence(X) / T + page.log_priors)
+    close(leads(head.decision_function(X)), leads(evidence(X) / T + page.log_priors))
 
 
 @pytest.mark.parametrize(
@@ -424,7 +425,9 @@ def test_where_the_trained_heads_start():
     ]
     for head, expected in starts:
         head.set_params(n_steps=1, learning_rate=0, device="cpu").fit(X, y)
-        close(head.decision_function(X), expected, 1e-3)  # weights are rounded to 2 ** -16
+        close(
+            leads(head.decision_function(X)), leads(expected), 2e-3
+        )  # weights are rounded to 2 ** -16
 
 
 # FedCOF

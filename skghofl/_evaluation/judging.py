@@ -311,7 +311,8 @@ def _local_model(run: ModelRun, local: Any, rules: Rules) -> tuple[Any, Overlap]
             uploads = read_uploads(local)
         else:
             level = "pooled" if task or not covers(run.head.moments, "full") else "full"
-            data = Data(run.data.options, local)
+            options = run.data.options  # a share of 1 holds nothing out of the training rows
+            data = Data(replace(options, holdout=None) if options.holdout == 1 else options, local)
             site = SiteRun(shared, data, UploadOptions(exact=True), level=level, rules=rules)
             uploads, source = site.run(), site.source
         if len(uploads.contributors) > 1:

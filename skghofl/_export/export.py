@@ -258,7 +258,7 @@ class _Export:
                 parts += step.to_torch(modules, width, self.client)
         scorer = self.scorer.to_torch(modules)
         parts.append(modules.weighted([scorer], [1 / self.head.temperature], self.offsets))
-        parts += modules.decisions(self.head)
+        parts += modules.decisions(self.head) + [nn.LogSoftmax(1)] * self.head.is_normalised
         module: Any = modules.ExportedModel(*parts).eval()
         if self.columns is not None:
             coding = self.columns.coding
@@ -280,7 +280,7 @@ class _Export:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "X does not have valid feature names")
             mapped = np.asarray(self.chain.transform(rows, self.client, columns), dtype=np.float64)
-        return self.head.decisions(self.scorer(mapped) / self.head.temperature + self.offsets)
+        return self.head.decision_scores(self.scorer(mapped) / self.head.temperature + self.offsets)
 
     def example_table(self, n_rows: int) -> dict[str, Any]:
         from skghofl._export.table import example_table

@@ -316,12 +316,8 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
             an operating point, its class's score is moved so that the highest is the prediction.
         """
         fitted = self._fitted()
-        scores = fitted.scores(X, fitted.decisions)
-        if scores.shape[1] == 2:
-            return scores[:, 1] - scores[:, 0]
-        # Other scores have a large offset in each row, which would swamp a calibration by class.
-        is_linear = isinstance(fitted.scorer, LinearScorer) or not self.probabilistic
-        return scores if is_linear else log_softmax(scores, axis=1)
+        scores = fitted.scores(X, fitted.decision_scores)
+        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
 
     def predict(self, X: Any) -> AnyArray:
         """Return the class with the highest score, or as `Evaluation.calibrate`'s threshold has it.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy.special import log_softmax
 from sklearn import get_config
 from sklearn.utils import gen_batches
 
@@ -17,7 +18,7 @@ from skghofl._base.types import AnyArray, FloatArray
 from skghofl._heads.novelty import Typicality
 from skghofl._heads.operating import OperatingPoint, decisions
 from skghofl._heads.priors import log_priors
-from skghofl._heads.scorers import Scorer
+from skghofl._heads.scorers import LinearScorer, Scorer
 
 _CPU_BLOCK, _DEVICE_BLOCK = 512, 16384  # rows
 
@@ -70,6 +71,18 @@ class FittedHead:
             return scores
         column, probabilistic = self.column_of(point.label), self.estimator.probabilistic
         return decisions(scores, column, point.threshold, probabilistic=probabilistic)
+
+    @property
+    def is_normalised(self) -> bool:
+        """A likelihood that is not linear has a large offset in each row, which would swamp a
+        calibration by class. So its decision scores are log-probabilities.
+        """
+        is_linear = isinstance(self.scorer, LinearScorer)
+        return len(self.offsets) > 2 and not is_linear and self.estimator.probabilistic
+
+    def decision_scores(self, scores: FloatArray) -> FloatArray:
+        scores = self.decisions(scores)
+        return log_softmax(scores, axis=1) if self.is_normalised else scores
 
     def typicalities(self, X: Any) -> FloatArray:
         """Low for a row of no known class, whatever the temperature."""

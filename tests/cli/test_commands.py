@@ -120,9 +120,9 @@ def test_a_repeated_upload_is_refused_naming_both_files(cli, tables):
     assert not Path("out").exists()
 
 
-def test_the_same_rows_under_another_name_are_pointed_out(cli, tables):
+def test_the_same_rows_under_another_name_are_refused(cli, tables):
     cli("stats", "oslo.csv", "-o", "again.stats")
-    output = cli("fit", "oslo.stats", "again.stats", "-o", "m")
+    output = cli("fit", "oslo.stats", "again.stats", "-o", "m", status=1)
     assert "oslo.stats and again.stats have the very same means" in output
 
 

@@ -137,7 +137,7 @@ def test_a_study_runs_by_the_commands(cli, task):
         said = cli("evaluate", "m", *own[site], "--local", f"{site}.stats", "-o", f"{site}.eval")
         assert "local only" in said
         assert "Warning" not in said
-    assert "very rows" in cli("evaluate", "m", "oslo.csv", "--local", "oslo.csv")
+    assert "very rows" in cli("evaluate", "m", "oslo.csv", "--local", "oslo.csv", "--holdout", 1)
     assert "fever" in cli("inspect", "oslo.eval")
     cli("report", *Path().glob("*.stats"), *Path().glob("*.eval"), "-o", "page.html")
     page = Path("page.html").read_text()

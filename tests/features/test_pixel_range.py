@@ -79,7 +79,7 @@ def test_one_site_of_a_study_may_have_a_range_of_its_own(cli, weights, site, sca
     cli("stats", scans, *flags, "--pixel-range", 0, 4095, "--client", "b", "-o", "b")
     plain, deep = (ClassStatistics.load(name).provenance for name in "ab")
     assert deep == {**plain, "precision": "float32, pixel range 0 to 4095"}  # any release merges it
-    cli("fit", "a", "b", "--head", "personalized", "-o", "model")
+    cli("fit", "a", "b", "--head", "personalized", "--keep", "b", "-o", "model")
     assert load_model("model")[0].pixel_range == (0, 4095)
 
 

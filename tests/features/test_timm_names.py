@@ -55,7 +55,9 @@ def test_sites_that_name_the_encoder_differently_make_one_model(offline, cli, we
     for client, name in {"a": TINY, "b": f"hf-hub:timm/{TINY}"}.items():
         flags = ["--encoder", name, "--weights", weights, "--client", client]
         cli("stats", site[0], *flags, "-o", client)
-    assert "hf-hub" not in cli("fit", "a", "b", "-o", "model").partition("Warning")[2]
+    assert (
+        "hf-hub" not in cli("fit", "a", "b", "--keep", "b", "-o", "model").partition("Warning")[2]
+    )
     assert "100.0%" in cli("predict", "model", site[0], "--weights", weights, "-o", "p.csv")
 
 

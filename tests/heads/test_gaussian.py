@@ -12,7 +12,7 @@ from sklearn.naive_bayes import GaussianNB
 
 from skghofl import ClassStatistics, Federation, SkghoflWarning, with_clients
 from skghofl import GaussianHeadClassifier as Head
-from tests.helpers import check_all, needs_qda_solvers, stats_of
+from tests.helpers import check_all, leads, needs_qda_solvers, stats_of
 
 every_kind = pytest.mark.parametrize("kind", ["lda", "qda", "nb"])
 PROBE = np.random.default_rng(1).normal(1, 1.5, size=(200, 4))
@@ -181,7 +181,7 @@ def test_priors_change_only_the_prior_term(data, kind, priors):
     X, y = (array[:50] for array in data)
     ours, uniform = Head(kind, priors=priors).fit(X, y), Head(kind, priors="uniform").fit(X, y)
     change = ours.decision_function(PROBE) - uniform.decision_function(PROBE)
-    assert_allclose(change, np.tile(np.log([2.1, 0.6, 0.3]), (200, 1)))
+    assert_allclose(leads(change), leads(np.tile(np.log([2.1, 0.6, 0.3]), (200, 1))))
 
 
 def test_a_zero_prior_rules_a_class_out(data):

@@ -5,7 +5,7 @@ from sklearn.base import clone
 from sklearn.metrics import roc_auc_score
 
 from skghofl import AutoHeadClassifier, GaussianHeadClassifier, load_model, save_model
-from tests.helpers import stats_of
+from tests.helpers import leads, stats_of
 
 HEADS = [*map(GaussianHeadClassifier, ("lda", "qda", "nb")), AutoHeadClassifier(temperature=1)]
 
@@ -15,7 +15,7 @@ def test_the_temperature_divides_the_likelihood_and_not_the_prior(data, head):
     priors = np.array([0.7, 0.2, 0.1])
     cold, warm = (clone(head).set_params(priors=priors, temperature=t).fit(*data) for t in (1, 4))
     expected = (cold.decision_function(data[0]) - np.log(priors)) / 4 + np.log(priors)
-    assert_allclose(warm.decision_function(data[0]), expected)
+    assert_allclose(leads(warm.decision_function(data[0])), leads(expected))
 
 
 def test_coefficients_include_the_temperature_and_the_correction(data):

@@ -112,10 +112,9 @@ def test_a_missing_label_is_an_incomplete_row(read):
         read(CLEAN.replace("01", ""))
 
 
-def test_an_id_column_is_pointed_out_and_can_be_ignored(read):
+def test_an_id_column_is_the_subject_and_can_be_ignored(read):
     content = "Patient ID,label,a\n17,x,1\n"
-    with pytest.warns(SkghoflWarning, match="ignore='Patient ID'"):
-        read(content)
+    assert read(content).subjects.tolist() == ["17"]
     assert list(read(content, ignore=["patient id"]).inputs) == ["a"]
     with pytest.raises(ValueError, match="no column 'patient'"):
         read(content, ignore=["patient"])
@@ -278,8 +277,8 @@ def test_a_joined_file_in_another_order_is_refused(read):
     ["PatientID", "patientId", "PATIENTID", "patient.id", "ID_REF", "MRN", "Record No.", "uuid"],
 )
 def test_an_id_is_known_however_it_is_spelled(read, name):
-    with pytest.warns(SkghoflWarning, match=f"'{name}' counts as a feature"):
-        read(f"{name},label,a\n17,x,1\n")
+    with pytest.warns(SkghoflWarning, match=f"'{name}' in .* is taken for an id"):
+        assert list(read(f"{name},label,a,subject\n17,x,1,s\n").inputs) == ["a"]
 
 
 def test_a_word_that_ends_in_id_is_a_feature(read):

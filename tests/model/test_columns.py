@@ -349,7 +349,7 @@ def test_held_out_subjects_are_the_rest_and_stay_so(cli):
     rest = ~table["patient"].isin(held["all"])
     expected = Study.load("study.toml").collect(table[rest], y[rest], client="a")
     assert_same_stats(sk.ClassStatistics.load("a.stats"), expected)
-    assert "has seen some of these rows" in cli("evaluate", "m", "all.csv", "--holdout", "0.5")
+    assert "may have seen" in cli("evaluate", "m", "all.csv", "--holdout", "0.5", status=1)
 
 
 def test_a_subject_gets_the_mean_of_its_rows(cli):

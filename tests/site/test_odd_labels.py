@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -13,17 +15,17 @@ def collect(labels, **options):
 
 
 @pytest.mark.parametrize("gap", ["NA", "?", "n/a", "NULL", "nan", "-", "#N/A", "#REF!"])
-def test_a_label_that_marks_a_gap_is_named_and_kept(gap):
-    with pytest.warns(SkghoflWarning) as caught:
-        assert gap in collect(["ill", gap, "well", gap]).classes
-    assert f"2 rows labelled {gap!r}" in str(caught[0].message)
+def test_a_label_that_marks_a_gap_is_refused(gap):
+    with pytest.raises(ValueError, match=re.escape(f"2 rows labelled {gap!r}")):
+        collect(["ill", gap, "well", gap])
+    assert "other" in collect(["ill", gap], relabel={gap: "other"}).classes
 
 
 @pytest.mark.parametrize("pair", [("a|b", "b|a"), ("cat; dog", "dog;cat"), ("['a', 'b']", "b,a")])
 def test_the_same_parts_in_another_order_are_named_and_can_be_joined(pair):
-    with pytest.warns(SkghoflWarning, match="relabel") as caught:
-        assert len(collect([*pair, "a"]).classes) == 3
-    assert all(label in str(caught[0].message) for label in pair)
+    with pytest.raises(ValueError, match="relabel") as caught:
+        collect([*pair, "a"])
+    assert all(label in str(caught.value) for label in pair)
     assert len(collect([*pair, "a"], relabel=dict([pair])).classes) == 2
 
 

@@ -98,7 +98,7 @@ def test_domain_shift_and_label_skew_accuse_no_one(seed):
     assert Federation.from_data(with_clients(X, clients), y).screen().empty
 
 
-def test_every_way_to_fit_warns_once(cli):
+def test_every_way_to_fit_says_so_once(cli):
     federation, files = mistaken("grams", ["site02"]), [f"site0{n}" for n in range(4)]
     for file in files:
         federation[file].save(file)
@@ -110,7 +110,8 @@ def test_every_way_to_fit_warns_once(cli):
         ["merge", *files],
         ["merge", *files, "--sum"],
     ):
-        output = cli(*command, "-o", "_".join(command))
+        is_final = "--sum" in command or command == ["fit", *files]
+        output = cli(*command, "-o", "_".join(command), status=int(is_final))
         assert (output.count(said), "column 'weight'" in output) == (1, True)
     steps = FeatureMap(n_components=3), OTAligner(), GaussianHeadClassifier()
     for fit in (
