@@ -77,7 +77,7 @@ def test_compact_statistics(name):
 def test_a_model_from_compact_statistics():
     folder, (X, _) = V1.with_name("v2"), compact_rows("few-rows")
     scores = load_model(folder / "small.model").decision_function(X[:3])
-    assert_allclose(leads(scores), leads(np.loadtxt(folder / "small.scores")), rtol=1e-5)
+    assert_allclose(scores, np.loadtxt(folder / "small.scores"), rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in V1.glob("*.scores")))

@@ -23,7 +23,7 @@ from skghofl._study.roster import binding_of
 from skghofl._study.site import Site
 from skghofl._study.study import Study
 
-_OWN_SETTINGS = ("client", "study", "input", "key", "ledger", "exact")
+_OWN_SETTINGS = ("client", "study", "input", "key", "ledger", "exact", "part")
 
 _log = logging.getLogger("flwr")
 
@@ -105,7 +105,9 @@ def _collect(study: Study, config: Mapping[str, Any], path: Path) -> None:
         reading["ignore"] = [name.strip() for name in str(reading["ignore"]).split(",")]
     data, upload = (
         Data(ReadOptions.of(reading), config["input"]),
-        UploadOptions(client=config["client"], exact=config.get("exact", False)),
+        UploadOptions(
+            **{name: config[name] for name in ("client", "part", "exact") if name in config}
+        ),
     )
     site = Site(study=study, data=data, upload=upload, machine=machine, ledger=config.get("ledger"))
     site.write(path, key=config["key"] if study.secure_sum else None)

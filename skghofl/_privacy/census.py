@@ -13,6 +13,8 @@ from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._io.source import Batch
 from skghofl._privacy.rules import Rules
 
+_MOST_SHARE = 0.8
+
 
 def subject_numbers(subjects: AnyArray) -> IntArray:
     """A number for each subject, which is the same on every worker. A row with none is its own."""
@@ -30,11 +32,12 @@ def row_numbers(rows: FloatArray) -> IntArray:
 
 @dataclass
 class Census:
-    """Each class's rows, and as many of its subjects as the guard needs to see."""
+    """Each class's rows, and its named subjects or else as many distinct rows as are enough."""
 
     enough: int = 0
     rows: Counter[str] = field(default_factory=Counter)
-    subjects: dict[str, set[int]] = field(default_factory=dict)
+    subjects: dict[str, Counter[int]] = field(default_factory=dict)  # with their rows
+    are_named: bool = False
 
     def add(self, batch: Batch, kept: IntArray, embeddings: FloatArray | None = None) -> None:
         """Where no subjects are named, each distinct embedding is one, or else each row."""
@@ -47,25 +50,35 @@ class Census:
             self.rows[str(label)] += len(own)
             if batch.subjects is None and embeddings is None:
                 continue
-            if len(seen := self.subjects.setdefault(str(label), set())) >= self.enough:
-                continue
+            seen = self.subjects.setdefault(str(label), Counter())
             if batch.subjects is not None:
+                self.are_named = True
                 seen.update(subject_numbers(np.asarray(batch.subjects)[kept[own]]).tolist())
-            elif embeddings is not None:
+            elif embeddings is not None and len(seen) < self.enough:
                 seen.update(row_numbers(embeddings[own]).tolist())
 
     def absorb(self, other: "Census") -> None:
         self.rows.update(other.rows)
+        self.are_named |= other.are_named
         for label, subjects in other.subjects.items():
-            self.subjects.setdefault(label, set()).update(subjects)
+            self.subjects.setdefault(label, Counter()).update(subjects)
+
+    def _n_subjects(self, label: str) -> int:
+        """Where one has nearly all the rows, the class's mean is that one's."""
+        if (own := self.subjects.get(label)) is None:
+            return self.rows[label]
+        is_dominated = self.are_named and max(own.values()) > _MOST_SHARE * own.total()
+        return 1 if is_dominated else len(own)
 
     def to_leave_out(self, rules: Rules, name: object, unit: str) -> frozenset[str]:
         """The small classes, if the rules let the rest go on without them."""
-        counts = {label: len(own) for label, own in self.subjects.items()} or self.rows
+        counts = {label: self._n_subjects(label) for label in self.rows}
         small = sorted(label for label, count in counts.items() if count < self.enough)
         if not small:
             return frozenset()
         found = f"{name} has fewer than {self.enough} {unit}s"
+        if any(len(self.subjects.get(label, ())) >= self.enough for label in small):
+            found += f", or one with over {_MOST_SHARE:.0%} of the rows,"
         if len(small) == len(counts):
             exact = f", or {setting('exact', True)} if it trusts the server" * (not rules.min_count)
             raise InputError(

@@ -16,7 +16,7 @@ from skghofl import ClassStatistics, Evaluation, SkghoflWarning, Study, collect_
 from skghofl._evaluation.evaluation import entries_of
 from skghofl._privacy import waiting
 from skghofl._stats.federation import uploads_of
-from tests.helpers import assert_same_stats, stats_of
+from tests.helpers import assert_same_stats, picture, stats_of
 
 quietly = pytest.mark.filterwarnings("ignore::skghofl.SkghoflWarning")
 COLUMNS = {
@@ -395,3 +395,25 @@ def test_a_data_frame_names_its_labels_and_subjects_as_its_file_does(tmp_path):
     assert len(caught) == 2
     assert found[0].feature_names == found[1].feature_names == ("age", "bp", "weight", "smokes")
     assert_allclose(found[0].means, found[1].means)
+
+
+def test_a_class_that_is_nearly_all_one_subjects_stays():
+    X, y = embeddings(60)
+    subjects = np.where((y == 1) & (np.arange(60) > 6), -1, np.arange(60))
+    with pytest.warns(SkghoflWarning, match="one with over 80% of the rows, of '1'"):
+        assert collect_stats(None, X, y, subjects=subjects).classes.tolist() == [0]
+
+
+def test_pictures_beside_columns_are_cut_and_their_columns_evened(embedder, tmp_path):
+    table, y = patients(40)
+    paths = [tmp_path / f"{row}.png" for row in range(40)]
+    for row, path in enumerate(paths):
+        picture(row).save(path)
+    table = spoiled("one gap", table).assign(path=[*map(str, paths)])
+    encoder = sk.TableEncoder(COLUMNS | {"path": "image"}, embed=embedder)
+    with pytest.warns(SkghoflWarning, match="1 cell of 'bp'"):
+        found = collect_stats(encoder, table, y)
+    exact = collect_stats(encoder, table, y, exact=True)
+    age = found.n_features - 11
+    assert_allclose(found.covariance()[age, :age], exact.covariance()[age, :age], atol=1e-6)
+    assert np.linalg.matrix_rank(found.covariance()) > np.linalg.matrix_rank(exact.covariance())
