@@ -465,6 +465,7 @@ def label_free(summary: Summary) -> Summary:
 
 
 def _by_client(stats: Any) -> dict[str, Summary]:
+    uploads_of(stats).check_classes("OTAligner")
     clients = uploads_of(stats).apart().require(ALIGNMENT_NEEDS).by_client()
     return {name: as_fewer_rows(summary) for name, summary in clients.items()}
 

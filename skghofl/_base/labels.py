@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import column_or_1d
 
-from skghofl._base.errors import InputError
+from skghofl._base.errors import InputError, listing
 from skghofl._base.names import as_name, folded
 from skghofl._base.types import AnyArray, IntArray
 
@@ -59,6 +59,15 @@ def _as_integers(labels: AnyArray) -> IntArray:
             "task='regression', or RidgeHeadRegressor."
         )
     return whole
+
+
+def check_listed(y: Any, classes: Any) -> None:
+    """For the ``classes`` of ``partial_fit``, which may be None."""
+    if classes is None:
+        return
+    allowed = set(map(str, as_labels(classes)))
+    if strays := [label for label in np.unique(as_labels(y)) if str(label) not in allowed]:
+        raise InputError(f"y holds {listing(strays)}, which classes does not list.")
 
 
 def unite(groups: Sequence[AnyArray]) -> tuple[AnyArray, IntArray]:

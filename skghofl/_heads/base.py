@@ -20,7 +20,7 @@ from skghofl._base.caller import by_caller
 from skghofl._base.clients import client_groups
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.kernels import using
-from skghofl._base.labels import as_labels, unite
+from skghofl._base.labels import as_labels, check_listed, unite
 from skghofl._base.params import check_choice
 from skghofl._base.provenance import stored_provenance
 from skghofl._base.rows import Sample, feature_names_of, read_rows, remember_features
@@ -168,10 +168,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         """
         fitted = self.__sklearn_is_fitted__()
         sample = Sample.of(read_rows(self, X, reset=not fitted), y, sample_weight)
-        if classes is not None:
-            allowed = set(map(str, as_labels(classes)))
-            if strays := [label for label in np.unique(sample.labels) if str(label) not in allowed]:
-                raise InputError(f"y holds {listing(strays)}, which classes does not list.")
+        check_listed(sample.labels, classes)
         if not fitted:
             return self._fit_sample(sample)
         needs = self._needs(self._held().level)
@@ -214,6 +211,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
                 f"{uploads.first.name} is label-free, which serves alignment alone. A head needs "
                 "statistics that were collected with their labels."
             )
+        uploads.check_classes(type(self).__name__)
         needs = self._needs(uploads.level)
         uploads = uploads.require(needs)
         uploads.check_noise()

@@ -44,6 +44,7 @@ ADAPTERS: dict[type, type[Step]] = {
 
 def named_steps(estimator: Any, name: str = "") -> Iterator[tuple[str, Step]]:
     """Flatten nested Pipelines, leaving out the steps that change no row."""
+    estimator = getattr(estimator, "best_estimator_", estimator)  # of a fitted search
     if isinstance(estimator, Pipeline):
         for inner_name, step in estimator.steps:
             yield from named_steps(step, f"{name}-{inner_name}" if name else inner_name)

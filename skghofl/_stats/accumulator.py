@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from skghofl._base.clients import keep_clients
 from skghofl._base.errors import InputError
 from skghofl._base.kernels import using
+from skghofl._base.labels import check_listed
 from skghofl._base.params import check_choice, check_number
 from skghofl._base.pipelines import steps_before
 from skghofl._base.provenance import SEEN, as_provenance
@@ -131,7 +132,9 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             )
         return self._hold(summary)
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, classes: Any = None
+    ) -> Self:
         """Add rows, which may bring new classes. After an error nothing has changed.
 
         Parameters
@@ -142,12 +145,15 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             Their labels.
         sample_weight : array-like of shape (n_samples,), default=None
             Frequencies: a row of weight 2 counts as two rows.
+        classes : array-like of shape (n_classes,), default=None
+            If given, a label in ``y`` that it does not list is an error.
 
         Returns
         -------
         StatsAccumulator
             Itself, with the statistics of all rows so far in ``stats_``.
         """
+        check_listed(y, classes)
         if not hasattr(self, "stats_"):
             return self.fit(X, y, sample_weight)
         if self.moments != self.stats_.moments:

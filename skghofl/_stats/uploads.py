@@ -9,6 +9,7 @@ from skghofl._base.clients import client_groups
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.provenance import BOUNDS, joint_provenance, protection_of
 from skghofl._base.rows import Sample
+from skghofl._io.targets import TASKS, Targets
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import LEVELS, MAX_BYTES
 from skghofl._stats.summarise import RunningStatistics
@@ -115,6 +116,14 @@ class Uploads(tuple[Upload, ...]):
 
     def by_client(self) -> dict[str, Summary]:
         return {client: add(own) for client, own in self.parts().items()}
+
+    def check_classes(self, user: str) -> None:
+        """Targets stand among the columns, where they would pass for features."""
+        if targets := Targets.recorded(self.first.provenance):
+            raise InputError(
+                f"{self.first.name} holds {TASKS[targets.task]}, which {user} does not serve. Use "
+                "MultiLabelHeadClassifier or RidgeHeadRegressor, with no alignment."
+            )
 
     def check_masks(self) -> None:
         """Before they are written as they are."""

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
 import skghofl as sk
@@ -104,3 +105,27 @@ def test_scikit_learn_calibrates_every_head(head):
 def test_a_header_stays_text(capsys):
     show_table(["oslo [north]", "[/x]", "\x1b[2J"], [("a", 1, 2)])
     assert capsys.readouterr().out.split()[:4] == ["oslo", "[north]", "[/x]", "\\x1b[2J"]
+
+
+def test_targets_are_never_features():
+    X = (table := patients(0))[["u", "v"]]
+    stats = sk.Federation(
+        sk.collect_stats(None, X, table["w"] + n, task="regression", client=n) for n in (0, 9)
+    )
+    for estimator in (sk.AutoHeadClassifier(), sk.OTAligner(method="marginal")):
+        with pytest.raises(ValueError, match="holds numbers to predict"):
+            estimator.fit_stats(stats)
+
+
+def test_a_fitted_search_stands_for_its_best_model(data, tmp_path):
+    X, y = data
+    search = GridSearchCV(sk.GaussianHeadClassifier(), {"alpha": [0.1, 0.9]}).fit(X, y)
+    sk.save_model(search, tmp_path / "m")
+    assert (sk.load_model(tmp_path / "m").predict_proba(X) == search.predict_proba(X)).all()
+    assert sk.evaluate(search, X, y).scores()["accuracy"].item() == search.score(X, y)
+
+
+def test_the_accumulator_takes_classes_as_heads_do(data):
+    assert sk.StatsAccumulator().partial_fit(*data, classes=range(4)).stats_.counts.sum() == 60
+    with pytest.raises(ValueError, match="'2', which classes does not list"):
+        sk.StatsAccumulator().partial_fit(*data, classes=[0, 1])
