@@ -17,6 +17,17 @@ _NO_LABEL = frozenset({"missing", "unlabeled", "unlabelled", "not available"})
 _BETWEEN_PARTS = re.compile(r"[|;,]|(?<!\d)[+&/]")  # 3+4 and 4+3 are different grades
 
 
+def usual_spellings(name: str, counts: Counter[str]) -> dict[str, str]:
+    """For each label that differs from a commoner one only in letter case or spacing, that one."""
+    firsts: dict[str, str] = {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        firsts.setdefault(folded(label), label)
+    usual = {label: firsts[folded(label)] for label in counts if len(label) > 1}
+    if joined := {label: first for label, first in usual.items() if label != first}:
+        warn(f"The labels {listing(joined)} of {name} count as {listing(joined.values())}.")
+    return joined
+
+
 def check_labels(
     name: str, counts: Counter[str], public: Collection[str], *, is_folder: bool
 ) -> None:

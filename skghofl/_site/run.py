@@ -30,7 +30,7 @@ from skghofl._privacy.cells import variables_of
 from skghofl._privacy.census import Census
 from skghofl._privacy.rules import Rules, Screened, check_can_be_protected, warn_of_alike_subjects
 from skghofl._site import cluster
-from skghofl._site.labels import check_labels
+from skghofl._site.labels import check_labels, usual_spellings
 from skghofl._site.task import Outcome, Task
 from skghofl._stats.coding import Coding
 from skghofl._stats.contribution import Contribution
@@ -178,21 +178,24 @@ class SiteRun:
         self._rules = replace(self._rules, excluded=self._rules.excluded | small)
         return bool(small)
 
+    def _surveyed(self) -> tuple[Survey, Screened, Census]:
+        screened, census = self._screened(), Census(self._rules.least)
+        return Survey.of(screened, self._data.name, census.add), screened, census
+
     def _checked_survey(self) -> Survey:
-        name, screened, census = self._data.name, self._screened(), Census(self._rules.least)
-        survey = Survey.of(screened, name, census.add)
-        check_relabelling(self._rules.relabel, screened.own_labels)
+        name, (survey, screened, census) = self._data.name, self._surveyed()
+        check_relabelling(relabel := self._rules.relabel, screened.own_labels)
+        if not self._rules.public_labels and (usual := usual_spellings(name, survey.labels)):
+            renamed = {old: usual.get(str(new), new) for old, new in relabel.items()}
+            self._rules = replace(self._rules, relabel=usual | renamed)
+            survey, screened, census = self._surveyed()
         self._has_subjects = screened.has_subjects
         if self._data.options.labelled and not self._rules.targets:
             is_folder = self._data.is_file and os.path.isdir(name)
             check_labels(name, survey.labels, self._rules.public_labels or (), is_folder=is_folder)
         if self._exclude_small(census):
-            survey = replace(
-                survey,
-                labels=Counter(
-                    {c: n for c, n in survey.labels.items() if c not in self._rules.excluded}
-                ),
-            )
+            kept = {c: n for c, n in survey.labels.items() if c not in self._rules.excluded}
+            survey = replace(survey, labels=Counter(kept))
         if len(survey.clients) > 1:
             clients = listing(sorted(survey.clients))
             warn(f"{name} has rows of the clients {clients}; they all go into one upload.")

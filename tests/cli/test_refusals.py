@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 import skghofl as sk
 from skghofl import SkghoflWarning, Study
 from skghofl._cli.console import show_table
+from tests.helpers import assert_same_stats
 
 
 def patients(seed, n_rows=300):
@@ -129,3 +130,11 @@ def test_the_accumulator_takes_classes_as_heads_do(data):
     assert sk.StatsAccumulator().partial_fit(*data, classes=range(4)).stats_.counts.sum() == 60
     with pytest.raises(ValueError, match="'2', which classes does not list"):
         sk.StatsAccumulator().partial_fit(*data, classes=[0, 1])
+
+
+def test_letter_case_makes_no_class():
+    spelled = (table := patients(0)).copy()
+    spelled.loc[:20, "label"] = spelled["label"].str.upper()
+    with pytest.warns(SkghoflWarning, match="count as"):
+        found = sk.collect_stats(None, spelled)
+    assert_same_stats(found, sk.collect_stats(None, table))
