@@ -89,7 +89,9 @@ def scale_table(n_rows: int) -> str:
     with tempfile.TemporaryDirectory() as name:
         folder, sites, rows = Path(name), [f"site{n}" for n in range(20)], []
         for site, (X, y) in zip(sites, drawn(n_rows, len(sites)), strict=True):
-            collect_stats(None, X, y, client=site, moments="compact").save(folder / site)
+            collect_stats(None, X, y, client=site, moments="compact", exact=True).save(
+                folder / site
+            )
         np.savez(folder / "rows.npz", X=X, y=y)
         for what, words in (
             ("`stats`, at one site", ["stats", "rows.npz", "--moments", "compact"]),

@@ -99,7 +99,7 @@ class Counts:
         bins = score_bins(scores, probabilistic=probabilistic) if bins is None else bins
         predictions = scores.argmax(1) if predictions is None else predictions
         if probabilistic:
-            for rows in _sharing_offsets(offsets):
+            for rows in sharing_offsets(offsets):
                 confidence, hits, briers = at_temperatures(
                     evidence[rows], offsets[rows[0]], truth[rows]
                 )
@@ -163,7 +163,7 @@ def _tally(weights: FloatArray, rows: IntArray, columns: IntArray, shape: tuple[
     return sparse.csr_array(np.bincount(rows * shape[1] + columns, weights, size).reshape(shape))
 
 
-def _sharing_offsets(offsets: FloatArray) -> Iterator[IntArray]:
+def sharing_offsets(offsets: FloatArray) -> Iterator[IntArray]:
     """Blocks of rows with the same offsets. Only a personalized head has several."""
     rest = np.arange(len(offsets))
     while len(rest):

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
-from scipy.special import logsumexp
 from scipy.stats import rankdata
 
 from skghofl._base.caller import setting
@@ -84,14 +83,9 @@ class Grouping:
                     n_whole, seen = n_whole + 1, set()
         return np.minimum(runs, max(n_whole - 1, 0))
 
-    def of_scores(self, scores: FloatArray) -> IntArray:
-        """By the two best classes, where that pair is common, and then by the confidence."""
-        ranked = np.argsort(-scores, 1, kind="stable")[:, :2]
-        if scores.shape[1] <= 2:
-            return self.groups(ranked[:, 0], self.least, scores[:, -1] - scores[:, 0])
-        best, others = np.split(np.sort(scores, 1)[:, ::-1], [1], 1)
-        pairs, fewest = ranked[:, 0] * scores.shape[1] + ranked[:, 1], _COMMON_PAIR * self.least
-        return self.groups(pairs, fewest, best[:, 0] - logsumexp(others, 1))
+    def of_leads(self, strata: IntArray, leads: FloatArray, *, are_pairs: bool) -> IntArray:
+        """A pair of classes keeps to itself only if its groups can still be alike in confidence."""
+        return self.groups(strata, self.least * (_COMMON_PAIR if are_pairs else 1), leads)
 
     def class_bins(self, bins: IntArray, is_own: AnyArray) -> IntArray:
         """One of many classes' bins, in which a bin without its rows would rule that label out.
