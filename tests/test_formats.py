@@ -191,3 +191,8 @@ def test_guarded_statistics_a_ledger_of_counts_and_a_settled_study():
     assert np.linalg.matrix_rank(stored.covariance()) == 130
     assert PrivacyLedger(V3 / "oslo.ledger").entries["what"].tolist()[1:] == ["statistics"]
     assert Study.load(V3 / "settled.toml").rare == [["pain", "severe", "mild"]]
+
+
+def test_a_model_whose_reference_is_not_the_first_category():
+    model = load_model(V1.with_name("v3") / "stages.model")
+    assert_allclose(model.predict(pd.DataFrame({"stage": ["II", "III"]})), [2, 5])
