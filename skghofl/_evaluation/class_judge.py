@@ -16,9 +16,7 @@ from skghofl._base.types import IntArray
 from skghofl._evaluation.counts import score_bins, sharing_offsets
 from skghofl._evaluation.entries import Entry
 from skghofl._evaluation.evaluation import MOST_CLASSES
-from skghofl._evaluation.grouping import (
-    GuardOnCounts,
-)
+from skghofl._evaluation.grouping import GuardOnCounts
 from skghofl._evaluation.judged import Judged
 from skghofl._evaluation.overlap import Overlap
 from skghofl._evaluation.pairs import Pairs

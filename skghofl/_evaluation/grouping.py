@@ -53,14 +53,14 @@ class Grouping:
     def n_subjects(self, rows: AnyArray | slice = slice(None)) -> int:
         return len(np.unique(self.owners[rows]))
 
-    def groups(self, strata: IntArray, fewest: int, *keys: AnyArray) -> IntArray:
-        """Runs of rows in the order of the keys, each within a stratum that is large enough."""
+    def groups(self, strata: IntArray, fewest: int, key: AnyArray) -> IntArray:
+        """Runs of rows in the order of the key, each within a stratum that is large enough."""
         distinct, strata = np.unique(strata, return_inverse=True)
         sizes = self._subjects_in(strata, len(distinct))
         strata = np.where(sizes[strata] >= fewest, strata, -1)
         if self.n_subjects(strata < 0) < min(fewest, self.least):
             strata[strata < 0] = sizes.argmax()
-        order, groups, n_groups = np.lexsort((*keys[::-1], strata)), np.empty_like(strata), 0
+        order, groups, n_groups = np.lexsort((key, strata)), np.empty_like(strata), 0
         for rows in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
             groups[rows] = n_groups + self._runs(self.owners[rows])
             n_groups = groups[rows[-1]] + 1

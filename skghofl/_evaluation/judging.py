@@ -264,7 +264,7 @@ def _reading(run: ModelRun) -> str:
 
 
 def _guarded(run: ModelRun, rules: Rules, *, by_client: bool) -> tuple[Survey, Rules]:
-    """The rules, with the classes and rare labels that the guard now leaves out."""
+    """The rules, with the classes that the guard now leaves out."""
     name, censuses = run.data.name, defaultdict[str, Census](lambda: Census(rules.least))
 
     def count(batch: Batch, kept: IntArray) -> None:

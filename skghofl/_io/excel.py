@@ -17,9 +17,8 @@ Place = tuple[int, int]  # a row and a column, from 0
 class Marks(NamedTuple):
     percents: frozenset[Place]  # 0.45 is shown as 45%
     uncalculated: list[Place]  # formulas with no stored result
-    totals: dict[
-        tuple[int, str], int
-    ]  # a table's row of totals, by its header's row and first name
+    # A table's row of totals, by its header's row and first name.
+    totals: dict[tuple[int, str], int]
 
 
 def marks_of(path: Path, sheet: str) -> Marks:

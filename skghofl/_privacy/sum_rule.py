@@ -37,14 +37,8 @@ class Merge(NamedTuple):
     def __str__(self) -> str:
         if not self.column:
             return f"the class {self.rare!r}"
-        rare = (
-            "a gap"
-            if self.rare == GAP
-            else self.rare
-            if self.rare == ANY_VALUE
-            else repr(self.rare)
-        )
-        return f"{rare} in {self.column!r}"
+        words: dict[str | float, str] = {GAP: "a gap", ANY_VALUE: ANY_VALUE}
+        return f"{words.get(self.rare, repr(self.rare))} in {self.column!r}"
 
 
 def as_counts(summary: Summary) -> Summary:
@@ -54,11 +48,6 @@ def as_counts(summary: Summary) -> Summary:
     by_class = Moments(moments.counts, moments.n_rows, none, none)
     classes, codes = np.unique([COUNTS, *map(str, summary.classes)], return_inverse=True)
     return replace(summary, classes=classes, moments=merge([total, by_class], codes))
-
-
-def least_of(summary: Summary) -> int:
-    protection = protection_of(summary.provenance)
-    return max(protection.get("min_count", 0), FEWEST_SUBJECTS * protection.get("guarded", False))
 
 
 def rare_in(summary: Summary, least: int) -> list[Merge]:
@@ -111,6 +100,8 @@ def _sizes(
 
 def merged(summary: Summary, merges: Sequence[Merge]) -> Summary:
     """The statistics of the rows with these values merged."""
+    if not any(own.column for own in merges):
+        return summary
     width, moments = summary.n_features, summary.moments
     # With a last column of ones, every row of a value is marked by a linear function.
     matrix, unit = np.eye(width + 1), np.eye(width + 1)
@@ -165,9 +156,10 @@ def _marks(unit: FloatArray, variable: Variable, categories: list[str], value: A
 
 def guarded_sum(summary: Summary) -> Summary:
     """What the server may keep of a sum that it has opened."""
-    if BOUNDS in summary.provenance and protection_of(summary.provenance).get("noise"):
-        return summary
-    if not (least := least_of(summary)):
+    protection = protection_of(summary.provenance)
+    is_guarded = protection.get("guarded", False)
+    least = max(protection.get("min_count", 0), FEWEST_SUBJECTS if is_guarded else 0)
+    if not least or (BOUNDS in summary.provenance and protection.get("noise")):
         return summary
     merges = rare_in(summary, least)
     if BOUNDS in summary.provenance:  # its columns are scaled
@@ -179,7 +171,7 @@ def guarded_sum(summary: Summary) -> Summary:
         )
     is_kept = ~np.isin(summary.classes.astype(str), [own.rare for own in merges if not own.column])
     summary = merged(_of_classes(summary, is_kept), merges)
-    if not protection_of(summary.provenance).get("guarded"):
+    if not is_guarded:
         return summary
     n_rows = int(summary.moments.counts.sum())
     if n_rows - len(summary.classes) >= summary.n_features or Coding.recorded(summary.provenance):

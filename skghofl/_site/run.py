@@ -117,12 +117,14 @@ class SiteRun:
             chain = replace(chain, embedder=chain.embedder.row_by_row())
         if chain.embedder is None:
             probe = next(iter(self.source.batches(1))).inputs
-            is_table = _has_indicator(next(iter(self.source.batches(_PROBED_ROWS))))
         else:
-            probe, is_table = chain.embedder.encoder().probe_row, False
+            probe = chain.embedder.encoder().probe_row
         client = contribution.client or min(self.survey.clients, default=None)
         provenance, self.n_features = chain.trace(probe, client, declared | rules.record())
-        is_table |= chain.embedder is None and self.n_features < EMBEDDING_WIDTH
+        is_table = chain.embedder is None and (
+            self.n_features < EMBEDDING_WIDTH
+            or _has_indicator(next(iter(self.source.batches(_PROBED_ROWS))))
+        )
         coding = Coding.recorded(provenance) if chain.columns else None
         first = coding.n_embedded if coding else 0 if is_table else self.n_features
         if (targets := self.source.targets) is not None:

@@ -56,10 +56,11 @@ def _completed(moments: Moments, withheld: Withheld) -> Moments:
     As a bare diagonal it would drown the narrow directions, in which features that share a large
     common part keep their signal.
     """
-    at, pooled = np.flatnonzero(withheld.variances), moments.scatter("pooled").copy()
-    shown = pooled[np.ix_(at, at)] - np.diag(withheld.variances[at])
+    at = np.flatnonzero(withheld.variances)
     if not (len(at) and withheld.n_shown):
         return moments.but(withheld=None)
+    pooled = moments.scatter("pooled").copy()
+    shown = pooled[np.ix_(at, at)] - np.diag(withheld.variances[at])
     spreads = np.sqrt(np.maximum(np.diag(shown), 1e-3 * withheld.variances[at]))
     values, vectors = np.linalg.eigh(shown / np.outer(spreads, spreads))
     floor = values[::-1][min(int(_TRUSTED_SHARE * withheld.n_shown), len(at) - 1)]
