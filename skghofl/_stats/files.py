@@ -36,7 +36,7 @@ def read_files(
         allow_sums = needs is not None and needs.allow_sums
         uploads = Uploads(chain.from_iterable(files)).apart(allow_sums=allow_sums)
         if keep is not None:
-            screen_of(uploads).stop(keep)
+            screen_of(uploads).stop(keep, allow_shifts=needs is not None and needs.allow_shifts)
         return uploads
     total: list[Summary] = []
     screen = Screen()

@@ -16,6 +16,7 @@ from skghofl._stats.uploads import Uploads
 # Sites are judged against the first so many, which are all that is held.
 _MOST_SITES, _LEAST_SITES, _MOST_VALUES = 48, 7, 2**22
 _MOST_WARNINGS = 10
+_NO_SHIFTS = ("counts", "labels")  # symptoms that no aligner mends
 
 _is_done: ContextVar[bool] = ContextVar("is_done", default=False)
 
@@ -70,9 +71,10 @@ class Screen:
         self._judge_held()
         return self._findings
 
-    def stop(self, keep: Collection[str]) -> None:
+    def stop(self, keep: Collection[str], *, allow_shifts: bool = False) -> None:
         """One site's wrong unit or labels can ruin the model for all."""
-        if found := [finding for finding in self.findings() if finding.site not in keep]:
+        found = [finding for finding in self.findings() if finding.site not in keep]
+        if found := [own for own in found if own.symptom in _NO_SHIFTS or not allow_shifts]:
             texts = [
                 f"The site {own.site!r} {own.found}. {own.cure}" for own in found[:_MOST_WARNINGS]
             ]

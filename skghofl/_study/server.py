@@ -155,8 +155,8 @@ def fit_files(
     if at_server.head is not None:
         at_server = at_server.then(head=_head_for(at_server.head.estimator, files))
     needs = needs_of(at_server, lowest_moments(files))
-    # An aligner is there for sites that differ.
-    uploads = gather(files, study, relabel, needs, keep=None if at_server.aligners else keep)
+    needs = replace(needs, allow_shifts=bool(at_server.aligners))
+    uploads = gather(files, study, relabel, needs, keep=keep)
     provenance = uploads.provenance
     if study is not None and study.columns is not None:  # a site's copy may lack a later alias
         provenance = {**provenance, COLUMNS: repr(Schema(study.columns))}
