@@ -41,6 +41,8 @@ def heart(data: Path, n_draws: int, folder: Path) -> str:
         for split in ("train", "test")
     )
     columns = skghofl.draft_columns(next(iter(sites.values())))
+    # One patient of that hospital has this value, so its draft leaves it out.
+    columns["ecg"]["categories"].append("ST-T")
     keys = {site: create_key(folder / f"{site}.key") for site in sites}
 
     def row(name: str, models: list) -> list[str]:

@@ -31,6 +31,7 @@ _ROLES = ("label", "subject", "image", "text")
 WITH_UNIT = re.compile(r"([-+\u2212]?[\d.,]*\d)\s*([^\d\s.,:/+-][^\d]*\d?)")
 _HEADED_UNIT = re.compile(r"(.*?)\s*[(\[](.+)[)\]]")
 _MOST_FEATURES = 20_000  # their scatter then takes 3 GiB
+_COMMON_ROWS = 10  # an unknown category of so many would be a loss as a gap
 
 
 class CellError(InputError):
@@ -103,7 +104,7 @@ class Column:
         parts = [self.type, f"from {self.range[0]:g} to {self.range[1]:g}" if self.range else ""]
         parts += [self.unit or "", listing(self.categories, len(self.categories))]
         parts += [f"(missing: {listing(self.missing)})" if self.missing else ""]
-        parts += ["(any other is missing)" if self.others_missing else ""]
+        parts += ["(a rare other is missing)" if self.others_missing else ""]
         return " ".join(filter(None, parts))
 
     @property
@@ -144,10 +145,11 @@ class Column:
         codes, distinct = pd.factorize(cells)
         firsts = np.flatnonzero(~pd.Series(codes).duplicated() & (codes >= 0)).tolist()
         values: list[Any] = []
-        for cell, position in zip(distinct.tolist(), firsts, strict=True):
+        sizes = np.bincount(codes[codes >= 0]).tolist()
+        for cell, position, n_rows in zip(distinct.tolist(), firsts, sizes, strict=True):
             try:
                 if self.type == "category":
-                    values.append(self._category(as_name(cell).strip()))
+                    values.append(self._category(as_name(cell).strip(), n_rows))
                 else:
                     values.append(self._number(cell, number, position))
             except CellError as error:
@@ -157,7 +159,7 @@ class Column:
         names = pd.Index(list(self.categories))
         return pd.Categorical.from_codes(np.append(names.get_indexer(values), -1)[codes], names)
 
-    def _category(self, text: str) -> str | None:
+    def _category(self, text: str, n_rows: int) -> str | None:
         meanings = self._meanings.get(spelling(text), set())
         if len(meanings) > 1:
             meanings = {meaning for listed, meaning in self._spellings if listed == text}
@@ -165,7 +167,7 @@ class Column:
             return next(iter(meanings))
         if is_gap(text):
             return None
-        if self.others_missing:
+        if self.others_missing and n_rows < _COMMON_ROWS:
             warn(
                 f"{text[:40]!r} is none of the categories of {self.name!r}, so it counts as a gap. "
                 "If it names no one, have it listed as a category or an alias."

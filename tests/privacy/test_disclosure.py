@@ -384,6 +384,8 @@ def test_a_draft_copies_no_name_date_id_or_rare_text():
     assert columns["USUBJID"] == {"type": "subject"}
     with pytest.warns(SkghoflWarning, match="'Secret syndrome' is none of the categories"):
         sk.TableEncoder(columns).fit(visits)
+    with pytest.raises(ValueError, match="'unusual' is none of 'odd', 'usual'"):
+        sk.TableEncoder(columns).fit(visits[8:].replace("odd", "unusual"))
 
 
 def test_a_data_frame_names_its_labels_and_subjects_as_its_file_does(tmp_path):
