@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Annotated, Self
 
 import numpy as np
 from scipy import linalg
 
 from skghofl._align.bures import transport
-from skghofl._align.marginal import stored_matrix, toward_sphere
+from skghofl._align.marginal import SymmetricMatrix, toward_sphere
 from skghofl._base.labels import unite
-from skghofl._base.linalg import cholesky, oas_intensity, pack_triangle
+from skghofl._base.linalg import cholesky, oas_intensity
 from skghofl._base.types import AnyArray, FloatArray, State
-from skghofl._io.container import stored_array
+from skghofl._io.stored import Shape, Sizes, Stored
 from skghofl._stats.affine import AffineMap
 from skghofl._stats.moments import Moments
 from skghofl._stats.shrinkage import Target
@@ -27,17 +27,28 @@ _PRIOR_ROWS_FOR_SIZE = 10
 _MIX_VARIANCE = 0.25  # of the between-class covariance, in the mean of a client without labels
 
 
+class _Classes:
+    """How the labels are stored."""
+
+    def write(self, value: AnyArray) -> list[object]:
+        return value.tolist()
+
+    def read(self, state: State, name: str, sizes: Sizes) -> AnyArray:
+        sizes["C"] = len(state[name])
+        return stored_classes(state)
+
+
 @dataclass(frozen=True, eq=False)
-class SiteReference:
+class SiteReference(Stored):
     """The classes as they would be with no site effect. Matrices are in ``units``."""
 
-    classes: AnyArray
-    class_means: FloatArray  # (C, d)
-    mean: FloatArray  # (d,)
-    units: FloatArray  # (d,), all 1 unless the columns' units differ
-    within: FloatArray  # the clients' pooled within-class covariance, shrunk
-    shape: FloatArray  # toward which each client's is moved
-    variances: FloatArray  # of class, site and interaction
+    classes: Annotated[AnyArray, _Classes()]
+    class_means: Annotated[FloatArray, Shape("C", "d")]
+    mean: Annotated[FloatArray, Shape("d")]
+    units: Annotated[FloatArray, Shape("d")]  # all 1 unless the columns' units differ
+    within: SymmetricMatrix  # the clients' pooled within-class covariance, shrunk
+    shape: SymmetricMatrix  # toward which each client's is moved
+    variances: Annotated[FloatArray, Shape(3)]  # of class, site and interaction
     intensity: float  # of the shrinkage
     shift: float
     skew: float
@@ -65,11 +76,9 @@ class SiteReference:
         )
         if not reference.shift:
             return reference
-        total = model.cells.counts.sum()
-        shape: Any = sum(
-            client.moments.counts.sum() / total * reference._shape_of(client.moments)[1]
-            for client in clients
-        )
+        total, shape = model.cells.counts.sum(), np.zeros_like(within)
+        for client in clients:
+            shape += client.moments.counts.sum() / total * reference.shape_of(client.moments)[1]
         return replace(reference, shape=shape)
 
     def refitted(self, clients: Sequence[Summary], matrices: Sequence[FloatArray]) -> Self:
@@ -91,7 +100,7 @@ class SiteReference:
         identity = np.eye(len(self.units))
         if not (self.shift and client.labelled):  # without labels, a spread may be the class mix's
             return identity
-        size, shape = self._shape_of(client.moments)
+        size, shape = self.shape_of(client.moments)
         step = self.shift * _RESHAPING * (transport(shape, self.shape) - identity)
         return size ** (-self.shift / 2) * (identity + step) * self.units / self.units[:, None]
 
@@ -102,7 +111,7 @@ class SiteReference:
             centre, tau * matrix + (1 - tau) * np.eye(len(centre)), centre - tau * offset
         )
 
-    def _shape_of(self, moments: Moments) -> tuple[float, FloatArray]:
+    def shape_of(self, moments: Moments) -> tuple[float, FloatArray]:
         """A client's size against the reference's, and its covariance at the reference's size."""
         scatter = moments.scatter("pooled") / np.outer(self.units, self.units)
         dof, n_features = moments.cell_dof, len(scatter)
@@ -111,9 +120,9 @@ class SiteReference:
         # The more a client alone teaches its classes, the more of its domain passes for their
         # differences. Counting these as spread makes the map damp them.
         between = moments.between / self.units
-        own = toward_sphere(scatter, self.intensity)
-        own += self.skew * dof / moments.counts.sum() * (between.T @ between)
-        return float(size), (own / size + n_features * self.within) / (dof + n_features)
+        spread = toward_sphere(scatter, self.intensity)
+        spread += self.skew * dof / moments.counts.sum() * (between.T @ between)
+        return float(size), (spread / size + n_features * self.within) / (dof + n_features)
 
     def _offset(self, client: Summary, matrix: FloatArray) -> FloatArray:
         """The posterior mean of the site effect. Classes unknown to the reference say nothing."""
@@ -121,38 +130,19 @@ class SiteReference:
         united, codes = unite([self.classes, client.classes])
         positions = np.full(len(united), -1)
         positions[codes[:n_known]] = np.arange(n_known)
-        own = positions[codes[n_known:]]
+        known = positions[codes[n_known:]]
         _, by_site, by_cell = self.variances
-        weights = np.where(own >= 0, 1 / (by_cell + 1 / moments.counts), 0)
+        weights = np.where(known >= 0, 1 / (by_cell + 1 / moments.counts), 0)
         means = AffineMap(moments.overall_mean, matrix, moments.overall_mean)(moments.means)
-        return weights @ (means - self.class_means[own]) / (weights.sum() + 1 / by_site)
+        return weights @ (means - self.class_means[known]) / (weights.sum() + 1 / by_site)
 
     def _blind_offset(self, client: Summary) -> FloatArray:
         """The same with no labels: a difference along the class means may be the class mix."""
         classes = (self.class_means - self.class_means.mean(0)) / self.units
         _, by_site, by_cell = self.variances
         noise = by_cell / len(classes) + 1 / client.moments.counts.sum()
-        spread = (by_site + noise) * self.within + _MIX_VARIANCE * classes.T @ classes / len(
-            classes
-        )
+        by_mix = _MIX_VARIANCE * classes.T @ classes / len(classes)
+        spread = (by_site + noise) * self.within + by_mix
         difference = (client.moments.overall_mean - self.mean) / self.units
         solved = linalg.cho_solve((cholesky(spread), True), difference)
         return by_site * (self.within @ solved) * self.units
-
-    def to_state(self) -> State:
-        packed = {name: pack_triangle(getattr(self, name)) for name in ("within", "shape")}
-        return {**vars(self), **packed, "classes": self.classes.tolist()}
-
-    @classmethod
-    def from_state(cls, state: State, n_features: int) -> Self:
-        classes = stored_classes(state)
-        return cls(
-            classes,
-            stored_array(state, "class_means", len(classes), n_features),
-            stored_array(state, "mean", n_features),
-            stored_array(state, "units", n_features),
-            stored_matrix(state, "within", n_features),
-            stored_matrix(state, "shape", n_features),
-            stored_array(state, "variances", 3),
-            *(float(state[name]) for name in ("intensity", "shift", "skew")),
-        )

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Self
 
 import numpy as np
 
 from skghofl._align.bures import barycenter, transport
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.linalg import oas_intensity, pack_triangle, triangle_size, unpack_triangle
+from skghofl._base.linalg import oas_intensity, triangle_size, unpack_triangle
 from skghofl._base.types import FloatArray, State
 from skghofl._io.container import stored_array
+from skghofl._io.stored import Shape, Stored, Triangle
 from skghofl._stats.affine import AffineMap
 from skghofl._stats.covariances import total_covariance
 from skghofl._stats.fourth import ledoit_wolf
@@ -25,20 +26,24 @@ USUAL_TAU = 0.4  # the paper's
 _RIDGE = 1e-6  # of the mean variance; square roots of products halve the digits of less
 _MIX_LIMIT = 0.25  # the share of rows that would have to change class, beyond chance
 
+SymmetricMatrix = Annotated[FloatArray, Triangle("d", "d", symmetric=True)]
+
 
 @dataclass(frozen=True, eq=False)
-class Reference:
+class Reference(Stored):
     """The Gaussian that every client is moved toward."""
 
-    mean: FloatArray
-    covariance: FloatArray
-    typical: FloatArray  # the clients' mean covariance, on which a small client falls back
+    mean: Annotated[FloatArray, Shape("d")]
+    covariance: SymmetricMatrix
+    typical: SymmetricMatrix  # the clients' mean covariance, on which a small client falls back
 
     @classmethod
     def of(cls, clients: list[Moments], shrinkage: float | str) -> Self:
         sizes = np.array([moments.counts.sum() for moments in clients])
         weights = sizes / sizes.sum()
-        typical: Any = sum(w * total_covariance(m) for w, m in zip(weights, clients, strict=True))
+        typical: FloatArray = np.zeros((clients[0].means.shape[1],) * 2)
+        for weight, moments in zip(weights, clients, strict=True):
+            typical += weight * total_covariance(moments)
         typical = toward_sphere(typical, oas_intensity(typical, sizes.sum() - len(sizes)))
         means = np.array([moments.overall_mean for moments in clients])
         covariances = [shrunk_covariance(moments, shrinkage, typical) for moments in clients]
@@ -53,15 +58,6 @@ class Reference:
         matrix[np.diag_indices_from(matrix)] += 1 - tau
         mean = moments.overall_mean
         return AffineMap(mean, matrix, mean + tau * (self.mean - mean))
-
-    def to_state(self) -> State:
-        packed = {name: pack_triangle(getattr(self, name)) for name in ("covariance", "typical")}
-        return {"mean": self.mean, **packed}
-
-    @classmethod
-    def from_state(cls, state: State, n_features: int) -> Self:
-        matrices = (stored_matrix(state, name, n_features) for name in ("covariance", "typical"))
-        return cls(stored_array(state, "mean", n_features), *matrices)
 
 
 def stored_matrix(state: State, name: str, size: int) -> FloatArray:

@@ -27,7 +27,7 @@ from skghofl._base.rows import Sample, feature_names_of, read_rows, remember_fea
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.fitted import FittedHead
 from skghofl._heads.operating import OperatingPoint
-from skghofl._heads.scorers import LinearScorer, PolynomialScorer, Scorer, scorer_from_state
+from skghofl._heads.scorers import LinearScorer, PolynomialScorer, Scorer
 from skghofl._io.container import check_version
 from skghofl._stats.denoising import denoised
 from skghofl._stats.federation import as_federation, uploads_of
@@ -443,7 +443,7 @@ class BaseHead(ClassifierMixin, BaseEstimator, metaclass=ABCMeta):
         if not 0 < getattr(self, "temperature_", 1) < np.inf:
             raise ValueError("the temperature should be positive")
         self._provenance = stored_provenance(state["provenance"])
-        self._scorer = scorer_from_state(state["scorer"], len(self.classes_), n_features)
+        self._scorer = Scorer.from_state(state["scorer"], C=len(self.classes_), d=n_features)
         self._uploads = None
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Self
+from typing import Annotated, Self
 
 import numpy as np
 from scipy import linalg
@@ -10,21 +10,22 @@ from scipy import linalg
 from skghofl._base.errors import InputError
 from skghofl._base.linalg import cholesky
 from skghofl._base.params import check_count
-from skghofl._base.types import FloatArray, State
+from skghofl._base.types import FloatArray
 from skghofl._heads.scorers import LinearScorer, Scorer, SubspaceScorer
-from skghofl._io.container import stored_array
+from skghofl._io.stored import Shape, Stored
 from skghofl._stats.moments import Moments
 
 _RANK_TOLERANCE = 1e-6
+_FAR = 4.0  # a mean squared z-score: every column two deviations out
 
 
 @dataclass(frozen=True, eq=False)
-class FisherSubspace:
+class FisherSubspace(Stored):
     """z = (x - centre) V, where V solves S_B v = λ Σ v and Vᵀ Σ V = I."""
 
-    centre: FloatArray  # (d,)
-    basis: FloatArray  # (d, k)
-    means: FloatArray  # (C, k)
+    centre: Annotated[FloatArray, Shape("d")]
+    basis: Annotated[FloatArray, Shape("d", "k")]
+    means: Annotated[FloatArray, Shape("C", "k")]
 
     @classmethod
     def of(cls, moments: Moments, covariance: FloatArray, n_components: float | None) -> Self:
@@ -61,17 +62,8 @@ class FisherSubspace:
     def size(self) -> int:
         return self.basis.shape[1]
 
-    def first(self, size: int | None) -> Self:
-        return type(self)(self.centre, self.basis[:, :size], self.means[:, :size])
-
-    @classmethod
-    def from_state(cls, state: State, n_classes: int, n_features: int) -> Self:
-        size = state["basis"].shape[1]
-        return cls(
-            stored_array(state, "centre", n_features),
-            stored_array(state, "basis", n_features, size),
-            stored_array(state, "means", n_classes, size),
-        )
+    def first(self, size: int | None) -> "FisherSubspace":
+        return FisherSubspace(self.centre, self.basis[:, :size], self.means[:, :size])
 
     def project(self, covariance: FloatArray) -> FloatArray:
         return self.basis.T @ covariance @ self.basis
@@ -90,7 +82,39 @@ class FisherSubspace:
         return LinearScorer(self.centre, weights @ self.basis.T, bias)
 
 
-def check_n_components(n_components: Any) -> None:
+@dataclass(frozen=True, eq=False)
+class Typicality(FisherSubspace):
+    """Minus the relative Mahalanobis distance (Ren et al., 2021), and a guard against outliers.
+
+    That distance is the one to the nearest class less the one to a Gaussian of all rows. The two
+    differ only in the Fisher subspace, so it overlooks a row that is far out in any other
+    direction; the guard counts the columns' mean squared z-score, where that is very large.
+    """
+
+    spreads: Annotated[FloatArray, Shape("k")]  # of all rows in the subspace
+    precisions: Annotated[FloatArray, Shape("d")]  # of all rows' columns
+
+    @classmethod
+    def within(cls, subspace: FisherSubspace, moments: Moments, variances: FloatArray) -> Self:
+        shares = moments.counts / moments.counts.sum()
+        spreads = 1 + shares @ np.square(subspace.means)
+        precisions = 1 / (variances + shares @ np.square(moments.means - subspace.centre))
+        return cls(subspace.centre, subspace.basis, subspace.means, spreads, precisions)
+
+    def __call__(self, rows: FloatArray) -> FloatArray:
+        centred = rows - self.centre
+        projected = centred @ self.basis
+        nearest = self.lda()(projected).max(1)
+        relative = np.square(projected) @ (1 - 1 / self.spreads) - 2 * nearest
+        far_out = np.square(centred) @ self.precisions - _FAR * len(self.precisions)
+        return -relative - np.maximum(far_out, 0)
+
+    @property
+    def subspace(self) -> FisherSubspace:  # TRANSITIONAL
+        return self
+
+
+def check_n_components(n_components: object) -> None:
     if isinstance(n_components, float | np.floating):
         if not 0 < n_components < 1:
             raise InputError(

@@ -15,7 +15,7 @@ from skghofl._base.errors import InputError
 from skghofl._base.kernels import active, using
 from skghofl._base.rows import Rows, read_rows
 from skghofl._base.types import AnyArray, FloatArray
-from skghofl._heads.novelty import Typicality
+from skghofl._heads.fisher import Typicality
 from skghofl._heads.operating import OperatingPoint, decisions
 from skghofl._heads.priors import log_priors
 from skghofl._heads.scorers import LinearScorer, Scorer

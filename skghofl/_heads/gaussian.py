@@ -226,7 +226,7 @@ class GaussianHeadClassifier(GaussianParts, GenerativeHead):
         return self._classes_of(moments, Target.of(moments, self.target_)), _MOMENTS[self.kind]
 
     def _stored_subspace(self) -> FisherSubspace | None:
-        return self._typicality.subspace.first(self.n_components_) if self._typicality else None
+        return self._typicality.first(self.n_components_) if self._typicality else None
 
     def _scorer_of(self, model: GaussianClasses) -> Scorer:
         if self.n_components is None:

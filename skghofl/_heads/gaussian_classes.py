@@ -9,8 +9,7 @@ from scipy import linalg
 from skghofl._base.kernels import active
 from skghofl._base.linalg import cholesky, whitener
 from skghofl._base.types import FloatArray
-from skghofl._heads.fisher import FisherSubspace
-from skghofl._heads.novelty import Typicality
+from skghofl._heads.fisher import FisherSubspace, Typicality
 from skghofl._heads.scorers import (
     DiagonalScorer,
     LinearScorer,
@@ -47,7 +46,7 @@ class GaussianClasses:
         return FisherSubspace.of(self.moments, self._pooled_variances, None)
 
     def typicality(self) -> Typicality:
-        return Typicality.of(self.moments, self.subspace, self._pooled_variances)
+        return Typicality.within(self.subspace, self.moments, self._pooled_variances)
 
     @property
     def _pooled_variances(self) -> FloatArray:

@@ -9,8 +9,8 @@ from sklearn.utils.validation import check_is_fitted
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.types import FloatArray, State
 from skghofl._heads.base import BaseHead
+from skghofl._heads.fisher import Typicality
 from skghofl._heads.fitted import FittedHead
-from skghofl._heads.novelty import Typicality
 from skghofl._heads.priors import log_priors, resolve_priors
 from skghofl._io.container import stored_array
 from skghofl._stats.summary import Summary
@@ -89,7 +89,9 @@ class GenerativeHead(BaseHead):
         n_classes, stored = len(self.classes_), state.get("typicality")
         self.priors_ = stored_array(state["fitted"], "priors_", n_classes)
         self.temperature_ = getattr(self, "temperature_", 1.0)
-        self._typicality = stored and Typicality.from_state(stored, n_classes, self.n_features_in_)
+        self._typicality = stored and Typicality.from_state(
+            stored, C=n_classes, d=self.n_features_in_
+        )
 
 
 def warn_of_thin_classes(total: Summary, *, own_covariance: bool) -> None:

@@ -238,7 +238,8 @@ class PersonalizedClassifier(GenerativeHead):
         shape = len(self.classes_), self.n_features_in_
         self._own_client = state["own_client"]
         self._heads = {
-            entry["client"]: entry["head"] and LinearScorer.from_state(entry["head"], *shape)
+            entry["client"]: entry["head"]
+            and LinearScorer.from_state(entry["head"], C=shape[0], d=shape[1])
             for entry in state["heads"]
         }
         self._mixes = {

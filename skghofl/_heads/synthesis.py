@@ -141,11 +141,11 @@ class TrainedHead(GaussianParts, BaseHead):
         return self._subspace
 
     def _to_state(self, client: Any = None) -> State:
-        return {**super()._to_state(), "subspace": self._subspace and vars(self._subspace)}
+        return {**super()._to_state(), "subspace": self._subspace and self._subspace.to_state()}
 
     def _restore(self, state: State) -> None:
         super()._restore(state)
         if stored := state.get("subspace"):
             self._subspace = FisherSubspace.from_state(
-                stored, len(self.classes_), self.n_features_in_
+                stored, C=len(self.classes_), d=self.n_features_in_
             )

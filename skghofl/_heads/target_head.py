@@ -127,7 +127,7 @@ class TargetHead(BaseEstimator, metaclass=ABCMeta):
         if (targets := Targets.recorded(provenance)) is None:
             raise ValueError("it names no targets")
         self._start(targets, width, stored_names(state, width), provenance)
-        self._scorer = LinearScorer.from_state(state["scorer"], len(targets.names), width)
+        self._scorer = LinearScorer.from_state(state["scorer"], C=len(targets.names), d=width)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

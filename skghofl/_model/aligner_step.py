@@ -110,7 +110,7 @@ class AlignerStep(Transformer):
         remember_features(aligner, size, stored_names(state, size))
         aligner.tau_, aligner.method_ = float(state["tau"]), state.get("method", "marginal")
         aligner._provenance, stored = stored_provenance(state["provenance"]), state["reference"]
-        aligner._reference = stored and REFERENCES[aligner.method_].from_state(stored, size)
+        aligner._reference = stored and REFERENCES[aligner.method_].from_state(stored, d=size)
         aligner._own_client = state["own_client"]
         aligner._absent = tuple(map(str, state.get("absent", ())))
         aligner._fitted_without_ids = state["fitted_without_ids"]
