@@ -84,8 +84,7 @@ class ColumnStep(Transformer):
 
     def beside(self, rows: Any, table: pd.DataFrame) -> Any:
         """Its output for embedded rows, and the table that was read with them."""
-        coded = np.c_[np.asarray(rows), self.coding.code(table)]
-        return self.imputation(coded)
+        return self.imputation(self.coding.beside(rows, table))
 
     def _filled_record(self) -> str:
         facts = (
@@ -190,15 +189,10 @@ class CodingStep(ColumnStep):
         return pd.DataFrame(coding.code(coding.schema.read(rows)), columns=coding.names)
 
     def beside(self, rows: Any, table: pd.DataFrame) -> Any:
-        return np.c_[np.asarray(rows), self._coding_after(0).code(table)]
+        return self._coding_after(rows.shape[1]).beside(rows, table)
 
     def traced(self, provenance: Mapping[str, str], probe: Any) -> dict[str, str]:
         coding = self._coding_after(probe.shape[1] if "embedder" in provenance else 0)
-        if coding.n_embedded and coding.max_norm:
-            raise InputError(
-                "Differential privacy does not serve pictures or texts together with columns. "
-                "Use one or the other."
-            )
         return with_step({**provenance, COLUMNS: repr(coding.schema)}, "transform", coding.record)
 
 

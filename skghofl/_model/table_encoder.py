@@ -132,9 +132,11 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         check_is_fitted(self, "fills_")
         coding = self._imputation.coding
         raw = split_clients(X)[0] if self.columns is not None else self._as_table(X, reset=False)
-        coded = coding.code(self._read(coding.schema, raw))
-        if self.embed is not None:
-            coded = np.c_[self.embed_.transform(inputs_of(coding.schema, raw)), coded]
+        table = self._read(coding.schema, raw)
+        if self.embed is None:
+            coded = coding.code(table)
+        else:
+            coded = coding.beside(self.embed_.transform(inputs_of(coding.schema, raw)), table)
         rows = self._imputation(coded)
         names = None if self.embed is not None else self._imputation.names
         if names and hasattr(X, "columns") and not isinstance(X, pd.DataFrame):

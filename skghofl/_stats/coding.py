@@ -5,6 +5,7 @@ Filling in a mean is then an affine map, which statistics go through exactly.
 """
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.linalg import block_diag
 
 from skghofl._base.caller import setting
@@ -113,10 +115,15 @@ class Coding:
         sizes = np.bincount(self.owners)
         return (sizes > 1) / sizes * bool(self.max_norm)
 
+    @property
+    def block_norm(self) -> float | None:
+        """The bound on the columns, and on any embedding, which then gets half of the square."""
+        return self.max_norm and self.max_norm / math.sqrt(2 if self.n_embedded else 1)
+
     @cached_property
     def sizes(self) -> FloatArray:
         """What each column is multiplied by."""
-        share = self.max_norm / np.sqrt(len(self.is_number)) if self.max_norm else 1.0
+        share = self.block_norm / np.sqrt(len(self.is_number)) if self.block_norm else 1.0
         return share / np.sqrt(1 - self._centres)
 
     @cached_property
@@ -138,6 +145,14 @@ class Coding:
             values.append(size * cells.fillna(0))
             gaps.append(size * cells.isna())
         return np.column_stack([*values, *gaps]) - self.shifts
+
+    def beside(self, embedded: ArrayLike, table: pd.DataFrame) -> FloatArray:
+        """Embedded rows, followed by the coded columns of their table."""
+        rows = np.asarray(embedded, np.float64)
+        if self.max_norm and self.block_norm:
+            lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+            rows = rows * self.block_norm / np.maximum(lengths, self.max_norm)
+        return np.c_[rows, self.code(table)]
 
     @cached_property
     def gap_map(self) -> tuple[FloatArray, FloatArray]:
@@ -231,8 +246,9 @@ class Imputation:
         ends = coding.n_embedded, moments.means.shape[1] - coding.width
         whole = block_diag(np.eye(ends[0]), matrix, np.eye(ends[1]))
         pushed = AffineMap(np.pad(-coding.shifts, ends), whole, np.pad(offset, ends)).push(moments)
-        if moments.level not in ("diag", "pooled") or not moments.has_class_variances:
+        if moments.level in ("means", "full") or not moments.has_class_variances:
             return pushed
+        # A general map loses the classes' variances, but this one's follow from those before it.
         diag, gaps = (
             moments.scatter("diag"),
             self._of_flags(coding.parts(moments.means)[1]).clip(0, 1),
