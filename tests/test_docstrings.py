@@ -5,6 +5,7 @@ import inspect
 import pytest
 
 import skghofl
+from skghofl._stats.step import Step
 
 validate = pytest.importorskip("numpydoc.validate")
 
@@ -35,11 +36,16 @@ def public(name):
     return inspect.getattr_static(thing, member) if member else thing
 
 
-def is_documented(thing):
-    return isinstance(thing, property | classmethod) or callable(thing) or hasattr(thing, "fn")
+def is_documented(name):
+    """The manual shows a member whose docstring has sections, or a property of a value."""
+    thing, owner = public(name), getattr(skghofl, name.partition(".")[0])
+    if not (isinstance(thing, property | classmethod) or callable(thing) or hasattr(thing, "fn")):
+        return False
+    is_step = "." in name and issubclass(owner, Step)
+    return not is_step or "\n---" in (inspect.getdoc(getattr(owner, name.split(".")[1])) or "")
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if is_documented(public(name))])
+@pytest.mark.parametrize("name", [name for name in NAMES if is_documented(name)])
 def test_a_docstring_is_valid(name):
     allowed = LAYOUT | WHERE_THEY_APPLY
     if "." not in name and name != "SkghoflWarning":

@@ -11,10 +11,9 @@ from scipy import sparse
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_array, validate_data
 
-from skghofl._base.clients import has_clients, split_clients
-from skghofl._base.errors import InputError, warn
+from skghofl._base.clients import split_clients
+from skghofl._base.errors import InputError
 from skghofl._base.labels import as_labels
-from skghofl._base.pipelines import calling_pipelines
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 
 EMBEDDING_WIDTH = 128  # rows at least this wide are taken for embeddings, narrower ones for tables
@@ -69,8 +68,6 @@ def read_targets(y: Any, sample_weight: Any, n_rows: int) -> tuple[AnyArray, Flo
 def read_rows(estimator: Any, X: Any, *, reset: bool, first_row: int = 0) -> Rows:
     """Validate X, against the estimator's features unless ``reset``. The estimator is untouched."""
     X, clients = split_clients(X)
-    if clients is None:
-        _warn_of_lost_clients(estimator, is_fit=reset)
     # Statistics are dense, and a model that was fitted from them must take what TF-IDF gives.
     if sparse.issparse(X) and (not reset or get_tags(estimator).input_tags.sparse):
         X = X.toarray()
@@ -85,19 +82,6 @@ def read_rows(estimator: Any, X: Any, *, reset: bool, first_row: int = 0) -> Row
     names = feature_names_of(stand_in)
     check_finite(values, names, first_row=first_row)
     return Rows(values, names, clients)
-
-
-def _warn_of_lost_clients(estimator: Any, *, is_fit: bool) -> None:
-    reads_ids = hasattr(type(estimator), "clients_")
-    if not (reads_ids or (is_fit and getattr(estimator, "needs_clients", False))):
-        return
-    if any(has_clients(X) for _, X in calling_pipelines()):
-        warn(
-            f"The Pipeline was given client ids, but a step dropped them before "
-            f"{type(estimator).__name__}, which so cannot tell the clients apart. Attach them "
-            "with with_clients, and call set_output(transform='pandas') on the Pipeline: arrays "
-            "and Polars frames have no index to carry them."
-        )
 
 
 def check_finite(

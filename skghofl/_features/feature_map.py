@@ -1,23 +1,36 @@
 """The public, data-free map that every site applies to its rows."""
 
-from typing import Any, Self
+from collections.abc import Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.clients import keep_clients
-from skghofl._base.rows import (
-    read_rows,
-    remember_features,
-)
-from skghofl._features.row_map import RowMap, check_map, new_width
+from skghofl._base.rows import read_rows, remember_features
+from skghofl._base.types import AnyArray, ClientIds, RowsLike, State
+from skghofl._features.row_map import MapParams, RowMap
+from skghofl._io.container import check_version
+from skghofl._spec.records import MapRecord, StepRecord
+from skghofl._spec.spec import Spec
+from skghofl._stats.accumulator import read_bare_rows
+from skghofl._stats.affine import AffineMap
+from skghofl._stats.state import stored_names
+from skghofl._stats.step import Transformer
+from skghofl._stats.targets import features_of, pushed, remade
+from skghofl._stats.uploads import Uploads
 
-LINEAR: dict[str, Any] = {"power": 1, "normalize": False}
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+_VERSION = 1
 
 
-class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+class FeatureMap(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     r"""Map each row by a public, fixed function, before its statistics are gathered.
 
     Nothing is learned, so every site that has the same parameters has the same map. The steps
@@ -96,12 +109,14 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     [[0.6, -0.8]]
     """
 
+    step_name = "map"
+
     def __init__(
         self,
         *,
         power: float | str = "auto",
         normalize: bool | str = "auto",
-        center: Any = None,
+        center: ArrayLike | None = None,
         n_random_features: int | None = None,
         n_components: int | None = None,
         max_norm: float | None = None,
@@ -115,7 +130,7 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.max_norm = max_norm
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Note the width and names of the features.
 
         Parameters
@@ -130,12 +145,12 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self
             The fitted map.
         """
-        check_map(self)
+        self.checked_params()
         rows = read_rows(self, X, reset=True)
         remember_features(self, rows.values.shape[1], rows.feature_names)
         return self
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: ArrayLike) -> RowsLike:
         """Map the rows, keeping any client ids. No fit is needed first.
 
         Parameters
@@ -149,14 +164,12 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             The mapped rows, as a DataFrame if there are client ids or column names to keep.
             Only a lift or a sketch changes the width.
         """
-        check_map(self)
-        rows = read_rows(self, X, reset=not hasattr(self, "n_features_in_"))
-        row_map = RowMap(self, rows.values.shape[1])
-        return keep_clients(
-            row_map(rows.values), X, None if new_width(self) else rows.feature_names
-        )
+        params = self.checked_params()
+        rows = read_rows(self, X, reset=self.input_width is None)
+        mapped = RowMap(params, rows.values.shape[1])(rows.values)
+        return keep_clients(mapped, X, None if params.new_width else rows.feature_names)
 
-    def get_feature_names_out(self, input_features: Any = None) -> Any:
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> AnyArray:
         """Return the input's names, or new ones after a lift or a sketch.
 
         Parameters
@@ -172,7 +185,7 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         """
         check_is_fitted(self, "n_features_in_")
         names = super().get_feature_names_out(input_features)
-        if (width := new_width(self)) is None:
+        if (width := self.checked_params().new_width) is None:
             return names
         return np.array([f"featuremap{i}" for i in range(width)], dtype=object)
 
@@ -181,3 +194,87 @@ class FeatureMap(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         tags.requires_fit = False
         tags.input_tags.sparse = True
         return tags
+
+    def checked_params(self) -> MapParams:
+        return MapParams(**self.get_params())
+
+    def _for_width(self, n_features: int) -> RowMap:
+        return RowMap(self.checked_params(), n_features)
+
+    def output_width(self, n_features: int) -> int:
+        return self.checked_params().new_width or n_features
+
+    def apply(self, rows: RowsLike, clients: ClientIds) -> RowsLike:
+        return self.transform(rows)
+
+    def spec_after(self, spec: Spec, probe: RowsLike | None) -> Spec:
+        if probe is None:
+            return spec.after(self._for_width(self.n_features_in_).record(self.input_names))
+        rows = read_bare_rows(probe)
+        return spec.after(self._for_width(rows.values.shape[1]).record(rows.feature_names))
+
+    def matches(self, record: StepRecord) -> bool:
+        if not isinstance(record, MapRecord):
+            return False
+        if self._for_width(record.n_features).record(record.feature_names) != record:
+            return False
+        remember_features(self, record.n_features, record.feature_names)
+        return True
+
+    def adopt_columns(self, n_features: int, names: Sequence[str] | None) -> None:
+        if self.checked_params().new_width is None:
+            remember_features(self, n_features, names)
+
+    def changes_rows(self, n_features: int) -> bool:
+        return self._for_width(n_features).record(None) is not None
+
+    def is_affine(self, n_features: int) -> bool:
+        return self._for_width(n_features).is_linear
+
+    def fit_push(self, uploads: Uploads) -> Uploads:
+        n_features, names = features_of(uploads.first)
+        remember_features(self, n_features, names)
+        row_map = self._for_width(n_features)
+        if (record := row_map.record(names)) is None:
+            return uploads
+        matrix, _ = row_map.sketch
+        sketch = AffineMap(np.zeros(len(matrix)), matrix, np.zeros(matrix.shape[1]))
+        return uploads.map(
+            lambda summary: remade(
+                summary, pushed(summary, sketch), None, summary.spec.after(record)
+            )
+        )
+
+    def to_torch(self, modules: ModuleType, n_features: int, client: str | None) -> list["Module"]:
+        return self._for_width(n_features).to_torch(modules)
+
+    def stored_form(self, client: str | None) -> tuple[str, State]:
+        return "FeatureMap", {
+            "version": _VERSION,
+            "params": self.get_params(),
+            "n_features": self.input_width,
+            "feature_names": self.input_names,
+        }
+
+    @classmethod
+    def restored(cls, state: State) -> "FeatureMap":
+        check_version(state["version"], _VERSION)
+        feature_map = linear_map(**state["params"])
+        if (width := state["n_features"]) is not None:
+            remember_features(feature_map, width, stored_names(state, width))
+        return feature_map
+
+
+def linear_map(**params: Any) -> FeatureMap:
+    """A map that takes no power and does not normalise, unless the parameters say so."""
+    feature_map = FeatureMap(power=1, normalize=False).set_params(**params)
+    feature_map.checked_params()
+    return feature_map
+
+
+def recorded_map(record: MapRecord) -> FeatureMap:
+    """The fitted map that left this record."""
+    names = FeatureMap().get_params()
+    feature_map = linear_map(**{k: value for k, value in record.params.items() if k in names})
+    remember_features(feature_map, record.n_features, record.feature_names)
+    return feature_map

@@ -1,12 +1,17 @@
 """What a `FeatureMap`'s parameters come to, for rows of one width."""
 
-import json
+import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from functools import lru_cache
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import ndtri
 
-from skghofl._base.errors import InputError
+from skghofl._base.errors import InputError, byte_size
 from skghofl._base.params import (
     check_choice,
     check_count,
@@ -15,43 +20,52 @@ from skghofl._base.params import (
     check_positive,
     is_auto,
 )
-from skghofl._base.provenance import TABLE_PREFIX, recorded_steps
 from skghofl._base.rows import EMBEDDING_WIDTH, check_finite
 from skghofl._base.types import FloatArray
-from skghofl._features.random_matrices import public_gaussian
+from skghofl._spec.records import MapRecord
+from skghofl._spec.spec import Spec
 
-RECORD_PREFIX = "FeatureMap "
+if TYPE_CHECKING:
+    from torch.nn import Module
 
-
-def check_map(params: Any) -> None:
-    check_number("power", params.power, 0.01, 10, auto=True)
-    check_flag("normalize", params.normalize, auto=True)
-    check_count("n_random_features", params.n_random_features, optional=True)
-    check_count("n_components", params.n_components, optional=True)
-    if isinstance(params.center, str):
-        check_choice("center", params.center, ("row",))
-    if params.max_norm is not None:
-        check_positive("max_norm", params.max_norm)
-    check_count("random_state, which all sites must share,", params.random_state, 0)
+_MAX_BYTES = 2**31  # of a random matrix
 
 
-def new_width(params: Any) -> int | None:
-    """The width after a lift or a sketch; None if the columns stay."""
-    return params.n_components or params.n_random_features
+@dataclass(frozen=True, eq=False)
+class MapParams:
+    """The parameters of a `FeatureMap`, checked."""
+
+    power: float | str
+    normalize: bool | str
+    center: ArrayLike | None
+    n_random_features: int | None
+    n_components: int | None
+    max_norm: float | None
+    random_state: int
+
+    def __post_init__(self) -> None:
+        check_number("power", self.power, 0.01, 10, auto=True)
+        check_flag("normalize", self.normalize, auto=True)
+        check_count("n_random_features", self.n_random_features, optional=True)
+        check_count("n_components", self.n_components, optional=True)
+        if isinstance(self.center, str):
+            check_choice("center", self.center, ("row",))
+        if self.max_norm is not None:
+            check_positive("max_norm", self.max_norm)
+        check_count("random_state, which all sites must share,", self.random_state, 0)
+
+    @property
+    def new_width(self) -> int | None:
+        """The width after a lift or a sketch; None if the columns stay."""
+        return self.n_components or self.n_random_features
 
 
-def longest_row(provenance: Mapping[str, str]) -> float:
-    """The length that the last recorded step lets a row have."""
-    last = next(reversed(recorded_steps(provenance)), "")
-    is_ours = last.startswith((RECORD_PREFIX, TABLE_PREFIX))
-    record = json.loads(last.partition(" ")[2]) if is_ours else {}
-    is_unit = record.get("normalize") and "random_state" not in record  # no lift or sketch follows
-    return record.get("max_norm") or (1 if is_unit else np.inf)
+def longest_row(provenance: Mapping[str, str]) -> float:  # TRANSITIONAL
+    return Spec.stored(provenance).longest_row
 
 
 class RowMap:
-    def __init__(self, params: Any, n_features: int) -> None:
-        check_map(params)
+    def __init__(self, params: MapParams, n_features: int) -> None:
         self._params, self._width = params, n_features
         # Records and model files name this rule by "auto", so another rule needs another name.
         is_embedding = n_features >= EMBEDDING_WIDTH
@@ -77,12 +91,15 @@ class RowMap:
 
     @property
     def lift(self) -> tuple[FloatArray, str]:
-        size = int(self._params.n_random_features)
+        size = int(self._params.n_random_features or 0)
         return public_gaussian("lift", int(self._params.random_state), self._width, size)
 
     @property
     def sketch(self) -> tuple[FloatArray, str]:
-        shape = int(self._params.n_random_features or self._width), int(self._params.n_components)
+        shape = (
+            int(self._params.n_random_features or self._width),
+            int(self._params.n_components or 0),
+        )
         return public_gaussian("sketch", int(self._params.random_state), *shape)
 
     def __call__(self, rows: FloatArray) -> FloatArray:
@@ -106,7 +123,7 @@ class RowMap:
         check_finite(mapped, of="X after the feature map")
         return mapped
 
-    def to_torch(self, modules: Any) -> list[Any]:
+    def to_torch(self, modules: ModuleType) -> list["Module"]:
         params = self._params
         unit = [modules.Length(length=1.0, least=modules.TINY)] if self.normalize else []
         parts = [*unit] if self.power == 1 else [modules.Power(power=self.power), *unit]
@@ -122,9 +139,9 @@ class RowMap:
             )
         return parts
 
-    def record(self, names: Sequence[str] | None) -> str | None:
-        """What provenance says of this map, which is enough to rebuild it; None if it is no map."""
-        params, record = self._params, dict[str, Any]()
+    def record(self, names: Sequence[str] | None) -> MapRecord | None:
+        """None if the map changes nothing."""
+        params, record = self._params, dict[str, object]()
         if not self.is_linear:
             record["power"], record["normalize"] = self.power, self.normalize
         if params.center is not None:
@@ -136,24 +153,25 @@ class RowMap:
             record["lift"] = f"sha256:{self.lift[1]}"
         if params.n_components is not None:
             record["n_components"] = int(params.n_components)
-        if new_width(params):
+        if params.new_width:
             record["random_state"] = int(params.random_state)
         if params.n_components is not None:
             record["matrix"] = f"sha256:{self.sketch[1]}"
         if not record:
             return None
         # A random matrix mixes the columns, so they can no longer be matched by name afterwards.
-        record["input"] = list(names) if names and new_width(params) else self._width
-        return RECORD_PREFIX + json.dumps(record, ensure_ascii=False)
+        return MapRecord(record, self._width, tuple(names) if names and params.new_width else None)
 
 
 def _signed_power(rows: FloatArray, power: float | str) -> FloatArray:
     sizes = np.abs(rows)
-    exponents: Any = power
-    if is_auto(power):
+    exponents: float | FloatArray
+    if isinstance(power, str):
         # Gradual, so that one slightly negative value does not send a row through another map.
         mass = np.maximum(sizes.sum(1, keepdims=True), np.finfo(np.float64).tiny)
         exponents = np.minimum(0.75 + (1 - rows.sum(1, keepdims=True) / mass) / 2, 1)
+    else:
+        exponents = power
     return np.copysign(np.power(sizes, exponents, out=sizes), rows, out=sizes)
 
 
@@ -162,3 +180,22 @@ def _unit_length(rows: FloatArray) -> FloatArray:
     rows /= np.where(largest > 0, largest, 1)
     rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1)
     return rows
+
+
+@lru_cache(maxsize=4)
+def public_gaussian(purpose: str, seed: int, n_rows: int, n_columns: int) -> tuple[FloatArray, str]:
+    """Entries from N(0, 1 / n_columns), and the hash of the bits that they come from.
+
+    NumPy does not promise that a Generator's stream stays the same; SHAKE-128 is a standard.
+    """
+    if 8 * n_rows * n_columns > _MAX_BYTES:
+        raise InputError(
+            f"A {purpose} from {n_rows:,} to {n_columns:,} features is over the limit of "
+            f"{byte_size(_MAX_BYTES)} for its matrix. Ask for fewer features."
+        )
+    stream = hashlib.shake_128(f"skghofl {purpose} {seed} {n_rows}x{n_columns}".encode())
+    bits = stream.digest(4 * n_rows * n_columns)
+    uniform = (np.frombuffer(bits, "<u4") + 0.5) / 2**32
+    matrix = ndtri(uniform).reshape(n_rows, n_columns) / np.sqrt(n_columns)
+    matrix.flags.writeable = False
+    return matrix, hashlib.sha256(bits).hexdigest()[:32]

@@ -39,6 +39,8 @@ class Targets:
     task: str
     names: tuple[str, ...] = ()  # if none are given, the input names them
     aliases: Mapping[str, str] = field(default_factory=dict, compare=False)
+    # The public ends of each number, to which sites clip it for differential privacy.
+    ranges: tuple[tuple[float, float], ...] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         check_choice("task", self.task, TASKS)

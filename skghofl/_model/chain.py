@@ -1,20 +1,20 @@
 """A model as the package sees it: an embedder, transformers of rows, and a head."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import pandas as pd
 from scipy import sparse
-from sklearn.decomposition import PCA
+from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import StandardScaler
 
-from skghofl._align.aligner import ALIGNMENT_PREFIX, OTAligner
+from skghofl._align.aligner import OTAligner
 from skghofl._base.caller import by_caller, setting
-from skghofl._base.errors import InputError, listing
-from skghofl._base.provenance import TABLE_PREFIX, recorded_steps, with_seen
+from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.types import ClientIds, RowsLike
 from skghofl._features.embedder import Embedder
-from skghofl._features.feature_map import FeatureMap
+from skghofl._features.feature_map import recorded_map
 from skghofl._heads.base import BaseHead
 from skghofl._heads.fitted import FittedHead
 from skghofl._heads.target_head import TargetHead
@@ -22,27 +22,26 @@ from skghofl._model.affine_step import PCAStep, ScalerStep
 from skghofl._model.aligner_step import AlignerStep
 from skghofl._model.column_step import ColumnStep
 from skghofl._model.embedder_step import EmbedderStep
-from skghofl._model.foreign import ForeignStep
+from skghofl._model.foreign import ForeignStep, no_transformer
 from skghofl._model.head_step import HeadStep
-from skghofl._model.map_step import MapStep
-from skghofl._model.step import Step, Transformer
 from skghofl._model.table_encoder import TableEncoder
 from skghofl._model.target_step import TargetStep
+from skghofl._spec.records import AlignmentRecord, CodingRecord, MapRecord, StepRecord
+from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
+from skghofl._stats.step import Step, Transformer
 
-ADAPTERS: dict[type, type[Step]] = {
+WRAPPERS = {wrapper.wraps: wrapper for wrapper in (ScalerStep, PCAStep)}
+ADAPTERS: dict[type, Any] = {  # TRANSITIONAL
     Embedder: EmbedderStep,
-    FeatureMap: MapStep,
     OTAligner: AlignerStep,
     TableEncoder: ColumnStep,
-    StandardScaler: ScalerStep,
-    PCA: PCAStep,
     BaseHead: HeadStep,
     TargetHead: TargetStep,
 }
 
 
-def named_steps(estimator: Any, name: str = "") -> Iterator[tuple[str, Step]]:
+def named_steps(estimator: object, name: str = "") -> Iterator[tuple[str, Step]]:
     """Flatten nested Pipelines, leaving out the steps that change no row."""
     estimator = getattr(estimator, "best_estimator_", estimator)  # of a fitted search
     if isinstance(estimator, Pipeline):
@@ -51,27 +50,25 @@ def named_steps(estimator: Any, name: str = "") -> Iterator[tuple[str, Step]]:
     elif estimator not in (None, "passthrough") and not isinstance(estimator, StatsAccumulator):
         if isinstance(estimator, TableEncoder):
             yield from named_steps(getattr(estimator, "embed_", estimator.embed), f"{name}-embed")
+        if isinstance(estimator, Step):
+            yield name, estimator
+            return
         adapters = (ADAPTERS[base] for base in type(estimator).__mro__ if base in ADAPTERS)
-        yield name, next(adapters, ForeignStep)(estimator)
+        yield name, next(adapters, WRAPPERS.get(type(estimator), ForeignStep))(estimator)
 
 
-def assembled(named: list[tuple[str, Any]]) -> Pipeline:
+def unwrapped(step: Step) -> BaseEstimator:
+    """The estimator that stands for a step in a Pipeline."""
+    return step.estimator  # TRANSITIONAL
+
+
+def assembled(named: list[tuple[str, BaseEstimator]]) -> Pipeline:
     """Undo `named_steps`: a table's encoder holds the steps that embed its pictures or texts."""
     for position, (_, table) in enumerate(named):
         if isinstance(table, TableEncoder) and isinstance(named[0][1], Embedder):
             table.embed = table.embed_ = Pipeline(named[:position])
             return Pipeline(named[position:])
     return Pipeline(named)
-
-
-def provenance_after(steps: list[Any]) -> dict[str, str]:
-    provenance: dict[str, str] = {}
-    for _, step in (named for estimator in steps for named in named_steps(estimator)):
-        if isinstance(step, EmbedderStep):
-            provenance |= step.traced({})
-        elif hasattr(step.estimator, "transform") and isinstance(step, Transformer):  # no sampler
-            provenance = step.traced(provenance, None)
-    return provenance
 
 
 @dataclass(frozen=True)
@@ -81,20 +78,30 @@ class Chain:
     head: HeadStep | None = None
 
     @classmethod
-    def of(cls, model: Any) -> Self:
-        steps: list[Any] = [step for _, step in named_steps(model)]
-        embedder = steps.pop(0) if steps and isinstance(steps[0], EmbedderStep) else None
-        head = steps.pop() if steps and isinstance(steps[-1], HeadStep) else None
-        return cls(embedder, [step.as_transformer() for step in steps], head)
+    def of(cls, model: object) -> Self:
+        embedder, steps, head = None, [], None
+        for position, (_, step) in enumerate(named_steps(model)):
+            if head is not None:
+                raise no_transformer(head)
+            if isinstance(step, ForeignStep):
+                step.check_is_transformer()
+            if isinstance(step, HeadStep):
+                head = step
+            elif isinstance(step, EmbedderStep):
+                if position:
+                    raise InputError(f"{step!r} must be the Pipeline's first step.")
+                embedder = step
+            elif isinstance(step, Transformer):
+                steps.append(step)
+        return cls(embedder, steps, head)
 
     @classmethod
-    def recorded(cls, provenance: Mapping[str, str]) -> Self:
+    def recorded(cls, spec: Spec) -> Self:
         """Rebuild the sites' steps from their record, without loading anything."""
+        spec = Spec.stored(spec)  # TRANSITIONAL
+        steps = [_recorded_step(record, spec) for record in spec.steps]
         try:
-            maps = [_recorded_step(record, provenance) for record in recorded_steps(provenance)]
-            return cls(
-                EmbedderStep.recorded(provenance) if "embedder" in provenance else None, maps
-            )
+            return cls(EmbedderStep.recorded(spec) if spec.is_embedded else None, steps)
         except InputError:
             raise
         except (ValueError, LookupError, TypeError) as error:
@@ -106,13 +113,12 @@ class Chain:
     def then(self, *steps: Transformer, head: HeadStep | None = None) -> "Chain":
         return Chain(self.embedder, [*self.steps, *steps], head)
 
-    def model(self) -> Any:
+    def model(self) -> BaseEstimator:
         """A Pipeline of our steps under their usual names; a single step stays as it is."""
-        named: dict[str, Any] = {}
-        for step in filter(None, (self.embedder, *self.steps, self.head)):
-            named[f"{step.label}{len(named)}" if step.label in named else step.label] = (
-                step.estimator
-            )
+        named: dict[str, BaseEstimator] = {}
+        for step in self.on_rows if self.embedder is None else [self.embedder, *self.on_rows]:
+            name = step.step_name
+            named[f"{name}{len(named)}" if name in named else name] = unwrapped(step)
         return assembled(list(named.items())) if len(named) > 1 else next(iter(named.values()))
 
     @property
@@ -145,12 +151,12 @@ class Chain:
     @property
     def on_rows(self) -> list[Step]:
         """The steps that take rows."""
-        return [step for step in (*self.steps, self.head) if step is not None]
+        return [*self.steps] if self.head is None else [*self.steps, self.head]
 
     @property
     def first_on_rows(self) -> Step:
         """The first step that knows its columns; else one that knows none."""
-        return next((step for step in self.on_rows if step.n_features_in is not None), Step(None))
+        return next((step for step in self.on_rows if step.input_width is not None), Step())
 
     def fitted_head(self, name: object) -> FittedHead:
         if self.head is None:
@@ -162,73 +168,82 @@ class Chain:
         """Each transformer, with the width of its input."""
         for step in self.steps:
             yield step, n_features
-            n_features = step.n_features_out(n_features)
+            n_features = step.output_width(n_features)
 
-    def transform(self, rows: Any, clients: Any = None, table: Any = None) -> Any:
+    def transform(
+        self, rows: RowsLike, clients: ClientIds = None, table: pd.DataFrame | None = None
+    ) -> RowsLike:
         """Apply the transformers to rows that are embedded already, and to any columns beside."""
         for step in self.steps:
             if isinstance(step, ColumnStep) and self.embedder and table is not None:
                 rows = step.beside(rows, table)
             else:
-                rows = step.transform(rows, clients)
-        return rows.toarray() if self.steps and sparse.issparse(rows) else rows
+                rows = step.apply(rows, clients)
+        return sparse.csr_array(rows).toarray() if self.steps and sparse.issparse(rows) else rows
 
-    def trace(
-        self, probe: Any, client: str | None, declared: Mapping[str, str]
-    ) -> tuple[dict[str, str], int]:
-        """Send one embedded row through; return the provenance and width that rows will have."""
-        provenance = dict(declared) if self.embedder is None else self.embedder.traced(declared)
+    def trace(self, probe: RowsLike, client: str | None, declared: Spec) -> tuple[Spec, int]:
+        """Send one embedded row through; return the spec and the width that rows will have."""
+        spec = declared if self.embedder is None else Spec.stored(self.embedder.traced(declared))
         for step in self.steps:
-            provenance = step.traced(provenance, probe)
+            spec = step.spec_after(spec, probe)
+            if isinstance(step, ForeignStep) and not declared.facts and (why := step.doubt(probe)):
+                warn(
+                    f"{step.name} {why}, so skghofl cannot vouch that all sites ran the same step. "
+                    "Give them one copy, and declare its version, as in provenance={'step': 'v1'}."
+                )
             gaps = step.schema.gaps() if isinstance(step, ColumnStep) and step.schema else None
-            probe = Chain(self.embedder, [step]).transform(probe, client, gaps)
-        return provenance, read_bare_rows(probe).values.shape[1]
+            probe = replace(self, steps=[step]).transform(probe, client, gaps)
+        return spec, read_bare_rows(probe).values.shape[1]
 
-    def bind(self, provenance: Mapping[str, str], n_features: int) -> Sequence[Transformer]:
+    def bind(self, spec: Spec, n_features: int) -> Sequence[Transformer]:
         """Match the leading steps to the record and pin the embedder; return the steps left."""
-        provenance = with_seen(provenance)
-        records, remaining = recorded_steps(provenance), list(self.steps)
-        if self._takes_final_rows(records):
+        spec = Spec.stored(spec)  # TRANSITIONAL
+        remaining = list(self.steps)
+        if self._takes_final_rows(spec):
             return remaining
-        for record in records:
-            theirs = MapStep.recorded(record)
-            width = n_features if theirs is None else theirs.n_features_in
+        for record in spec.steps:
+            width = record.n_features if isinstance(record, MapRecord) else n_features
             while remaining and not remaining[0].changes_rows(width):
                 remaining.pop(0)
-            if not (remaining and remaining[0].adopt(record)):
-                hint = "" if theirs is None else f" ({theirs!r})"
+            if not (remaining and remaining[0].matches(record)):
+                hint = f" ({recorded_map(record)!r})" if isinstance(record, MapRecord) else ""
                 raise InputError(
-                    f"The sites transformed their rows by {listing(records)}, but the "
-                    "model does by "
-                    f"{listing(self.steps) or 'no step'}. Give it the very steps that the "
+                    f"The sites transformed their rows by {listing(spec.steps)}, but the model "
+                    f"does by {listing(self.steps) or 'no step'}. Give it the very steps that the "
                     f"sites used{hint}, or collect the statistics through its own."
                 )
-            if not remaining[0].is_finished_at_server(record):
+            if not isinstance(record, CodingRecord):  # whose missing values are yet to be filled
                 remaining.pop(0)
         if self.embedder is not None:
-            self.embedder.pin(provenance, None if records else n_features)
+            self.embedder.pin(spec, None if spec.steps else n_features)
         return remaining
 
-    def _takes_final_rows(self, records: Sequence[str]) -> bool:
+    def _takes_final_rows(self, spec: Spec) -> bool:
         """With nothing of the sites' own in it, a model takes rows as the sites made them."""
         if self.embedder is not None or len(self.steps) > len(self.aligners):
             return False
-        return not (self.steps and any(record.startswith(ALIGNMENT_PREFIX) for record in records))
+        return not (self.steps and any(isinstance(step, AlignmentRecord) for step in spec.steps))
 
 
 def _can_wait(step: Transformer) -> bool:
-    is_fitted_aligner = isinstance(step, AlignerStep) and step.n_features_in is not None
+    is_fitted_aligner = isinstance(step, AlignerStep) and step.input_width is not None
     return step.is_affine(1) and not is_fitted_aligner
 
 
-def _recorded_step(record: str, provenance: Mapping[str, str]) -> Transformer:
-    if record.startswith(TABLE_PREFIX):
-        return ColumnStep.recorded(record, provenance)
-    if (step := MapStep.recorded(record)) is None:
-        cure = (
-            f"Give the aligner that they used, with {setting('aligner')}."
-            if record.startswith(ALIGNMENT_PREFIX)
-            else "Fit in Python, with fit_from_stats and the sites' Pipeline."
-        )
-        raise InputError(f"The sites transformed their rows by {listing([record])}. {cure}")
-    return step
+def _recorded_step(record: StepRecord, spec: Spec) -> Transformer:
+    if isinstance(record, MapRecord):
+        return recorded_map(record)
+    if isinstance(record, CodingRecord):
+        if len(spec.columns) > 1:
+            raise InputError(
+                "The sites' copies of the study differ in aliases, ranges or codes for missing. "
+                f"Say which the model is to have, with {setting('study')}."
+            )
+        encoder = TableEncoder(spec.columns[0].settings, max_norm=record.max_norm)
+        return Chain.of(encoder).steps[0]  # TRANSITIONAL
+    cure = (
+        f"Give the aligner that they used, with {setting('aligner')}."
+        if isinstance(record, AlignmentRecord)
+        else "Fit in Python, with fit_from_stats and the sites' Pipeline."
+    )
+    raise InputError(f"The sites transformed their rows by {listing([record])}. {cure}")

@@ -1,19 +1,18 @@
-"""Hashes of a foreign transformer, which are equal wherever sites hold the same one.
+"""Hashes of a foreign transformer, which are equal wherever sites hold the same values.
 
 A pickle would not do: it depends on library versions, and on which objects are shared.
+Code is known by its name alone.
 """
 
-import dis
 import hashlib
 import inspect
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from numbers import Number
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
 
 import numpy as np
 import pandas as pd
@@ -25,19 +24,18 @@ _OF_THE_INPUT = ("n_features_in_", "feature_names_in_")
 _BOOKKEEPING = ("__", "_skl", "_metadata_request", "_abc_impl")
 _PLAIN = (type(None), str, bytes, Number, np.generic, np.dtype, slice, Enum, os.PathLike)
 _DEVICE = re.compile(r"(cpu|cuda|mps)(:\d+)?")  # each site has its own
-_FITTING = ("fit", "partial_fit", "fit_transform")  # what they read is not the step's
 
 
-def public_hash(step: Any) -> str:
-    """Of its public attributes. Every release computes this alike, so it must never change."""
+def public_hash(step: object) -> str:
+    """Of its public attributes. Stored uploads hold this hash, so it must not change."""
     digest = hashlib.sha256()
     for piece in _public(step):
         digest.update(piece)
     return digest.hexdigest()[:32]
 
 
-def _public(value: Any) -> Iterator[bytes]:
-    if sparse.issparse(value):
+def _public(value: object) -> Iterator[bytes]:
+    if isinstance(value, sparse.sparray | sparse.spmatrix):
         value = [value.shape, *sparse.find(value)]
     if isinstance(value, np.ndarray) and value.dtype != object:
         yield f"{value.dtype}{value.shape}".encode() + value.tobytes()
@@ -49,11 +47,6 @@ def _public(value: Any) -> Iterator[bytes]:
         for item in value:
             yield from _public(item)
             yield b","
-    elif hasattr(value, "__code__"):  # two lambdas have one name
-        constants = [c for c in value.__code__.co_consts if not hasattr(c, "co_code")]
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        data = [cell for cell in cells if not callable(cell)]
-        yield from _public([value.__code__.co_code, value.__code__.co_names, constants, data])
     elif hasattr(value, "__qualname__"):
         yield value.__qualname__.encode()
     elif hasattr(value, "get_params"):
@@ -64,19 +57,16 @@ def _public(value: Any) -> Iterator[bytes]:
 
 
 class Contents:
-    """All the values that a step can reach: attributes, tensors, closures and globals.
+    """All the values that a step can reach: attributes, tensors, closures and globals."""
 
-    A library's code is known by its name. Bytecode is left out, as it differs between Pythons.
-    """
-
-    def __init__(self, step: Any) -> None:
+    def __init__(self, step: object) -> None:
         self.has_hidden = False  # something that `public_hash` may not see
         self.has_data = False  # something that may have been learned from rows
-        self.unreadable: set[str] = set()  # the types that could not be looked into
-        self._met: dict[int, tuple[Any, bytes]] = {}  # holding each value keeps its id its own
+        self.unreadable: set[str] = set()  # the user's own code, and types that cannot be read
+        self._met: dict[int, tuple[object, bytes]] = {}  # holding each value keeps its id its own
         self.hash = self._digest(step).hex()[:32]
 
-    def _digest(self, value: Any) -> bytes:
+    def _digest(self, value: object) -> bytes:
         if isinstance(value, str) and _DEVICE.fullmatch(value):
             return b"a device"
         if isinstance(value, _PLAIN):
@@ -89,8 +79,8 @@ class Contents:
             self._met[id(value)] = value, digest.digest()
         return self._met[id(value)][1]
 
-    def _parts(self, value: Any) -> Any:
-        if sparse.issparse(value):
+    def _parts(self, value: object) -> Iterable[object]:
+        if isinstance(value, sparse.sparray | sparse.spmatrix):
             return [value.shape, *sparse.find(value)]
         if isinstance(value, np.ndarray):
             self.has_data = True
@@ -102,21 +92,20 @@ class Contents:
         if isinstance(value, list | tuple):
             return value
         if _is_library_code(value):
-            return [value.__name__]
-        if isinstance(value, type):
-            return [value.__name__, *self._of_class(value)]
-        if isinstance(value, FunctionType):
-            return self._of_function(value)
+            return [getattr(value, "__name__", "")]
+        if isinstance(value, type | FunctionType):
+            self.unreadable.add(value.__name__)
+            return [] if isinstance(value, type) else self._hidden(_values_read_by(value))
         if hasattr(value, "get_params") and hasattr(value, "__dict__"):
             return [type(value), dict(self._of_estimator(value))]
         return self._hidden(self._of_object(value))
 
-    def _hidden(self, values: list[Any]) -> list[Any]:
+    def _hidden(self, values: list[object]) -> list[object]:
         self.has_hidden |= bool(values)
         self.has_data |= not all(map(_is_code, values))
         return values
 
-    def _of_estimator(self, estimator: Any) -> Iterator[tuple[str, Any]]:
+    def _of_estimator(self, estimator: object) -> Iterator[tuple[str, object]]:
         is_sklearn = type(estimator).__module__.startswith("sklearn.")
         for name, value in vars(estimator).items():
             if name in _OF_THE_INPUT or name.startswith(_BOOKKEEPING):
@@ -130,31 +119,7 @@ class Contents:
                 self.has_data |= not (value is None or _is_code(value))
             yield name, value
 
-    def _of_class(self, cls: type) -> Iterator[Any]:
-        for base in cls.__mro__:
-            for name, member in () if _is_library_code(base) else sorted(vars(base).items()):
-                member = getattr(member, "fget", None) or getattr(member, "__func__", member)
-                if name == "__call__" or not (name.startswith(_BOOKKEEPING) or name in _FITTING):
-                    is_slot = hasattr(member, "__get__") and not isinstance(member, FunctionType)
-                    yield from () if is_slot else self._hidden([member])
-
-    def _of_function(self, function: FunctionType) -> list[Any]:
-        held = [cell.cell_contents for cell in function.__closure__ or ()]
-        if _is_library(function.__globals__.get("__name__")):  # a decorator's, or a factory's
-            return self._hidden(held)
-        held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        steps = list(_instructions(function.__code__))
-        names = sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"})
-        held += [function.__globals__.get(name) for name in names]
-        numbers = {
-            step.argval
-            for step in steps
-            if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and isinstance(step.argval, Number)
-        }
-        self._hidden([value for value in held if not (value is None or _is_library_code(value))])
-        return [numbers, held]
-
-    def _of_object(self, value: Any) -> list[Any]:
+    def _of_object(self, value: object) -> list[object]:
         if (torch := sys.modules.get("torch")) is not None:
             if isinstance(value, torch.Tensor):
                 return [value.detach().cpu().to_dense().dequantize().numpy()]  # in float32
@@ -177,7 +142,7 @@ class Contents:
         return [type(value), *(list(p) if isinstance(p, Iterator) else p for p in reduced[1:5])]
 
 
-def _settings_of(layer: Any) -> dict[str, Any]:
+def _settings_of(layer: object) -> dict[str, object]:
     """A layer's numbers, arrays and functions. Its texts may name a folder of this machine."""
     return {
         name: value
@@ -188,18 +153,17 @@ def _settings_of(layer: Any) -> dict[str, Any]:
     }
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+def _values_read_by(function: FunctionType) -> list[object]:
+    found = inspect.getclosurevars(function)
+    defaults = [*(function.__defaults__ or ()), function.__kwdefaults__]
+    return [*found.nonlocals.values(), *found.globals.values(), *defaults]
 
 
-def _is_code(value: Any) -> bool:
+def _is_code(value: object) -> bool:
     return isinstance(value, type | FunctionType) or _is_library_code(value)
 
 
-def _is_library_code(value: Any) -> bool:
+def _is_library_code(value: object) -> bool:
     """A library's module, class or plain function, which its name stands for."""
     if isinstance(value, ModuleType):
         return _is_library(value.__name__)

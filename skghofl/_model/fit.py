@@ -8,13 +8,13 @@ from skghofl._align.aligner import ALIGNMENT_NEEDS
 from skghofl._base.caller import by_caller
 from skghofl._base.errors import InputError
 from skghofl._heads.registry import HEAD_OF_TASK, named_head
-from skghofl._io.targets import TASKS, Targets
+from skghofl._io.targets import TASKS
 from skghofl._model.chain import Chain
-from skghofl._model.step import Transformer
 from skghofl._model.target_step import TargetStep
 from skghofl._stats.federation import as_stats, uploads_of
 from skghofl._stats.moments import covers
 from skghofl._stats.screening import screened
+from skghofl._stats.step import Transformer
 from skghofl._stats.summary import Summary
 from skghofl._stats.targets import features_of
 from skghofl._stats.uploads import Needs, Uploads
@@ -59,7 +59,7 @@ def fit_from_stats(estimator: Model, stats: Any) -> Model:
     ['dog']
     """
     chain = Chain.of(estimator)
-    learns = chain.columns or any(step.moments != "means" for step in chain.steps)
+    learns = chain.columns or any(step.needed_moments != "means" for step in chain.steps)
     if not (chain.head or chain.aligners or learns):
         raise InputError(f"{estimator!r} has nothing to fit. End it with a head or an OTAligner.")
     fit_chain(chain, uploads_of(stats))
@@ -70,7 +70,7 @@ def fit_chain(chain: Chain, uploads: Uploads) -> None:
     first = uploads.first
     _check_task(chain, first)
     n_features, names = features_of(first)
-    at_server = Chain(None, chain.bind(first.provenance, n_features), chain.head)
+    at_server = Chain(None, chain.bind(first.spec, n_features), chain.head)
     if at_server.columns is None:
         _name_columns(chain.steps[: len(chain.steps) - len(at_server.steps)], n_features, names)
     if at_server.steps:
@@ -83,7 +83,7 @@ def fit_chain(chain: Chain, uploads: Uploads) -> None:
 
 
 def _check_task(chain: Chain, upload: Summary) -> None:
-    if (targets := Targets.recorded(upload.provenance)) is None:
+    if (targets := upload.spec.targets) is None:
         return
     if chain.aligners or not isinstance(chain.head, TargetStep | None):
         wrong, right = (*chain.aligners, chain.head)[0], named_head(HEAD_OF_TASK[targets.task])
@@ -93,13 +93,15 @@ def _check_task(chain: Chain, upload: Summary) -> None:
         )
 
 
-def _name_columns(site_steps: Sequence[Transformer], *columns: Any) -> None:
+def _name_columns(
+    site_steps: Sequence[Transformer], n_features: int, names: Sequence[str] | None
+) -> None:
     """A map that keeps its columns records no names, so it takes those of what follows it."""
     for step in reversed(site_steps):
-        step.adopt_columns(*columns)
-        if step.n_features_in is None:
+        step.adopt_columns(n_features, names)
+        if step.input_width is None:
             return
-        columns = step.n_features_in, step.feature_names
+        n_features, names = step.input_width, step.input_names
 
 
 def needs_of(at_server: Chain, held: str, n_features: int = 1) -> Needs:
@@ -118,7 +120,11 @@ def needs_of(at_server: Chain, held: str, n_features: int = 1) -> Needs:
     needs = at_server.head.needs(held) if at_server.head else Needs("means", "")
     for step in at_server.steps:
         # Under noise, variances are known only as the diagonal of the pooled scatter.
-        level = "pooled" if step.moments == "diag" and covers(held, "pooled") else step.moments
+        level = (
+            "pooled"
+            if step.needed_moments == "diag" and covers(held, "pooled")
+            else step.needed_moments
+        )
         if not covers(needs.level, level):
             needs = replace(needs, level=level, purpose=repr(step))
     mixing = (step for step, width in widths if step.changes_rows(width))
@@ -139,6 +145,6 @@ def register(chain: Chain, uploads: Uploads) -> None:
     """Register new clients with the aligner, after any sketch that the server applied before it."""
     aligner, first = chain.aligners[0], uploads.first
     before = Chain(chain.embedder, chain.steps[: chain.steps.index(aligner)])
-    for sketch in before.bind(first.provenance, first.n_features):
+    for sketch in before.bind(first.spec, first.n_features):
         uploads = sketch.push(uploads)
     aligner.estimator.register(as_stats(uploads))

@@ -6,14 +6,28 @@ from typing import Any
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from skghofl._align.aligner import OTAligner
 from skghofl._base.caller import by_caller, setting
+from skghofl._base.clients import client_name
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.types import PathLike, State
+from skghofl._features.feature_map import FeatureMap
+from skghofl._features.registry import EMBEDDERS
+from skghofl._heads.registry import HEADS, TARGET_HEADS
+from skghofl._heads.saved import SavedHead
 from skghofl._io.container import NewerVersionError, check_version, read_file, write_file
-from skghofl._model.chain import ADAPTERS, Chain, assembled, named_steps
+from skghofl._model.chain import ADAPTERS, WRAPPERS, Chain, assembled, named_steps, unwrapped
+from skghofl._model.foreign import ForeignStep
+from skghofl._model.table_encoder import TableEncoder
+from skghofl._stats.step import Step
 
 _VERSION = 1
-_STORED = {own.__name__: (adapter, own) for adapter in ADAPTERS.values() for own in adapter.classes}
+_HEADS = (*map(type, (HEADS | TARGET_HEADS).values()), SavedHead)
+# A file can name no other classes, so opening it runs no code.
+_STORED: dict[str, Any] = {
+    **{cls.__name__: cls for cls in (*EMBEDDERS, FeatureMap, TableEncoder, OTAligner, *_HEADS)},
+    **{cls.__name__: wrapper for cls, wrapper in WRAPPERS.items()},
+}
 
 
 def save_model(model: Any, path: PathLike, *, client: Any = None) -> None:
@@ -50,21 +64,31 @@ def save_model(model: Any, path: PathLike, *, client: Any = None) -> None:
 
 
 def model_state(model: Any, client: Any) -> State:
-    for _, step in named_steps(model):
-        step.check_storable()
     chain = Chain.of(model)
+    for _, step in named_steps(model):
+        # A user's own head is judged by what it built.
+        if step is not chain.head and type(step) not in _STORED.values():
+            if not isinstance(step, ForeignStep):  # TRANSITIONAL
+                continue
+            raise InputError(
+                "A model file holds only skghofl's own steps, StandardScaler and PCA, and so no "
+                f"{type(unwrapped(step)).__name__}. Save the slice of the Pipeline that comes "
+                "after it, and share that step by itself. Share the whole in no other format: "
+                "a fitted head in memory holds the sites' statistics."
+            )
+    client = None if client is None else client_name(client)
     last = chain.head or next(reversed(chain.aligners), None)
     if last is None:
         raise InputError(f"{model!r} has no head or aligner, so nothing in it is fitted.")
     check_is_fitted(last.estimator)
-    if chain.embedder is not None and "embedder" in last.provenance:
+    if chain.embedder is not None and last.spec.is_embedded:
         # A Pipeline that was put together by hand has not been checked yet.
         before = Chain(chain.embedder, [step for step in chain.steps if step is not last])
-        remaining = before.bind(last.provenance, last.n_features_in)
+        remaining = before.bind(last.spec, last.n_features_in)
         if extra := [step for step in remaining if step.changes_rows(last.n_features_in)]:
             raise InputError(f"{last!r} was fitted without {listing(extra)}. Use fit_from_stats.")
     stored = [
-        dict(zip(("name", "class", "state"), (name, *step.to_state(client)), strict=True))
+        dict(zip(("name", "class", "state"), (name, *step.stored_form(client)), strict=True))
         for name, step in named_steps(model)
     ]
     return {"version": _VERSION, "pipeline": isinstance(model, Pipeline), "steps": stored}
@@ -161,8 +185,12 @@ def model_from_state(state: State) -> Any:
     for stored in state["steps"]:
         if stored["class"] not in _STORED:
             raise NewerVersionError
-        adapter, estimator_class = _STORED[stored["class"]]
-        steps.append((stored["name"], adapter.from_state(estimator_class, stored["state"])))
+        cls = _STORED[stored["class"]]
+        if not issubclass(cls, Step):  # TRANSITIONAL
+            adapter = next(ADAPTERS[base] for base in cls.__mro__ if base in ADAPTERS)
+            steps.append((stored["name"], adapter.from_state(cls, stored["state"])))
+            continue
+        steps.append((stored["name"], unwrapped(cls.restored(stored["state"]))))
     model = assembled(steps) if state["pipeline"] else steps[0][1]
     _check_chain(Chain.of(model))
     return model
@@ -174,7 +202,7 @@ def _check_chain(chain: Chain) -> None:
         raise ValueError("it has no head or aligner")
     width: Any = None
     for step in chain.on_rows:
-        takes = width if step.n_features_in is None else step.n_features_in
+        takes = width if step.input_width is None else step.input_width
         if width not in (None, takes):
             raise ValueError("its steps do not fit together")
-        width = step.n_features_out(takes)
+        width = step.output_width(takes)

@@ -1,7 +1,4 @@
-"""What a model asks of each of its steps.
-
-An adapter answers for one kind of estimator, so that the estimators gain no public methods.
-"""
+"""TRANSITIONAL: the base of adapters that have not yet become their estimators' methods."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
@@ -12,12 +9,38 @@ from skghofl._base.errors import InputError
 from skghofl._base.provenance import abridged
 from skghofl._base.rows import feature_names_of
 from skghofl._base.types import State
+from skghofl._spec.spec import Spec
+from skghofl._stats import step
 from skghofl._stats.uploads import Uploads
 
 _SHOWN = ("n_features_in_", "feature_names_in_", "clients_", "classes_", "method_", "tau_")
 
 
-class Step:
+class Step(step.Step):
+    estimator: Any = None
+
+    @property
+    def step_name(self) -> str:  # type: ignore[override]
+        return self.label
+
+    @property
+    def spec(self) -> Spec:
+        return Spec.stored(self.provenance)
+
+    @property
+    def input_width(self) -> Any:
+        return self.n_features_in
+
+    @property
+    def input_names(self) -> Any:
+        return self.feature_names
+
+    def output_width(self, n_features: int) -> int:
+        return self.n_features_out(n_features)
+
+    def stored_form(self, client: Any) -> tuple[str, State]:
+        return self.to_state(client)
+
     label: ClassVar[str]  # its usual name in a Pipeline
     classes: ClassVar[Collection[Any]] = ()  # a file can name no others, so opening it runs no code
 
@@ -41,7 +64,7 @@ class Step:
     @property
     def provenance(self) -> Mapping[str, str]:
         """That of the statistics to which it was fitted."""
-        return getattr(self.estimator, "_provenance", {})
+        return getattr(self.estimator, "_provenance", getattr(self.estimator, "_spec", {}))
 
     @property
     def per_client(self) -> bool:
@@ -92,8 +115,19 @@ class Step:
         return facts
 
 
-class Transformer(Step):
-    """A step from rows to rows."""
+class Transformer(Step, step.Transformer):
+    @property
+    def needed_moments(self) -> str:  # type: ignore[override]
+        return self.moments
+
+    def apply(self, rows: Any, clients: Any) -> Any:
+        return self.transform(rows, clients)
+
+    def spec_after(self, spec: Spec, probe: Any) -> Spec:
+        return Spec.stored(self.traced(dict(spec.provenance), probe))
+
+    def matches(self, record: Any) -> bool:
+        return self.adopt(str(record))
 
     moments: ClassVar[str] = "means"  # what fitting it from statistics needs
     keeps_variances: ClassVar[bool] = False  # whether each class's follow from those before it
@@ -111,10 +145,6 @@ class Transformer(Step):
     def traced(self, provenance: Mapping[str, str], probe: Any) -> dict[str, str]:
         """The provenance after it, of rows like this probe; or, with None, those of its fit."""
         raise NotImplementedError
-
-    def for_privacy(self, *, is_public: bool) -> "Transformer":
-        """The step as differential privacy needs it, where no row can move another."""
-        return self
 
     def adopt(self, record: str) -> bool:
         """Whether it is the step that this record names; it may learn its input from the record."""

@@ -21,7 +21,6 @@ from skghofl._base.caller import called_from, setting
 from skghofl._base.errors import InputError, SkghoflWarning, listing, warn
 from skghofl._base.extras import require_extra
 from skghofl._base.progress import progress_bar
-from skghofl._base.provenance import PRECISION
 from skghofl._base.rows import UNLABELLED
 from skghofl._io.source import Batch, Source
 from skghofl._model.chain import Chain
@@ -30,6 +29,7 @@ from skghofl._model.embedder_step import EmbedderStep
 from skghofl._model.stream import unit_of
 from skghofl._privacy.rules import Screened, warn_of_alike_subjects
 from skghofl._site.task import Outcome, Task
+from skghofl._spec.spec import Spec
 from skghofl._stats.summary import Summary, add
 
 _INPUTS_PER_TASK, _VALUES_PER_TASK = 512, 2**21
@@ -164,7 +164,7 @@ class _Sent:
                 f"{setting('subsets')} draws in the order of the rows. Leave "
                 f"{setting('scheduler')} out."
             )
-        embedder = task.chain.embedder and task.chain.embedder.for_workers(task.provenance)
+        embedder = task.chain.embedder and task.chain.embedder.for_workers(task.spec)
         self.task = replace(task, chain=Chain(embedder, task.chain.steps))
 
 
@@ -222,9 +222,9 @@ def _run(task: Task, source: Source, n_rows: int, start: int) -> _Result:
             _worker_embedder.clear()
             _worker_embedder[task.contribution.id] = task.chain.embedder
         embedder = _worker_embedder[task.contribution.id]
-        provenance = {key: text for key, text in task.provenance.items() if key != PRECISION}
-        chain = Chain(embedder, task.chain.steps)
-        task = replace(task, chain=chain, provenance=provenance | embedder.precision_record())
+        precisions = Spec.stored(embedder.precision_record()).precisions
+        spec = replace(task.spec, precisions=precisions)
+        task = replace(task, chain=Chain(embedder, task.chain.steps), spec=spec)
         outcome = task.run(source, n_rows, start)
     return _Result(outcome, [str(w.message) for w in caught if w.category is SkghoflWarning])
 

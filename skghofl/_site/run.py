@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,20 +10,11 @@ import numpy as np
 from skghofl._base.caller import by_caller, current_caller, setting
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.options import check_options, option
-from skghofl._base.provenance import (
-    HOLDOUT,
-    REPEATS,
-    as_provenance,
-    protection_record,
-    recorded_steps,
-)
-from skghofl._base.rows import EMBEDDING_WIDTH
-from skghofl._features.row_map import longest_row
+from skghofl._features.feature_map import linear_map
 from skghofl._io.source import Batch, Source
 from skghofl._io.targets import Targets
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
-from skghofl._model.map_step import MapStep
 from skghofl._model.stream import Survey, unit_of
 from skghofl._privacy.cells import variables_of
 from skghofl._privacy.census import Census
@@ -32,6 +22,7 @@ from skghofl._privacy.rules import Rules, Screened, check_can_be_protected, warn
 from skghofl._site import cluster
 from skghofl._site.labels import check_labels, usual_spellings
 from skghofl._site.task import Outcome, Task
+from skghofl._spec.spec import Bound, Spec
 from skghofl._stats.coding import Coding
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.files import check_relabelling
@@ -75,18 +66,15 @@ class SiteRun:
         level: str,
         rank: int | None = None,
         rules: Rules,
-        declared: Mapping[str, str] | None = None,
-        protection: Mapping[str, Any] | None = None,
+        declared: Spec | None = None,
     ) -> None:
         self.rank = checked_rank(level, rank)
         check_can_be_protected(level, is_protected=rules.max_norm is not None)
         chain, targets = chain.at_site(), rules.targets
         rules = replace(rules, exact=upload.exact)
         _check_reach(chain, data, level, targets)
-        contribution, declared = (
-            Contribution.new(upload.client, upload.part),
-            as_provenance(declared),
-        )
+        contribution = Contribution.new(upload.client, upload.part)
+        declared = Spec() if declared is None else declared
         _check_rules(rules, chain, upload, labelled=data.options.labelled)
         is_split = upload.subsets > 1 or upload.scheduler is not None or cluster.is_dask(data.X)
         if upload.fourth_moment and (is_split or rules.max_norm or not covers(level, "pooled")):
@@ -120,29 +108,33 @@ class SiteRun:
         else:
             probe = chain.embedder.encoder().probe_row
         client = contribution.client or min(self.survey.clients, default=None)
-        provenance, self.n_features = chain.trace(probe, client, declared | rules.record())
-        is_table = chain.embedder is None and (
-            self.n_features < EMBEDDING_WIDTH
-            or _has_indicator(next(iter(self.source.batches(_PROBED_ROWS))))
+        if rules.max_norm is not None:
+            cap = rules.max_rows_per_subject and int(rules.max_rows_per_subject)
+            declared = replace(declared, bound=Bound(float(rules.max_norm), cap))
+        spec, width = chain.trace(probe, client, declared)
+        is_table = chain.embedder is None and spec.is_table(
+            width, has_indicator=_has_indicator(next(iter(self.source.batches(_PROBED_ROWS))))
         )
-        coding = Coding.recorded(provenance) if chain.columns else None
-        first = coding.n_embedded if coding else 0 if is_table else self.n_features
-        if (targets := self.source.targets) is not None:
-            provenance |= targets.record() | ({REPEATS: "yes"} if self._repeats_subjects() else {})
-            self.n_features += len(targets.names)
-        facts = {**(protection or {}), "subjects": rules.is_noised and self._has_subjects}
-        provenance |= protection_record(facts)
-        if data.options.holdout is not None:
-            provenance[HOLDOUT] = repr(float(data.options.holdout))
-        is_mapped = recorded_steps(provenance) != recorded_steps(declared)  # here, and not on trust
-        bound = _bound(longest_row(provenance) if is_mapped else np.inf, rules.max_norm)
+        coding = Coding.recorded(spec) if chain.columns else None
+        first = coding.n_embedded if coding else 0 if is_table else width
+        is_mapped = spec.steps != declared.steps  # here, and not on trust
+        bound = _bound(spec.longest_row if is_mapped else np.inf, rules.max_norm)
         if bound.steps and chain.columns:
             raise InputError(
                 "Cutting rows would spoil the imputation. Have the ranges scale them, with "
                 f"TableEncoder(columns, max_norm={rules.max_norm:g})."
             )
         for step in bound.steps:
-            provenance = step.traced(provenance, np.zeros((1, self.n_features)))
+            spec = step.spec_after(spec, np.zeros((1, width)))
+        targets, holdout = self.source.targets, data.options.holdout
+        spec = replace(
+            spec,
+            targets=targets,
+            repeats_subjects=targets is not None and self._repeats_subjects(),
+            holdout=holdout and float(holdout),
+            protection=replace(spec.protection, subjects=rules.is_noised and self._has_subjects),
+        )
+        self.n_features = width + spec.n_targets
         check_size(level, len(self.survey.labels), self.n_features, upload.max_bytes, self.rank)
         names = None if chain.steps else getattr(probe, "columns", None)
         self._task = Task(
@@ -153,7 +145,7 @@ class SiteRun:
             rank=rank,
             n_features=self.n_features,
             variables=variables_of(coding, targets, names, range(first, self.n_features)),
-            provenance=provenance,
+            spec=spec,
             rules=rules,
             reading=data.options,
             subsets=upload.subsets,
@@ -165,6 +157,8 @@ class SiteRun:
     def _repeats_subjects(self) -> bool:
         if not self._has_subjects:
             return False
+        if self._rules.max_norm is not None:  # what depends on the rows would leave with no noise
+            return (self._rules.max_rows_per_subject or 1) > 1
         batches = self._screened().batches(1024, survey=True)
         named = [batch.subjects[batch.usable] for batch in batches if batch.subjects is not None]
         subjects = np.concatenate(named)
@@ -288,4 +282,4 @@ def _bound(longest: float, max_norm: float | None) -> Chain:
     """A step that shortens rows, unless they are short enough already."""
     if max_norm is None or longest <= max_norm:
         return Chain(None, [])
-    return Chain(None, [MapStep.linear(max_norm=max_norm)])
+    return Chain(None, [linear_map(max_norm=max_norm)])

@@ -1,6 +1,6 @@
 """Streaming some of a site's inputs into statistics: all of them, or one Dask task's share."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from skghofl._privacy.census import Census, subject_numbers
 from skghofl._privacy.guard import Guard
 from skghofl._privacy.rules import Rules
 from skghofl._site.watch import Watch
+from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import read_bare_rows
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.scatters import buffer_rows
@@ -46,7 +47,7 @@ class Task:
     rank: int | None
     n_features: int
     variables: Sequence[Variable]  # the columns that are a table's, or targets
-    provenance: Mapping[str, str]
+    spec: Spec
     rules: Rules
     reading: ReadOptions
     subsets: int
@@ -73,7 +74,7 @@ class Task:
         running = RunningStatistics(
             self.contribution,
             self.level,
-            self.provenance,
+            self.spec,
             self.subsets,
             self.max_bytes,
             self.rank,

@@ -7,7 +7,6 @@ import numpy as np
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import counted, listing, warn
-from skghofl._base.provenance import COLUMNS
 from skghofl._base.rows import EMBEDDING_WIDTH, Rows
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._io.source import Batch
@@ -128,7 +127,7 @@ class Watch:
         is_wild &= gaps**2 > _WILD_DEVIATIONS**2 * (own.scatters - theirs) / n_rest
         # A rare value in a column that is otherwise constant is no sign of a mistake.
         is_wild &= (n_rest - own.ties[::-1] >= _LEAST_ORDINARY) & (own.n_rows >= _LEAST_ROWS)
-        if COLUMNS in upload.provenance:  # a gap is coded as 0
+        if upload.spec.columns:  # a gap is coded as 0
             is_wild &= (values != 0) & self.is_table
         if not self.is_table:  # an encoder's rows may all have one length, but for rounding
             is_wild &= np.abs(gaps) > values - gaps

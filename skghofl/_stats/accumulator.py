@@ -1,9 +1,9 @@
 """The transformer that gathers statistics from the rows passing through it."""
 
 import copy
-import importlib
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
@@ -15,20 +15,15 @@ from skghofl._base.errors import InputError
 from skghofl._base.kernels import using
 from skghofl._base.labels import check_listed
 from skghofl._base.params import check_choice, check_number
-from skghofl._base.pipelines import steps_before
-from skghofl._base.provenance import SEEN, as_provenance
 from skghofl._base.rows import Rows, Sample, read_rows, remember_features
 from skghofl._base.types import AnyArray, FloatArray
+from skghofl._spec.spec import Spec
 from skghofl._stats.contribution import Contribution
+from skghofl._stats.lineage import spec_of
 from skghofl._stats.moments import LEVELS, MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics, starts_sum, summary_of
 from skghofl._stats.summarise import extend, summarise
 from skghofl._stats.summary import Summary
-
-
-def _provenance_after(steps: list[Any]) -> dict[str, str]:
-    """Only a layer above knows every kind of step, so it is asked by name."""
-    return importlib.import_module("skghofl._model.chain").provenance_after(steps)
 
 
 class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
@@ -37,9 +32,9 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     `transform` passes rows through, so the accumulator can sit in a Pipeline. Fitted
     accumulators add: ``acc1 + acc2`` is an accumulator that has seen the rows of both.
 
-    In a Pipeline it records the steps before it, and statistics that were made through other
-    steps do not add to its own. Outside one it cannot know how the rows were made: use
-    `collect_stats`, or declare ``provenance``.
+    In a Pipeline it records skghofl's steps before it, and statistics that were made through
+    other ones do not add to its own. Nor do those of a scaler or a PCA that each site fitted for
+    itself. Of anything else it cannot know: use `collect_stats`, or declare ``provenance``.
 
     Parameters
     ----------
@@ -120,13 +115,18 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         check_choice("moments", self.moments, LEVELS)
         if self.max_bytes != math.inf:
             check_number("max_bytes", self.max_bytes)
-        seen = {SEEN + key: text for key, text in _provenance_after(steps_before(self)).items()}
+        declared, seen = Spec.declared(self.provenance), spec_of(X)
+        if declared.facts:  # the user vouches for any scaling
+            seen = replace(seen, facts={k: v for k, v in seen.facts.items() if k != "scaling"})
+        spec = replace(
+            seen, facts={**seen.facts, **declared.facts}, steps=declared.steps + seen.steps
+        )
         with using(self.device):
             summary = summarise(
                 Sample.of(read_rows(self, X, reset=True), y, sample_weight),
                 self.moments,
                 contribution=Contribution.new(self.client, self.part),
-                provenance=seen | as_provenance(self.provenance),
+                spec=spec,
                 max_bytes=self.max_bytes,
                 rank=self.rank,
             )

@@ -10,10 +10,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.clients import client_name
 from skghofl._base.errors import ArgumentError, InputError, listing
-from skghofl._base.provenance import as_provenance
 from skghofl._base.rows import UNLABELLED, Sample
 from skghofl._base.types import PathLike, State
 from skghofl._io.container import check_version, read_file, write_file
+from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import MAX_BYTES
@@ -122,7 +122,7 @@ class Federation(Mapping[str, ClassStatistics]):
             Each client's statistics, by its id.
         """
         sample = Sample.of(read_bare_rows(X), UNLABELLED if y is None else y, sample_weight)
-        declared = as_provenance(provenance)
+        declared = Spec.declared(provenance)
         return as_federation(Uploads.of_sample(sample, moments, declared, subsets, max_bytes, rank))
 
     def merged(self) -> ClassStatistics:

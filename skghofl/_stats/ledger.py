@@ -1,15 +1,14 @@
 """The checks that stand between an upload and a sum."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 from weakref import WeakKeyDictionary
 
 from skghofl._base.caller import by_caller, setting
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, listing
 from skghofl._base.labels import lookalikes
 from skghofl._base.names import locate
-from skghofl._base.provenance import describe_field, field_name, first_difference, unchecked
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.summary import Summary, add
 from skghofl._stats.uploads import Upload, Uploads
@@ -23,7 +22,6 @@ class Ledger:
 
     def __init__(self) -> None:
         self._first: tuple[str, Summary] | None = None
-        self._fullest: tuple[str, Mapping[str, str]] | None = None  # the most detailed record
         self._seen: dict[object, str] = {}
         self._holders: dict[str, dict[int, str]] = {}
 
@@ -63,25 +61,6 @@ class Ledger:
                         "distinct name."
                     )
 
-    def _check_origin(self, name: str, provenance: Mapping[str, str]) -> None:
-        known_name, known = self._fullest = self._fullest or (name, provenance)
-        if provenance == known:
-            return
-        if key := first_difference(known, provenance):
-            raise InputError(
-                f"{name} was made with {describe_field(provenance, key)}, but "
-                f"{known_name} with {describe_field(known, key)}. "
-                f"Collect one of them again with the other's {field_name(key)}."
-            )
-        if key := unchecked(provenance, known):
-            self._fullest, name, known_name = (name, provenance), known_name, name
-        if key := key or unchecked(known, provenance):
-            warn(
-                f"{name} records too little of how its rows were made to be checked against the "
-                f"{field_name(key)} of {known_name}. If their steps differ, the sum is wrong. "
-                "Collect all alike, with this release's collect_stats."
-            )
-
     def _refuse_repeat(self, contribution: Contribution, where: str) -> None:
         if contribution.id in self._seen:
             earlier = self._seen[contribution.id]
@@ -102,7 +81,11 @@ class Ledger:
         if self._first is None:
             self._first = name, replace(summary, moments=summary.moments.reduced("means"))
         first_name, first = self._first
-        self._check_origin(name, summary.provenance)
+        if found := summary.spec.difference(first.spec):
+            raise InputError(
+                f"{name} was made with {found.ours}, but {first_name} with {found.theirs}. "
+                f"Collect one of them again with the other's {found.field}."
+            )
         if summary.labelled != first.labelled:
             one, other = (name, first_name) if summary.labelled else (first_name, name)
             raise InputError(f"{one} has labels and {other} is label-free. Collect both alike.")

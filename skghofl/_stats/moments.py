@@ -18,7 +18,7 @@ from skghofl._base.linalg import (
     unpack_triangle,
 )
 from skghofl._base.rows import EMBEDDING_WIDTH
-from skghofl._base.types import FloatArray, IntArray
+from skghofl._base.types import BoolArray, FloatArray, IntArray
 from skghofl._stats.directions import (
     USUAL_RANK,
     Directions,
@@ -167,11 +167,16 @@ class Moments:
         return self.but(full=full, compact=None)
 
     @property
-    def is_table(self) -> bool:
-        """Whether the rows are too narrow for embeddings, or have a column of 0 and 1."""
-        scatter, means = self.scatter("diag").sum(0), self.means
-        is_indicator = np.abs(scatter - self.counts @ (means * (1 - means))) < 1e-6 * scatter
-        return len(scatter) < EMBEDDING_WIDTH or bool(is_indicator.any())
+    def indicators(self) -> BoolArray:
+        """Which columns hold only 0 and 1, as far as the variances tell."""
+        if self.diag is None:
+            return np.zeros(self.means.shape[1], bool)
+        scatter, means = self.diag.sum(0), self.means
+        return np.abs(scatter - self.counts @ (means * (1 - means))) < 1e-6 * scatter
+
+    @property
+    def is_table(self) -> bool:  # TRANSITIONAL
+        return self.means.shape[1] < EMBEDDING_WIDTH or bool(self.indicators.any())
 
     def triangles(self, level: str, index: Any = ()) -> FloatArray:
         """The lower triangles of the pooled or the full scatter, or of one class's."""

@@ -9,16 +9,9 @@ from skghofl._base.caller import by_caller, setting
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.linalg import triangle_size
 from skghofl._base.params import check_choice
-from skghofl._base.provenance import (
-    BOUNDS,
-    COLUMNS,
-    DETAILED,
-    TARGETS,
-    bounds_of,
-    stored_provenance,
-)
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._io.container import check_version, stored_array
+from skghofl._spec.spec import Spec
 from skghofl._stats.contribution import Contribution, Release
 from skghofl._stats.moments import LEVELS, Moments, Noise, Withheld
 from skghofl._stats.narrow import directions_state, narrow_state, stored_directions, stored_scatters
@@ -31,14 +24,15 @@ _VERSION = 3
 
 def to_state(summary: Summary, dtype: Any = None) -> State:
     moments, level = summary.moments, summary.moments.level
-    is_narrow = dtype is None and level == "compact"
+    # Filling in missing values would magnify the rounding.
+    is_narrow = dtype is None and level == "compact" and not summary.spec.columns
     dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     check_choice("dtype", dtype, DTYPES)
     # A narrow type's range is not spent on the counts; float64 is stored bit for bit.
     per_weight = dtype != "float64"
-    if per_weight and BOUNDS in summary.provenance and moments.noise is None:
+    if per_weight and summary.spec.bound and moments.noise is None:
         raise InputError("Rounding would break the bound that the noise relies on. Keep float64.")
-    if dtype == "float16" and {COLUMNS, TARGETS} & {*summary.provenance}:
+    if dtype == "float16" and (summary.spec.columns or summary.spec.targets):
         raise InputError(
             f"float16 would round away what gaps and targets need. Use a wider {setting('dtype')}."
         )
@@ -61,7 +55,7 @@ def to_state(summary: Summary, dtype: Any = None) -> State:
         "labelled": summary.labelled,
         "has_class_variances": moments.has_class_variances,
         "feature_names": summary.feature_names,
-        "provenance": dict(summary.provenance),
+        "provenance": summary.spec.provenance,
         "contributions": [contribution_state(c) for c in summary.contributions],
         **({} if moments.noise is None else {"noise": vars(moments.noise)}),
         **({} if moments.withheld is None else {"withheld": vars(moments.withheld)}),
@@ -108,8 +102,11 @@ def from_state(state: State, file: str) -> Summary:
         moments = Moments(counts, counts, means, diag, pooled, None, is_exact, compact=compact)
     if any("release" in c for c in state["contributions"]) != ("noise" in state):
         raise ValueError("its noise and its guarantee should come together")
+    # Files of the first release keep a fuller provenance apart.
+    spec = Spec.stored(state.get("detailed_provenance") or state["provenance"])
     if "noise" in state:
-        bounds_of(state["provenance"])
+        if spec.bound is None:
+            raise ValueError("its noise should come with a bound")
         noise = Noise(
             stored_array(state["noise"], "sums", n_classes), float(state["noise"]["scatter"])
         )
@@ -129,7 +126,7 @@ def from_state(state: State, file: str) -> Summary:
         classes,
         moments,
         stored_names(state, n_features),
-        stored_provenance(state.get(DETAILED) or state["provenance"]),
+        spec,
         tuple(stored_contribution(c, file) for c in state["contributions"]),
         bool(state["labelled"]),
     )

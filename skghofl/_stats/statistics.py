@@ -10,9 +10,9 @@ import numpy as np
 from skghofl._base.errors import InputError
 from skghofl._base.labels import as_labels
 from skghofl._base.params import check_choice
-from skghofl._base.provenance import as_provenance
 from skghofl._base.types import AnyArray, FloatArray, PathLike
 from skghofl._io.container import read_file, write_file
+from skghofl._spec.spec import Spec
 from skghofl._stats import covariances
 from skghofl._stats.contribution import Contribution, privacy_spent
 from skghofl._stats.from_arrays import moments_of
@@ -126,7 +126,7 @@ class ClassStatistics:
         names = None if feature_names is None else tuple(map(str, feature_names))
         if names is not None and not len(set(names)) == len(names) == moments.means.shape[1]:
             raise InputError(f"feature_names must be {moments.means.shape[1]} different names.")
-        origin = as_provenance(provenance), (Contribution.new(client),)
+        origin = Spec.declared(provenance), (Contribution.new(client),)
         return cls(Summary(labels, moments, names, *origin))
 
     @property
@@ -167,7 +167,7 @@ class ClassStatistics:
     @property
     def provenance(self) -> Mapping[str, str]:
         """How the rows were made: the encoder, its weights' hash, the preprocessing."""
-        return MappingProxyType(self._summary.provenance)
+        return MappingProxyType(self._summary.spec.provenance)
 
     @property
     def clients(self) -> tuple[str, ...]:
@@ -280,7 +280,7 @@ class ClassStatistics:
         if not isinstance(other, ClassStatistics):
             return NotImplemented
         ours, theirs = self._summary, summary_of(other)
-        facts = ("contributions", "provenance", "feature_names")
+        facts = ("contributions", "spec", "feature_names")
         arrays = ("counts", "means", "diag", "pooled", "full")
         return (
             all(getattr(ours, name) == getattr(theirs, name) for name in facts)

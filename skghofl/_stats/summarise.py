@@ -1,7 +1,6 @@
 """From labelled rows to a summary: at once, or while they stream in."""
 
 import zlib
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +11,7 @@ from skghofl._base.labels import unite
 from skghofl._base.params import check_choice, check_count
 from skghofl._base.rows import Sample
 from skghofl._base.types import AnyArray, IntArray
+from skghofl._spec.spec import Spec
 from skghofl._stats import moments as arithmetic
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.directions import USUAL_RANK
@@ -48,7 +48,7 @@ def summarise(
     level: str,
     *,
     contribution: Contribution | None = None,
-    provenance: Mapping[str, str] | None = None,
+    spec: Spec | None = None,
     max_bytes: float = arithmetic.MAX_BYTES,
     rank: int | None = None,
 ) -> Summary:
@@ -62,7 +62,7 @@ def summarise(
         classes,
         arithmetic.of_rows(sample.values, sample.weights, codes, level, rank),
         sample.feature_names,
-        dict(provenance or {}),
+        spec or Spec(),
         (contribution or Contribution.new(),),
         sample.labelled,
     )
@@ -104,7 +104,7 @@ class RunningStatistics:
         self,
         contribution: Contribution,
         level: str,
-        provenance: Mapping[str, str],
+        spec: Spec,
         subsets: int,
         max_bytes: float,
         rank: int | None = None,
@@ -114,7 +114,7 @@ class RunningStatistics:
         self._fourth = FourthMoment() if with_fourth else None
         self._rank = checked_rank(level, rank)
         check_count("subsets", subsets)
-        self._contribution, self._level, self._provenance = contribution, level, provenance
+        self._contribution, self._level, self._spec = contribution, level, spec
         self._subsets, self._max_bytes = subsets, max_bytes
         self._rng = np.random.default_rng(zlib.crc32(ascii(contribution.client).encode()))
         self._held: dict[int, tuple[AnyArray, Scatters]] = {}  # each subset's classes and sums
@@ -143,7 +143,7 @@ class RunningStatistics:
     def summaries(self) -> list[Summary]:
         """Hand over the statistics of each subset that got any rows, and start again."""
         # All subsets carry the one contribution, so a second upload of these rows is refused.
-        origin = self._names, dict(self._provenance), (self._contribution,), self._labelled
+        origin = self._names, self._spec, (self._contribution,), self._labelled
         held = (self._held.pop(subset) for subset in sorted(self._held))
         found = [Summary(classes, arithmetic.finished(sums), *origin) for classes, sums in held]
         if self._fourth is None:

@@ -9,8 +9,8 @@ import numpy as np
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError
 from skghofl._base.labels import renamed, unite
-from skghofl._base.provenance import joint_provenance
 from skghofl._base.types import AnyArray
+from skghofl._spec.spec import Spec
 from skghofl._stats import moments as arithmetic
 from skghofl._stats.contribution import Contribution, joined
 from skghofl._stats.moments import Moments, covers
@@ -23,9 +23,25 @@ class Summary:
     classes: AnyArray
     moments: Moments
     feature_names: tuple[str, ...] | None
-    provenance: Mapping[str, str]
+    provenance: Any  # TRANSITIONAL: the field will be `spec`
     contributions: tuple[Contribution, ...]
     labelled: bool = True  # if not, all rows are in one nameless class
+
+    def __post_init__(self) -> None:  # TRANSITIONAL
+        object.__setattr__(self, "provenance", Spec.stored(self.provenance))
+
+    @property
+    def spec(self) -> Spec:  # TRANSITIONAL
+        return self.provenance
+
+    def with_spec(self, spec: Spec) -> "Summary":
+        return replace(self, provenance=spec)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether its features are a table's columns, and no embedding."""
+        width = self.n_features - self.spec.n_targets
+        return self.spec.is_table(width, has_indicator=bool(self.moments.indicators[:width].any()))
 
     @property
     def n_features(self) -> int:
@@ -76,7 +92,7 @@ def add(summaries: Sequence[Summary]) -> Summary:
     return replace(
         summaries[0],
         classes=classes,
-        provenance=joint_provenance([summary.provenance for summary in summaries]),
+        provenance=Spec.joint([summary.spec for summary in summaries]),
         moments=arithmetic.merge([summary.moments for summary in summaries], codes),
         contributions=joined([summary.contributions for summary in summaries]),
     )

@@ -1,6 +1,6 @@
 """Statistics whose last columns may be targets, which no step maps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy.linalg import block_diag
 from skghofl._base.rows import Rows
 from skghofl._base.types import FloatArray
 from skghofl._io.targets import Targets
+from skghofl._spec.spec import Spec
 from skghofl._stats.affine import AffineMap
 from skghofl._stats.moments import Moments
 from skghofl._stats.summary import Summary
@@ -25,7 +26,7 @@ def _names(targets: Targets | None) -> list[str]:
 
 def features_of(summary: Summary) -> tuple[int, tuple[str, ...] | None]:
     """The number and the names of the columns that are no targets."""
-    width = summary.n_features - len(_names(Targets.recorded(summary.provenance)))
+    width = summary.n_features - summary.spec.n_targets
     return width, summary.feature_names and summary.feature_names[:width]
 
 
@@ -39,9 +40,7 @@ def pushed(summary: Summary, affine: AffineMap) -> Moments:
     return AffineMap(source, matrix, destination).push(summary.moments)
 
 
-def remade(
-    summary: Summary, moments: Moments, names: Sequence[str] | None, provenance: Mapping[str, str]
-) -> Summary:
+def remade(summary: Summary, moments: Moments, names: Sequence[str] | None, spec: Spec) -> Summary:
     """The summary after a step, whose features have these names."""
-    named = None if names is None else (*names, *_names(Targets.recorded(provenance)))
-    return replace(summary, moments=moments, feature_names=named, provenance=provenance)
+    named = None if names is None else (*names, *_names(Spec.stored(spec).targets))
+    return replace(summary, moments=moments, feature_names=named, provenance=spec)

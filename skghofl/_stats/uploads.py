@@ -1,15 +1,15 @@
 """The one form in which the package holds statistics, whatever a caller gave."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from skghofl._base.caller import by_caller
 from skghofl._base.clients import client_groups
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.provenance import BOUNDS, joint_provenance, protection_of
 from skghofl._base.rows import Sample
-from skghofl._io.targets import TASKS, Targets
+from skghofl._io.targets import TASKS
+from skghofl._spec.spec import Spec
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import LEVELS, MAX_BYTES
 from skghofl._stats.summarise import RunningStatistics
@@ -45,7 +45,7 @@ class Uploads(tuple[Upload, ...]):
         cls,
         sample: Sample,
         level: str,
-        provenance: Mapping[str, str],
+        spec: Spec,
         subsets: int = 1,
         max_bytes: float = MAX_BYTES,
         rank: int | None = None,
@@ -59,7 +59,7 @@ class Uploads(tuple[Upload, ...]):
         for client, index in client_groups(sample.clients).items():
             origin = Contribution.new(client)
             own = RunningStatistics(
-                origin, level, provenance, subsets, max_bytes, rank, with_fourth=with_fourth
+                origin, level, spec, subsets, max_bytes, rank, with_fourth=with_fourth
             )
             own.add(sample.take(index))
             summaries += own.summaries()
@@ -75,9 +75,13 @@ class Uploads(tuple[Upload, ...]):
         return self[0].summary
 
     @property
-    def provenance(self) -> Mapping[str, str]:
+    def spec(self) -> Spec:
         """That of their sum."""
-        return joint_provenance([summary.provenance for _, summary in self])
+        return Spec.joint([summary.spec for _, summary in self])
+
+    @property
+    def provenance(self) -> Spec:  # TRANSITIONAL
+        return self.spec
 
     @property
     def level(self) -> str:
@@ -120,7 +124,7 @@ class Uploads(tuple[Upload, ...]):
 
     def check_classes(self, user: str) -> None:
         """Targets stand among the columns, where they would pass for features."""
-        if targets := Targets.recorded(self.first.provenance):
+        if targets := self.first.spec.targets:
             raise InputError(
                 f"{self.first.name} holds {TASKS[targets.task]}, which {user} does not serve. Use "
                 "MultiLabelHeadClassifier or RidgeHeadRegressor, with no alignment."
@@ -129,7 +133,7 @@ class Uploads(tuple[Upload, ...]):
     def check_masks(self) -> None:
         """Before they are written as they are."""
         for summary in self.summaries:
-            if protection_of(summary.provenance).get("secure_sum") and not summary.clients[1:]:
+            if summary.spec.protection.secure_sum and not summary.clients[1:]:
                 raise InputError(
                     f"{summary.name} is of a study with a secure sum, so it may leave only under "
                     "masks. Write it with Study.mask."
@@ -137,8 +141,8 @@ class Uploads(tuple[Upload, ...]):
 
     def check_noise(self) -> None:
         """Before anything is made of them."""
-        if BOUNDS in self.first.provenance and not all(c.release for c in self.contributions):
-            if protection_of(self.provenance).get("noise"):
+        if self.first.spec.bound and not all(c.release for c in self.contributions):
+            if self.spec.protection.noise:
                 cure = by_caller(python="Use Study.fit or Study.total.", command="Give --study.")
                 raise InputError(
                     f"The study of these uploads adds noise, and they have none yet. {cure}"

@@ -15,10 +15,12 @@ from skghofl._io.targets import as_targets
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data, column_for
 from skghofl._model.data_set import label_column
+from skghofl._model.foreign import no_transformer
 from skghofl._model.records import Records, as_records
 from skghofl._privacy.noising import check_budget
 from skghofl._privacy.rules import Rules
 from skghofl._site.run import SiteRun, UploadOptions
+from skghofl._spec.spec import Spec
 from skghofl._stats.federation import Federation, as_federation
 from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics
@@ -174,7 +176,15 @@ def collect_stats(
     )
     chain = _site_chain(embed, max_norm, public_steps)
     (way := upload_exit(StudySettings(id=""), upload, labelled=data.options.labelled)).check()
-    run = SiteRun(chain, data, upload, level=moments, rank=rank, rules=rules, declared=provenance)
+    run = SiteRun(
+        chain,
+        data,
+        upload,
+        level=moments,
+        rank=rank,
+        rules=rules,
+        declared=Spec.declared(provenance),
+    )
     return ClassStatistics(release(way, run.run(), exact=exact).total())
 
 
@@ -268,7 +278,9 @@ def private_stats(
     study = StudySettings(id="", labels=labels.tolist(), epsilon=epsilon, delta=delta)
     (way := upload_exit(study, upload, labelled=data.options.labelled)).check()
     chain = _site_chain(embed, max_norm, public_steps)
-    run = SiteRun(chain, data, upload, level="pooled", rules=rules, declared=provenance)
+    run = SiteRun(
+        chain, data, upload, level="pooled", rules=rules, declared=Spec.declared(provenance)
+    )
     return ClassStatistics(release(way, run.run(), exact=False, classes=labels).total())
 
 
@@ -339,7 +351,14 @@ def collect_subset_means(
         Rules(as_relabelling(relabel)),
     )
     (way := upload_exit(StudySettings(id=""), upload, labelled=True)).check()
-    run = SiteRun(_site_chain(embed), data, upload, level="means", rules=rules, declared=provenance)
+    run = SiteRun(
+        _site_chain(embed),
+        data,
+        upload,
+        level="means",
+        rules=rules,
+        declared=Spec.declared(provenance),
+    )
     return as_federation(release(way, run.run(), exact=exact))
 
 
@@ -366,7 +385,8 @@ def _data(reading: ReadOptions, X: Any, y: Any, *columns: Any, use_labels: bool 
 def _site_chain(embed: Any, max_norm: float | None = None, public_steps: bool = False) -> Chain:
     check_flag("public_steps", public_steps)
     chain = Chain.of(embed)
-    chain = chain if chain.head is None else chain.then(chain.head.as_transformer())  # refused
+    if chain.head is not None:
+        raise no_transformer(chain.head)
     if max_norm is None:
         return chain
     chain = chain.at_site()

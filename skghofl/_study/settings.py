@@ -17,20 +17,20 @@ from skghofl._base.names import as_name, folded
 from skghofl._base.options import check_options, option, options_of
 from skghofl._base.params import check_choice, check_count, check_positive
 from skghofl._features.embedder import pixel_range_option
-from skghofl._features.feature_map import FeatureMap
+from skghofl._features.feature_map import FeatureMap, linear_map
 from skghofl._features.pixels import as_pixel_range
-from skghofl._features.row_map import RowMap, check_map
+from skghofl._features.row_map import RowMap
 from skghofl._io.schema import Schema
 from skghofl._io.targets import ALL_ROWS, as_targets
-from skghofl._model.column_step import ColumnStep
+from skghofl._model.chain import Chain
 from skghofl._model.embedder_step import EmbedderStep
-from skghofl._model.map_step import MapStep
-from skghofl._model.step import Transformer
 from skghofl._model.table_encoder import TableEncoder
 from skghofl._privacy.keys import fingerprint
 from skghofl._privacy.noising import USUAL_DELTA
 from skghofl._privacy.rules import Rules, check_can_be_protected
+from skghofl._spec.spec import Protection
 from skghofl._stats.moments import Level
+from skghofl._stats.step import Transformer
 from skghofl._stats.summarise import checked_rank
 from skghofl._study.presets import for_kind, preset_settings
 from skghofl._study.trust import check_trust
@@ -165,7 +165,7 @@ class StudySettings:
             settled["pixel_range"] = pixel_range
         if self.center is not None and not isinstance(self.center, str):
             settled["center"] = RowMap(
-                FeatureMap(center=self.center), np.size(self.center)
+                FeatureMap(center=self.center).checked_params(), np.size(self.center)
             ).centre.tolist()
         if self.rare is not None:
             settled["rare"] = _merges(self.rare)
@@ -178,7 +178,7 @@ class StudySettings:
             if not isinstance(getattr(self, name), str | None):
                 raise InputError(f"{name} must be text, not {getattr(self, name)!r}.")
         check_count("round", self.round)
-        check_map(FeatureMap(**_map_params(settings_for(self, "feature_map", "image"))))
+        FeatureMap(**_map_params(settings_for(self, "feature_map", "image"))).checked_params()
         if self.kind is not None:
             embedder_of(self, self.kind, {})
             maps_of(self, self.kind)
@@ -294,14 +294,13 @@ def awaits_counts(study: StudySettings) -> bool:
     return bool(study.count_first) and study.rare is None
 
 
-def protections(study: StudySettings, *, exact: bool) -> dict[str, Any]:
-    """What an upload records, so that it follows the upload and any model."""
-    return {
-        "secure_sum": study.secure_sum,
-        "guarded": study.secure_sum and not exact,
-        "noise": study.noise,
-        "min_count": study.min_count and int(study.min_count),
-    }
+def protection_of(study: StudySettings, *, exact: bool) -> Protection:
+    return Protection(
+        secure_sum=study.secure_sum,
+        guarded=study.secure_sum and not exact,
+        noise=study.noise,
+        min_count=study.min_count and int(study.min_count),
+    )
 
 
 def _merges(rare: Any) -> list[list[Any]]:
@@ -319,9 +318,9 @@ def maps_of(study: StudySettings, kind: str) -> list[Transformer]:
     """The default map helps image embeddings, does little for text, and can harm a table."""
     given = settings_for(study, "feature_map", kind)
     params = _map_params(given)
-    steps: list[Transformer] = [MapStep.linear(**params)] if params else []
+    steps: list[Transformer] = [linear_map(**params)] if params else []
     if kind == "image":
-        steps = [MapStep(FeatureMap(**params))]
+        steps = [FeatureMap(**params)]
     return steps if study.columns is None else [*steps, _columns_of(study, kind, list(given))]
 
 
@@ -333,7 +332,7 @@ def _columns_of(study: StudySettings, kind: str, mapping: list[str]) -> Transfor
             "Differential privacy does not serve pictures or texts together with columns. Use one "
             "or the other."
         )
-    return ColumnStep(TableEncoder(study.columns, max_norm=study.max_norm)).at_site()
+    return Chain.of(TableEncoder(study.columns, max_norm=study.max_norm)).at_site().steps[0]
 
 
 def embedder_of(study: StudySettings, kind: str, machine: Mapping[str, Any]) -> EmbedderStep | None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError
-from skghofl._base.provenance import BOUNDS, PROTECTION, bounds_of, without_steps
 from skghofl._base.types import PathLike
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
@@ -19,6 +18,7 @@ from skghofl._privacy.secure_sum import UploadSums
 from skghofl._privacy.site_ledger import lines_of
 from skghofl._privacy.sum_rule import COUNTS, Merge, as_counts, merged
 from skghofl._site.run import SiteRun, UploadOptions
+from skghofl._spec.spec import Bound, Spec
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import check_size
 from skghofl._stats.summary import Summary
@@ -31,7 +31,7 @@ from skghofl._study.settings import (
     awaits_counts,
     embedder_of,
     maps_of,
-    protections,
+    protection_of,
     public_classes,
     rules_of,
     settings_for,
@@ -89,31 +89,40 @@ class Site:
 
     def _gathered(self, announce: Callable[[SiteRun], None] | None) -> Uploads:
         """Survey the inputs, show that to ``announce``, and gather them."""
+        run = self._surveyed()
+        if announce is not None:
+            announce(run)
+        return run.run()
+
+    def check(self) -> SiteRun:
+        """Raise and warn as `collect` would, short of embedding. Nothing leaves the site."""
+        run = self._surveyed()
+        if run.source.kind == "features":
+            run.run()
+        return run
+
+    def _surveyed(self) -> SiteRun:
         study, chain = self.study, self._chain()
-        declared = {}
+        facts: dict[str, str] = {}
         if chain.embedder is None:  # an embedder would record how the rows were made
-            declared = without_steps(chain.aligners[0].provenance) if chain.aligners else {}
-            declared.pop(PROTECTION, None)
+            facts |= chain.aligners[0].spec.facts if chain.aligners else {}
             if encoder := settings_for(study, "encoder", "features").get("encoder"):
-                declared["encoder"] = encoder
-        declared |= {"study": study.fingerprint} if study.id else {}
-        rules = rules_of(study, self.relabel)
+                facts["encoder"] = encoder
+        if study.id:
+            facts["study"] = study.fingerprint
         run = SiteRun(
             chain,
             self.data,
             self.upload,
             level=study.moments,
             rank=study.rank,
-            rules=rules,
-            declared=declared,
-            protection=protections(study, exact=self.upload.exact),
+            rules=rules_of(study, self.relabel),
+            declared=Spec(facts=facts, protection=protection_of(study, exact=self.upload.exact)),
         )
         if self.is_masked:
             shape = len(public_classes(study)), run.n_features
             check_size(study.moments, *shape, self.upload.max_bytes, masked_itemsize=4 * WORDS)
-        if announce is not None:
-            announce(run)
-        return run.run()
+        return run
 
     def _chain(self) -> Chain:
         study = self.study
@@ -186,7 +195,7 @@ def release(
         uploads = Uploads.of([summary])
     elif not way.is_noised:
         counts = counts_of(total := uploads.total())
-        if not (exact or BOUNDS in total.provenance):
+        if not (exact or total.spec.bound):
             check_difference(total, way.path, lines_of(way.ledger))
     sums = UploadSums(
         uploads,
@@ -220,8 +229,8 @@ def _checked_for_masks(study: StudySettings, uploads: Uploads) -> Summary:
     if study.noise != "shared":
         return summary
     check_budget(study.labels, study.epsilon, study.delta)
-    max_norm, cap = bounds_of(checked_for_noise(summary).provenance)
-    if (max_norm, cap) != (study.max_norm, study.max_rows_per_subject):
+    cap = study.max_rows_per_subject
+    if checked_for_noise(summary).spec.bound != Bound(study.max_norm or 1, cap):
         raise InputError(f"{summary.name} has other bounds than the study. Collect it again.")
     if cap and len(summary.contributions) > 1:
         raise InputError(

@@ -18,6 +18,7 @@ from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
     FunctionTransformer,
+    MaxAbsScaler,
     MinMaxScaler,
     Normalizer,
     PowerTransformer,
@@ -25,7 +26,6 @@ from sklearn.preprocessing import (
 )
 
 from skghofl import (
-    ClassStatistics,
     FeatureMap,
     FedCOFClassifier,
     Federation,
@@ -42,9 +42,6 @@ from skghofl import (
     private_stats,
     save_model,
 )
-from skghofl._base.provenance import plain
-from skghofl._stats.state import from_state, to_state
-from skghofl._stats.statistics import summary_of
 from tests.helpers import TINY, assert_same_stats, shifted_sites, stats_of, write_weights
 
 Y = np.arange(90) % 3
@@ -52,6 +49,7 @@ X = np.random.default_rng(0).normal(size=(90, 4)) + 3 * np.eye(4)[Y]
 WIDE = np.random.default_rng(1).normal(size=(90, 160)) + 9 * np.eye(160)[Y]
 TEXTS = ["red apple pie", "green apple", "fast red car", "slow car", "apple tart", "old car"] * 3
 TOPICS = ["food", "food", "cars", "cars", "food", "cars"] * 3
+VERSION = {"provenance": {"step": "v1"}}
 BUDGET = {"classes": [0, 1, 2], "epsilon": 1, "delta": 1e-5}
 
 
@@ -131,15 +129,6 @@ HIDDEN = {
     "array's method": lambda n: FunctionTransformer(np.full(4, n + 1.0).__rmul__),
     "default": lambda n: FunctionTransformer(lambda X, by=n + 1: X * by),
     "global": lambda n: FunctionTransformer(defined("made = lambda X: X * SCALE", n)),
-    "helper": lambda n: FunctionTransformer(
-        defined("def f(x): return x * SCALE\nmade = lambda X: [f(x) for x in X]", n)
-    ),
-    "method's global": lambda n: defined(
-        "class made(Step):\n def transform(self, X): return X * SCALE", n
-    )(),
-    "class attribute": lambda n: defined(
-        "class made(Step):\n by = SCALE\n def transform(self, X): return X * self.by", n
-    )(),
     "table": long_table,
 }
 
@@ -147,20 +136,29 @@ HIDDEN = {
 @pytest.mark.parametrize("make", HIDDEN.values(), ids=HIDDEN)
 def test_steps_merge_just_where_their_hidden_state_is_equal(make):
     step = make(0)
-    ours = collect_stats(step, X, Y)
-    total = ours + collect_stats(step, X, Y) + collect_stats(make(0), X[:9], Y[:9])
+    collect = partial(collect_stats, **VERSION)
+    ours = collect(step, X, Y)
+    total = ours + collect(step, X, Y) + collect(make(0), X[:9], Y[:9])
     assert fit_from_stats(make_pipeline(make(0), GaussianHeadClassifier()), total).score(X, Y) > 0.7
     with pytest.raises(ValueError, match="other's transform"):
-        ours + collect_stats(make(1), X, Y)
+        ours + collect(make(1), X, Y)
     with pytest.raises(ValueError, match="very steps"):
         fit_from_stats(make_pipeline(make(1), GaussianHeadClassifier()), ours)
 
 
 def test_a_sites_device_is_no_difference():
     def on(device):
-        return FunctionTransformer(lambda X, device=device: X)
+        return collect_stats(FunctionTransformer(lambda X, device=device: X), X, Y, **VERSION)
 
-    assert (collect_stats(on("cpu"), X, Y) + collect_stats(on("cuda:1"), X, Y)).counts.sum() == 180
+    assert (on("cpu") + on("cuda:1")).counts.sum() == 180
+
+
+@pytest.mark.parametrize("step", [FunctionTransformer(lambda X: X / 2), Private(2), network(0)])
+def test_a_users_own_code_needs_a_declared_version(step):
+    with pytest.warns(SkghoflWarning, match="cannot vouch.*declare its version"):
+        collect_stats(step, X, Y)
+    with pytest.raises(ValueError, match="step v2"):
+        collect_stats(step, X, Y, **VERSION) + collect_stats(step, X, Y, provenance={"step": "v2"})
 
 
 def test_tfidf_is_known_by_its_weights_in_any_copy():
@@ -183,32 +181,20 @@ def test_tfidf_is_known_by_its_weights_in_any_copy():
         KMeans(3, random_state=0),
         Normalizer(),
         FunctionTransformer(np.tanh),
-        FunctionTransformer(lambda X: np.clip(X, -9, 9) / 2),
         make_column_transformer((StandardScaler(), [0, 1]), remainder="passthrough"),
     ],
     ids=lambda step: type(step).__name__,
 )
 def test_a_step_that_hides_nothing_keeps_the_released_record(step):
-    provenance = collect_stats(step.fit(X), X, Y).provenance
-    assert provenance == plain(provenance)
+    assert "state:" not in collect_stats(step.fit(X), X, Y).provenance["transform_1"]
 
 
-def as_released(stats, path):
-    """The upload as the first release wrote it."""
-    state = to_state(summary_of(stats))
-    return ClassStatistics(from_state(state | {"provenance": plain(stats.provenance)}, path))
-
-
-def test_the_first_releases_uploads_merge_with_a_warning_and_hide_no_mismatch():
-    old = as_released(collect_stats(Private(2), X, Y), "old.stats")
-    assert old.provenance == {"transform_1": "Private sha256:a8a47298ebb86042083ac0533c3159da"}
-    with pytest.warns(SkghoflWarning, match="old.stats records too little"):
-        total = collect_stats(Private(2), X, Y) + old
-    assert fit_from_stats(make_pipeline(Private(2), GaussianHeadClassifier()), old)
-    with pytest.raises(ValueError, match="other's transform"):
-        total + collect_stats(Private(3), X, Y)
-    with pytest.warns(SkghoflWarning), pytest.raises(ValueError, match="other's transform"):
-        Federation([old, *(collect_stats(Private(scale), X, Y) for scale in (2, 3))])
+def test_an_upload_with_only_the_public_hash_still_fits_its_step():
+    record = {"transform_1": "Private sha256:a8a47298ebb86042083ac0533c3159da"}
+    old = collect_stats(None, 2 * X, Y, provenance=record)
+    assert (
+        fit_from_stats(make_pipeline(Private(2), GaussianHeadClassifier()), old).score(X, Y) > 0.8
+    )
 
 
 def test_a_step_that_cannot_be_read_or_that_changes_is_not_vouched_for():
@@ -219,7 +205,7 @@ def test_a_step_that_cannot_be_read_or_that_changes_is_not_vouched_for():
 
     locked = Private(2)
     locked._lock = threading.Lock()
-    with pytest.warns(SkghoflWarning, match="holds 'lock'.*cannot vouch"):
+    with pytest.warns(SkghoflWarning, match="'lock'.*cannot vouch"):
         collect_stats(locked, X, Y)
     step = Counting()
     with pytest.warns(SkghoflWarning, match="changes as it transforms"):
@@ -236,7 +222,6 @@ def site_pipeline(*steps, rows=WIDE, own=slice(None)):
         lambda seed: FeatureMap(n_components=128, random_state=seed),
         lambda seed: make_pipeline(Normalizer(), FeatureMap(n_components=9, random_state=seed)),
         lambda seed: FeatureMap(power=1 / (seed + 1)).set_output(transform="pandas"),
-        lambda seed: PCA(5, whiten=bool(seed), random_state=0),
     ],
 )
 def test_an_accumulator_refuses_rows_of_another_pipeline(make):
@@ -261,26 +246,45 @@ def test_an_accumulators_record_serves_the_server_and_outlives_a_file(tmp_path):
         fit_from_stats(pipe.set_params(featuremap__random_state=4), total)
 
 
-def test_bare_rows_still_join_a_pipelines_and_hide_no_mismatch():
-    bare = StatsAccumulator().fit(FeatureMap(n_components=9).transform(WIDE), Y)
-    with pytest.warns(SkghoflWarning, match="feature map.*collect_stats"):
-        total = bare + site_pipeline(FeatureMap(n_components=9))
-    with pytest.raises(ValueError, match="feature map"):
-        total + site_pipeline(FeatureMap(n_components=9, random_state=1))
+@pytest.mark.parametrize("after", [[], [FeatureMap(n_components=3)]], ids=["alone", "sketched"])
+@pytest.mark.parametrize(
+    "step", [StandardScaler(), PCA(5), MinMaxScaler(), MaxAbsScaler(), PowerTransformer()], ids=str
+)
+def test_rows_that_each_site_scaled_for_itself_do_not_add(step, after):
+    rows = WIDE[:, :8]
+    one, other = (
+        site_pipeline(step, *after, rows=rows, own=at) for at in (slice(45), slice(45, 90))
+    )
+    with pytest.raises(ValueError, match="fitted to its own rows"):
+        one + other
 
 
-def test_an_accumulator_records_an_embedder_and_a_stateless_step(embedder, site, tmp_path):
-    class Halving(TransformerMixin, BaseEstimator):
-        def fit(self, X, y=None):
-            return self
+def test_rows_that_were_scaled_together_add():
+    for rows in (StandardScaler().fit_transform(X), MinMaxScaler().fit_transform(X), np.sign(X)):
+        parts = (StatsAccumulator().fit(rows[at], Y[at]) for at in (slice(45), slice(45, 90)))
+        assert sum(parts).counts.sum() == 90
 
-        def transform(self, X):
-            return X / 2
 
+def test_bare_rows_join_a_pipelines_once_they_declare_its_record():
+    sketch = FeatureMap(n_components=9)
+    piped, rows = site_pipeline(sketch), sketch.transform(WIDE)
+    with pytest.raises(ValueError, match="no feature map on record"):
+        StatsAccumulator().fit(rows, Y) + piped
+    declared = StatsAccumulator(provenance=piped.stats_.provenance).fit(rows, Y)
+    assert (declared + piped).counts.sum() == 180
+
+
+def test_what_is_computed_from_a_steps_rows_is_a_plain_array():
+    rows = FeatureMap(n_components=9).fit_transform(WIDE)
+    assert (type(2 * rows), type(rows.mean())) == (np.ndarray, np.float64)
+    assert not StatsAccumulator().fit(2 * rows, Y).stats_.provenance
+
+
+def test_an_accumulator_records_an_embedder(embedder, site, tmp_path):
     def gather(embed):
-        return make_pipeline(embed, Halving(), StatsAccumulator()).fit(*site[1:])[-1].stats_
+        return make_pipeline(embed, FeatureMap(), StatsAccumulator()).fit(*site[1:])[-1].stats_
 
-    model = make_pipeline(embedder, Halving(), GaussianHeadClassifier())
+    model = make_pipeline(embedder, FeatureMap(), GaussianHeadClassifier())
     assert fit_from_stats(model, gather(embedder)).score(*site[1:]) == 1
     other = TimmEmbedder(TINY, weights=write_weights(tmp_path / "w.safetensors", seed=1))
     with pytest.raises(ValueError, match="weights"):
@@ -303,16 +307,15 @@ def test_ids_are_missed_in_predicting_but_not_by_a_global_head():
         collect_stats(scaler, rows[ids == name], y[ids == name], client=name) for name in {*ids}
     )
     model = fit_from_stats(make_pipeline(scaler, PersonalizedClassifier()), sites)
-    with pytest.warns(SkghoflWarning, match="dropped them before PersonalizedClassifier"):
+    with pytest.warns(SkghoflWarning, match="set_output"):
         model.predict(rows)
-    model.predict(rows.to_numpy())
     make_pipeline(StandardScaler(), GaussianHeadClassifier()).fit(rows, y).predict(rows)
 
 
 def test_polars_output_drops_ids_with_a_warning():
     pytest.importorskip("polars")
     pipe = make_pipeline(OTAligner(), PersonalizedClassifier()).set_output(transform="polars")
-    with pytest.warns(SkghoflWarning, match="Polars"):
+    with pytest.warns(SkghoflWarning, match="set_output"):
         pipe.fit(*shifted_sites())
 
 
@@ -346,13 +349,13 @@ def test_under_privacy_a_step_that_has_learned_must_be_declared_public(make):
     with pytest.raises(ValueError, match="public_steps=True"):
         collect_stats(make(), X, Y, max_norm=1)
     bounded = FeatureMap(max_norm=1).transform(make().transform(X))
-    declared = collect_stats(make(), X, Y, max_norm=1, public_steps=True)
+    declared = collect_stats(make(), X, Y, max_norm=1, public_steps=True, **VERSION)
     assert_same_stats(declared, stats_of(bounded, Y), 1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:.*were scaled down")
 def test_under_privacy_a_stateless_step_needs_no_declaration():
-    for step in (Normalizer(), FunctionTransformer(np.tanh), FunctionTransformer(lambda X: X / 9)):
+    for step in (Normalizer(), FunctionTransformer(np.tanh)):
         assert private_stats(X, Y, embed=step, client="a", **BUDGET).privacy == {"a": (1, 1e-5)}
     assert collect_stats(HashingVectorizer(n_features=8), TEXTS, TOPICS, max_norm=1).counts[0] == 9
     assert private_stats(X, Y, embed=PCA(2).fit(X + 1), public_steps=True, **BUDGET).privacy
@@ -361,7 +364,9 @@ def test_under_privacy_a_stateless_step_needs_no_declaration():
 def test_under_privacy_no_row_moves_another():
     for mixing in (lambda X: X - X.mean(0), lambda X: X / np.abs(X).max()):
         with pytest.raises(ValueError, match="depends on other rows"):
-            collect_stats(FunctionTransformer(mixing), X, Y, max_norm=1, public_steps=True)
+            collect_stats(
+                FunctionTransformer(mixing), X, Y, max_norm=1, public_steps=True, **VERSION
+            )
 
 
 def test_saving_a_foreign_step_gives_advice_that_works_and_leaks_nothing(tmp_path):

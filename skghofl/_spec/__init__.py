@@ -1,0 +1,1 @@
+"""What statistics hold and how their rows were made, as typed values."""

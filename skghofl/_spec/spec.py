@@ -1,0 +1,287 @@
+"""The description of what statistics hold, and the provenance text that is made from it."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple, Self
+
+from skghofl._base.errors import InputError
+from skghofl._base.params import check_count, check_positive
+from skghofl._base.rows import EMBEDDING_WIDTH
+from skghofl._io.schema import Schema
+from skghofl._io.targets import Targets
+from skghofl._spec.records import CodingRecord, StepRecord, stored_record
+
+# The keys of the provenance text. Users can declare only identifiers, and so none with a space.
+_PRECISION = "precision"
+_BOUNDS = "bounds"
+_TARGETS = "task and targets"
+_RANGES = "target ranges"
+_COLUMNS = "column rules"
+_HOLDOUT = "held out"
+_REPEATS = "repeated subjects"
+_PROTECTION = "protected by"
+_STEP = re.compile(r"(feature_map|alignment|transform)_\d+")
+_SEEN = "pipeline."  # in stored files, before what an accumulator found in its Pipeline
+_HUB_PREFIX = re.compile(r"^hf[-_]hub:(timm/)?")  # in stored files, before an encoder's name
+
+
+@dataclass(frozen=True)
+class Bound:
+    """What one row or subject can add, as differential privacy needs to know."""
+
+    max_norm: float
+    rows_per_subject: int | None = None
+
+    def __post_init__(self) -> None:
+        check_positive("max_norm", self.max_norm)
+        check_count("rows_per_subject", self.rows_per_subject, optional=True)
+
+
+@dataclass(frozen=True)
+class Protection:
+    """What of its study must follow an upload, and any model that is made from it."""
+
+    secure_sum: bool = False
+    guarded: bool = False  # the disclosure guard applies to the sum
+    noise: str | None = None  # who adds it
+    min_count: int | None = None
+    subjects: bool = False  # the noise is to protect named subjects
+
+    @property
+    def in_force(self) -> dict[str, bool | str | int]:
+        return {name: value for name, value in asdict(self).items() if value}
+
+    def __or__(self, other: "Protection") -> "Protection":
+        return Protection(
+            self.secure_sum or other.secure_sum,
+            self.guarded or other.guarded,
+            self.noise or other.noise,
+            max(self.min_count or 0, other.min_count or 0) or None,
+            self.subjects or other.subjects,
+        )
+
+
+class Difference(NamedTuple):
+    """A field in which two descriptions disagree, and each one's value, in words."""
+
+    field: str
+    ours: str
+    theirs: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Spec(Mapping[str, str]):  # TRANSITIONAL: it will be no Mapping
+    """How the rows behind statistics were made, and what their columns mean."""
+
+    # Statistics add only where these agree.
+    facts: Mapping[str, str] = field(default_factory=dict)  # the encoder's, and declared ones
+    steps: tuple[StepRecord, ...] = ()  # what the rows went through after any embedder
+    targets: Targets | None = None  # the last columns, where rows have other than one class
+    bound: Bound | None = None
+
+    # Sites may differ in these.
+    precisions: tuple[str, ...] = ()  # of the encoder, unless it is float32 alone; pixel ranges
+    columns: tuple[Schema, ...] = ()  # each version of the rules by which cells were read
+    holdout: float | None = None  # the greatest share of subjects that a site held out
+    repeats_subjects: bool = False  # so rows are not independent
+    protection: Protection = Protection()
+
+    @property
+    def task(self) -> str | None:
+        """None is one class a row."""
+        return None if self.targets is None else self.targets.task
+
+    @property
+    def n_targets(self) -> int:
+        return 0 if self.targets is None else len(self.targets.names)
+
+    @property
+    def is_embedded(self) -> bool:
+        """Whether one of our embedders made the rows; ``facts`` can then rebuild it."""
+        return "embedder" in self.facts
+
+    @property
+    def coding(self) -> CodingRecord | None:
+        """That of rows whose missing values are not yet filled in."""
+        last = self.steps[-1] if self.steps else None
+        return last if isinstance(last, CodingRecord) else None
+
+    @property
+    def longest_row(self) -> float:
+        """The length that the last step lets a row's features have."""
+        return self.steps[-1].longest_row if self.steps else math.inf
+
+    def is_table(self, n_features: int, *, has_indicator: bool) -> bool:
+        """Whether the features are a table's columns, each with its own meaning and unit.
+
+        Otherwise they are embeddings, which are wide and have no column of only 0 and 1.
+        """
+        if self.is_embedded:
+            return False
+        return bool(self.columns) or n_features < EMBEDDING_WIDTH or has_indicator
+
+    def after(self, record: StepRecord | None) -> Self:
+        """With one more step. None stands for a step that changes nothing."""
+        return self if record is None else replace(self, steps=(*self.steps, record))
+
+    def difference(self, other: "Spec") -> Difference | None:
+        """The first reason why statistics of the two cannot be added."""
+        return None if self is other else first_difference(self.binding, other.binding)
+
+    @classmethod
+    def joint(cls, specs: Sequence["Spec"]) -> "Spec":
+        """That of a sum, whose parts have no `difference`."""
+        first = specs[0]
+        if not (others := [spec for spec in specs if spec != first]):
+            return first
+        specs, protection = [first, *others], first.protection
+        for spec in others:
+            protection |= spec.protection
+        precisions = {name for spec in specs for name in spec.precisions or ["float32"]}
+        versions = {repr(schema): schema for spec in specs for schema in spec.columns}
+        return replace(
+            first,
+            precisions=() if precisions == {"float32"} else tuple(sorted(precisions)),
+            columns=tuple(versions[text] for text in sorted(versions)),
+            holdout=max(spec.holdout or 0 for spec in specs) or None,
+            repeats_subjects=any(spec.repeats_subjects for spec in specs),
+            protection=protection,
+        )
+
+    @cached_property
+    def binding(self) -> dict[str, str]:
+        """The lines of the provenance in which statistics must agree to be added."""
+        text = dict(self.facts)
+        if self.bound is not None:
+            text[_BOUNDS] = json.dumps(asdict(self.bound))
+        for number, step in enumerate(self.steps, 1):
+            text[f"{step.field}_{number}"] = str(step)
+        if self.targets is not None:
+            names = json.dumps(self.targets.names, ensure_ascii=False)
+            text[_TARGETS] = f"{self.targets.task} {names}"
+            if self.targets.ranges is not None:
+                text[_RANGES] = json.dumps(self.targets.ranges)
+        return text
+
+    @cached_property
+    def provenance(self) -> dict[str, str]:
+        """As named lines of text, for people and for files."""
+        protection = self.protection.in_force
+        optional = {
+            _PRECISION: ", ".join(self.precisions),
+            _COLUMNS: "\n".join(map(repr, self.columns)),
+            _HOLDOUT: repr(self.holdout) if self.holdout else "",
+            _REPEATS: "yes" if self.repeats_subjects else "",
+            _PROTECTION: json.dumps(protection) if protection else "",
+        }
+        return self.binding | {key: text for key, text in optional.items() if text}
+
+    def shown(self) -> list[tuple[str, str]]:
+        """The provenance, with its long lists of numbers cut short."""
+        return [(key, _abridged(text)) for key, text in self.provenance.items()]
+
+    @classmethod
+    def stored(cls, provenance: Mapping[str, object]) -> "Spec":
+        """Read the `provenance` of a file. Nothing else parses that text."""
+        if isinstance(provenance, Spec):  # TRANSITIONAL
+            return provenance
+        facts, steps = {}, []
+        for key in sorted(provenance, key=lambda key: not key.startswith(_SEEN)):
+            name, text = key.removeprefix(_SEEN), str(provenance[key])
+            if step := _STEP.fullmatch(name):
+                steps.append(stored_record(step[1], text))
+            else:
+                facts[name] = text
+
+        def lines(key: str) -> list[str]:
+            return facts.pop(key, "").splitlines()
+
+        protection = Protection()
+        for line in lines(_PROTECTION):
+            protection |= Protection(**json.loads(line))
+        spec = cls(
+            steps=tuple(steps),
+            targets=_stored_targets(facts.pop(_TARGETS, None), facts.pop(_RANGES, None)),
+            bound=Bound(**json.loads(facts.pop(_BOUNDS))) if _BOUNDS in facts else None,
+            precisions=tuple(filter(None, facts.pop(_PRECISION, "").split(", "))),
+            columns=tuple(map(_stored_schema, lines(_COLUMNS))),
+            holdout=max(map(float, lines(_HOLDOUT)), default=None),
+            repeats_subjects=bool(lines(_REPEATS)),
+            protection=protection,
+            facts=facts,
+        )
+        if spec.coding and not spec.columns:
+            raise ValueError("its rows are coded by columns that it does not list")
+        return spec
+
+    @classmethod
+    def declared(cls, provenance: object) -> "Spec":
+        """From what a user says of ready-made rows, which may be copied from a stored upload."""
+        if provenance is None:
+            return cls()
+        if not (isinstance(provenance, Mapping) and all(str(k).isidentifier() for k in provenance)):
+            raise InputError(
+                "provenance must map plain field names to text, such as "
+                f"{{'encoder': 'clip-vit-b32'}}, not {provenance!r}."
+            )
+        if _BOUNDS in provenance:
+            raise InputError("provenance cannot declare bounds. Have rows bounded, with max_norm.")
+        try:
+            return cls.stored({str(key): value for key, value in provenance.items()})
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(f"provenance has a damaged record of a step ({error}).") from None
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Spec) and self.provenance == other.provenance)
+
+    def __getitem__(self, key: str) -> str:  # TRANSITIONAL
+        return self.provenance[key]
+
+    def __iter__(self) -> Iterator[str]:  # TRANSITIONAL
+        return iter(self.provenance)
+
+    def __len__(self) -> int:  # TRANSITIONAL
+        return len(self.provenance)
+
+
+def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> Difference | None:
+    """The first field in which two sets of facts disagree."""
+    for key in {**ours, **theirs}:
+        one, other = ours.get(key), theirs.get(key)
+        if key == "encoder" and one and other:
+            one, other = _HUB_PREFIX.sub("", one), _HUB_PREFIX.sub("", other)
+        if one != other:
+            name = field_name(key)
+            return Difference(name, _in_words(name, one), _in_words(name, other))
+    return None
+
+
+def field_name(key: str) -> str:
+    """A key of the provenance as words."""
+    step = _STEP.fullmatch(key)
+    return (step[1] if step else key).replace("_", " ")
+
+
+def _in_words(name: str, value: str | None) -> str:
+    return f"no {name} on record" if value is None else f"{name} {_abridged(value)}"
+
+
+def _abridged(text: str) -> str:
+    return re.sub(r"\[((?:[-+.\de]+, ){3})[-+.\de, ]{200,}\]", r"[\1...]", text)
+
+
+def _stored_targets(text: str | None, ranges: str | None) -> Targets | None:
+    if text is None:
+        return None
+    task, _, names = text.partition(" ")
+    ends = ranges and tuple((float(low), float(high)) for low, high in json.loads(ranges))
+    return Targets(task, tuple(map(str, json.loads(names))), ranges=ends or None)
+
+
+@lru_cache(maxsize=8)  # the sites of a study share a few versions
+def _stored_schema(text: str) -> Schema:
+    return Schema(json.loads(text))
