@@ -1,17 +1,20 @@
 """Dealing pooled rows out to simulated clients."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skghofl._base.clients import as_client_ids
 from skghofl._base.errors import InputError
 from skghofl._base.labels import as_labels
 from skghofl._base.params import check_count, check_number
-from skghofl._base.types import AnyArray, IntArray
+from skghofl._base.types import BoolArray, IntArray
+
+_Seed = int | np.random.Generator | None
 
 
-def dirichlet_clients(y: Any, n_clients: int, *, alpha: float, random_state: Any = 0) -> IntArray:
+def dirichlet_clients(
+    y: ArrayLike, n_clients: int, *, alpha: float, random_state: _Seed = 0
+) -> IntArray:
     r"""Deal each class's rows out to clients in shares drawn from a Dirichlet distribution.
 
     Parameters
@@ -64,7 +67,9 @@ def dirichlet_clients(y: Any, n_clients: int, *, alpha: float, random_state: Any
     return clients
 
 
-def domain_label_skew(y: Any, domains: Any, *, alpha: float, random_state: Any = 0) -> AnyArray:
+def domain_label_skew(
+    y: ArrayLike, domains: ArrayLike, *, alpha: float, random_state: _Seed = 0
+) -> BoolArray:
     r"""Thin out rows so that domains also differ in class mix, by SLOT-Align's protocol.
 
     For each class, Dirichlet shares are drawn over the domains, and each domain keeps that

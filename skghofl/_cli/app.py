@@ -1,9 +1,7 @@
 """The ``skghofl`` command."""
 
-import ast
 import functools
-import importlib
-import importlib.util
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -11,61 +9,70 @@ from typer.core import TyperCommand, TyperGroup
 
 from skghofl._base.version import __version__
 
-# Each command's function, and the module that holds it.
-_COMMANDS = {
-    "demo": "demo",
-    "init": "init",
-    "roster": "roster",
-    "keygen": "roster",
-    "stats": "stats",
-    "inspect": "inspect",
-    "merge": "merge",
-    "rollcall": "trust",
-    "answer": "trust",
-    "fit": "fit",
-    "search": "tune",
-    "evaluate": "evaluate",
-    "select": "tune",
-    "calibrate": "evaluate",
-    "report": "report",
-    "privacy": "trust",
-    "ledger": "trust",
-    "predict": "predict",
-    "export": "export",
-    "align": "align",
-    "transform": "transform",
+SUMMARIES = {
+    "demo": "Run a whole study on bundled digit images.",
+    "init": "As the coordinator: write a study's file, for every site.",
+    "roster": "Show or change a study's sites and their keys.",
+    "keygen": "At a site: make a private key for the secure sum.",
+    "stats": "At a site: turn labelled inputs into the statistics to upload.",
+    "inspect": "Show all that a file holds.",
+    "merge": "At the server: put uploads or evaluations in one file.",
+    "rollcall": "At the server: fix which sites are in a sum with a quorum.",
+    "answer": "At a site: answer a roll call.",
+    "fit": "At the server: build a model from uploads.",
+    "search": "At the server: build every candidate of a grid.",
+    "evaluate": "At a site: score models on labelled inputs.",
+    "select": "At the server: choose a search's best candidate.",
+    "calibrate": "At the server: set a model's temperature and thresholds.",
+    "report": "At the server: write one HTML page on a study.",
+    "privacy": "Write one page for a data-protection officer.",
+    "ledger": "At a site: show what has left, or set a budget.",
+    "predict": "Write a prediction for each input.",
+    "export": "Write a model as ONNX, or as the weights of a timm model.",
+    "align": "At the server: fit an aligner to send back to the sites.",
+    "transform": "At a site: write its embedded and aligned rows.",
 }
 
 
 class _LazyCommands(TyperGroup):
-    """Imports a command only to run it: scikit-learn and pandas take seconds to load."""
+    """Imports the commands only to run one: scikit-learn and pandas take seconds to load."""
 
     def __init__(self, **settings: Any) -> None:
-        settings["commands"] = {name: TyperCommand(name) for name in _COMMANDS}
+        settings["commands"] = {
+            name: TyperCommand(name, help=summary) for name, summary in SUMMARIES.items()
+        }
         super().__init__(**settings)
 
-    def format_help(self, *args: Any) -> None:
-        for name, command in self.commands.items():
-            command.help = _docstring(name)
-        super().format_help(*args)
-
-    def resolve_command(self, *args: Any) -> Any:
+    def resolve_command(self, *args: Any) -> Any:  # typer's versions differ in these types
         name, _, rest = super().resolve_command(*args)
         return name, name and load_command(name), rest
 
 
-def _docstring(name: str) -> str | None:
-    spec: Any = importlib.util.find_spec(f"skghofl._cli.{_COMMANDS[name]}")
-    body: Any = ast.parse(spec.loader.get_source(spec.name)).body
-    return next(ast.get_docstring(node) for node in body if getattr(node, "name", "") == name)
-
-
 @functools.cache
-def load_command(name: str) -> Any:
+def load_command(name: str) -> object:
+    from skghofl._cli import (
+        demo,
+        evaluate,
+        export,
+        init,
+        inspect,
+        roster,
+        server,
+        site,
+        trust,
+        tune,
+    )
     from skghofl._cli.console import reporting
     from skghofl._cli.flags import with_flags
 
-    function = getattr(importlib.import_module(f"skghofl._cli.{_COMMANDS[name]}"), name)
+    commands: list[Callable[..., None]] = [
+        *(demo.demo, init.init, inspect.inspect, export.export),
+        *(site.stats, site.predict, site.transform),
+        *(server.fit, server.align, server.merge, server.report),
+        *(evaluate.evaluate, evaluate.calibrate, tune.search, tune.select),
+        *(roster.roster, roster.keygen, trust.rollcall, trust.answer, trust.ledger, trust.privacy),
+    ]
+    (function,) = (command for command in commands if command.__name__ == name)
     alone = typer.Typer(add_completion=False)
     alone.command()(reporting(with_flags(function)))
     return typer.main.get_command(alone)

@@ -6,7 +6,6 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import typer
 from rich import box
@@ -56,7 +55,7 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
     """Turn a user's mistake into one message and exit status 1, and a warning into one line."""
 
     @functools.wraps(command)
-    def run(*args: Any, **kwargs: Any) -> None:
+    def run(**arguments: object) -> None:
         # An input may be read several times, and Python forgets what it has shown.
         show_once = functools.cache(functools.partial(_complain, "Warning", "bold yellow"))
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -65,7 +64,7 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
             warnings.simplefilter("default", SkghoflWarning)
             warnings.showwarning = lambda message, *_, **__: show_once(str(message))
             try:
-                return command(*args, **kwargs)
+                return command(**arguments)
             except InputError as error:
                 message = str(error)
             except BrokenPipeError:

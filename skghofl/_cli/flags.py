@@ -4,14 +4,17 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, get_args
+from typing import Annotated, get_args
 
 import typer
+from typer.models import OptionInfo
 
 from skghofl._base.options import options_of
 
 _PANELS = {
+    "alignment": "Alignment",
     "encoder": "Encoder",
+    "head": "Head (by default, as in Python)",
     "feature_map": "Feature map (the same at every site)",
     "privacy": "Privacy",
     "tables": "Tables",
@@ -22,7 +25,7 @@ _PANELS = {
 class Flags:
     """Annotates a command's parameter, which then gets the record's flags that have a value."""
 
-    record: Any
+    record: type
     without: tuple[str, ...] = ()
 
     def parameters(self) -> list[inspect.Parameter]:
@@ -33,7 +36,7 @@ class Flags:
         ]
 
 
-def flag(record: Any, name: str) -> Any:
+def flag(record: type, name: str) -> OptionInfo:
     """One option's ``typer.Option``, for a command that takes only some."""
     declared = options_of(record)[name]
     settings = {key: value for key, value in declared.metadata.items() if key != "type"}
@@ -44,7 +47,7 @@ def flag(record: Any, name: str) -> Any:
     return typer.Option(*names, rich_help_panel=panel, **settings)
 
 
-def _parameter(record: Any, name: str) -> inspect.Parameter:
+def _parameter(record: type, name: str) -> inspect.Parameter:
     declared = options_of(record)[name]
     # None tells a flag that was left out from one that repeats the default.
     default = (
@@ -67,11 +70,11 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         shown += groups.get(name, [parameter])
 
     @functools.wraps(command)
-    def run(**values: Any) -> None:
+    def run(**values: object) -> None:
         for name, parameters in groups.items():
-            own = {each.name: values.pop(each.name) for each in parameters}
-            values[name] = {key: value for key, value in own.items() if value is not None}
+            given = {parameter.name: values.pop(parameter.name) for parameter in parameters}
+            values[name] = {key: value for key, value in given.items() if value is not None}
         command(**values)
 
-    vars(run)["__signature__"] = inspect.Signature(shown)
+    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
     return run

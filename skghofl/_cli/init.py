@@ -54,7 +54,7 @@ def init(
     if columns_from is not None:
         targets = settings.get("targets") or (settings.get("labels") if "task" in flags else ())
         settings["columns"] = draft_columns(columns_from, targets=targets, **reading)
-        kinds = [own["type"] for own in settings["columns"].values()]
+        kinds = [column["type"] for column in settings["columns"].values()]
         settings.setdefault("kind", next((k for k in kinds if k in ("image", "text")), "features"))
     elif idle := [name for name, value in reading.items() if value != getattr(ReadOptions, name)]:
         raise InputError(f"{setting(idle[0])} says how to read --columns-from. Give that too.")
@@ -80,7 +80,7 @@ def init(
 
 
 def _show_draft(schema: Schema, example: Path, output: Path) -> None:
-    show_table(["Column", "Drafted as"], [(own.name, own) for own in schema.columns], n_text=2)
+    show_table(["Column", "Drafted as"], [(c.name, c) for c in schema.columns], n_text=2)
     warn(
         f"The draft shows the categories that three subjects of {example} share, and roughly its "
         f"ranges, to all who get {output}. Read it first: add what other sites may have, and "

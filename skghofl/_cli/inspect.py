@@ -1,6 +1,6 @@
 """``skghofl inspect``"""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +9,6 @@ from safetensors import safe_open
 
 from skghofl._base.errors import InputError, counted, file_size, listing
 from skghofl._base.options import options_of
-from skghofl._base.provenance import abridged
 from skghofl._cli.console import say, show_table
 from skghofl._cli.evaluate import show_scores
 from skghofl._cli.roster import show_roster
@@ -17,8 +16,8 @@ from skghofl._cli.trust import ledger, show_roll_call
 from skghofl._evaluation.evaluation import Evaluation, entries_of
 from skghofl._evaluation.protect_sums import MaskedEvaluation
 from skghofl._evaluation.search import SiteSearch
-from skghofl._io.container import read_metadata
-from skghofl._io.kinds import NOUNS, UPLOADS, kind_in
+from skghofl._io.container import foreign, read_metadata
+from skghofl._io.kinds import KINDS, kind_in
 from skghofl._model.chain import named_steps
 from skghofl._model.model_file import load_model
 from skghofl._privacy.keys import Key, fingerprint
@@ -58,56 +57,50 @@ def inspect(
     file: Annotated[Path, typer.Argument(help="An upload, evaluation, model, study or key.")],
 ) -> None:
     """Show all that a file holds, and so what would leave the site."""
-    others = {
-        "study": _show_study,
-        "public key": _show_public_key,
-        "model": _show_model,
-        "masked": _show_masked,
-        "masked evaluation": _show_masked_evaluation,
-        "roll call": _show_roll_call,
-        "answer": _show_answer,
-        "ledger": ledger,
-        "key": _show_key,
-        "search": lambda file: say(repr(SiteSearch.load(file))),
-        "evaluation": _show_evaluation,
-    }
-    kind = kind_in(file) or ("study" if file.suffix.lower() == ".toml" else "")
-    if show := others.get(kind):
-        show(file)
-        return
-    if kind in NOUNS and kind not in UPLOADS:
-        raise InputError(f"{file} holds {NOUNS[kind]}. Open it with a program for that format.")
-    uploads = read_uploads(file)
-    if uploads[0].client is None:
-        _show_heading(file, "statistics")
-        _show_statistics(uploads.first)
-        _show_arrays(file, "")
-    else:
-        n_clients = len({upload.client for upload in uploads})
-        _show_heading(file, f"a federation of {counted(n_clients, 'client')}")
-        for position, (client, summary) in enumerate(uploads):
+    kind = kind_in(file)
+    if kind is None and file.suffix.lower() == ".toml":
+        kind = "study"  # opening it will say what is wrong
+    if kind is None or kind == "nothing":
+        raise foreign(file)
+    if kind not in _SHOWN:
+        raise InputError(f"{file} holds {KINDS[kind].noun}. Open it with a program for those.")
+    say(f"{file}: {KINDS[kind].noun}, {file_size(file)}", "bold")
+    _SHOWN[kind](file)
+    if KINDS[kind].use:
+        metadata = read_metadata(file)
+        say(f"\nWritten by {metadata['written_by']} in format {metadata['format_version']}.")
+        say(f"Checksum verified: {metadata['sha256']}")
+
+
+def _show_facts(facts: Iterable[tuple[str, object]]) -> None:
+    say()
+    show_table(["", ""], facts, n_text=2)
+    say()
+
+
+def _origin(summary: Summary) -> list[tuple[str, object]]:
+    """Whose rows an upload has, masked or not, and how they were made."""
+    facts: list[tuple[str, object]] = [
+        *(("contributor", f"{c}, upload id {c.id}") for c in summary.contributions),
+        ("features", summary.n_features),
+    ]
+    if summary.feature_names is not None:
+        facts.append(("feature names", ", ".join(summary.feature_names)))
+    return [*facts, *summary.spec.shown()]
+
+
+def _show_uploads(file: Path) -> None:
+    for position, (client, summary) in enumerate(read_uploads(file)):
+        if client is not None:
             say(f"\nClient {client}", "bold")
-            _show_statistics(summary)
-            _show_arrays(file, f"uploads.{position}.")
+        _show_statistics(summary)
+        _show_arrays(file, "" if client is None else f"uploads.{position}.")
     say("\nThat is all: the file holds no image, file name or list of rows.")
-
-
-def _show_heading(file: Path, what: str) -> None:
-    metadata = read_metadata(file)
-    say(f"{file}: {what}, {file_size(file)}", "bold")
-    say(f"Written by {metadata['written_by']} in format {metadata['format_version']}.")
-    say(f"Checksum verified: {metadata['sha256']}")
 
 
 def _show_statistics(summary: Summary) -> None:
     moments = summary.moments
-    facts = [("contributor", f"{c}, upload id {c.id}") for c in summary.contributions]
-    facts += [("moments", moments.level), ("features", str(summary.n_features))]
-    if summary.feature_names is not None:
-        facts.append(("feature names", ", ".join(summary.feature_names)))
-    say()
-    show_table(["", ""], [*facts, *_origin(summary.provenance)], n_text=2)
-    say()
+    _show_facts([("moments", moments.level), *_origin(summary)])
     if guarantee := describe_guarantee(Uploads.of([summary])):
         say(f"{guarantee} Every number is noised, the counts too.\n")
     rows = [*zip(summary.classes, moments.counts, strict=True)] if summary.labelled else []
@@ -139,26 +132,17 @@ def _show_statistics(summary: Summary) -> None:
         )
 
 
-def _origin(provenance: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [(key, abridged(text)) for key, text in provenance.items()]
-
-
 def _show_masked(file: Path) -> None:
     upload = MaskedUpload.load(file)
-    header = upload.header
-    _show_heading(file, "a masked upload")
-    facts = [("contributor", f"{c}, upload id {c.id}") for c in header.contributions]
-    facts += [("round", str(upload.round.number)), ("moments", upload.level)]
+    facts = [("round", str(upload.round.number)), ("moments", upload.level)]
     facts += [(f"key of {site}", fingerprint(key)) for site, key in upload.round.roster.items()]
     if noise := upload.noise:
         facts.append(("noise", f"a share, for epsilon {noise.epsilon:g} and delta {noise.delta:g}"))
-    facts += [("public labels", ", ".join(header.classes)), ("features", str(header.n_features))]
-    if header.feature_names is not None:
-        facts.append(("feature names", ", ".join(header.feature_names)))
-    say()
-    show_table(["", ""], [*facts, *_origin(header.provenance)], n_text=2)
+    _show_facts(
+        [*facts, ("public labels", ", ".join(upload.header.classes)), *_origin(upload.header)]
+    )
     say(
-        f"\nThe rest is {sum(map(len, upload.segments)):,} numbers that are uniformly random to "
+        f"The rest is {sum(map(len, upload.segments)):,} numbers that are uniformly random to "
         "anyone without the keys. They hide the counts, and which classes the site holds."
     )
     if upload.shares is not None:
@@ -167,8 +151,7 @@ def _show_masked(file: Path) -> None:
 
 def _show_masked_evaluation(file: Path) -> None:
     masked = MaskedEvaluation.load(file)
-    _show_heading(file, f"a masked evaluation at {masked.client!r}, of round {masked.round.number}")
-    say()
+    _show_facts([("site", masked.client), ("round", masked.round.number)])
     rows = [(model.name, model.id, ", ".join(model.classes)) for model in masked.models]
     show_table(["Model", "Its id", "Its classes"], rows, n_text=3)
     noise = masked.noise and f", with a share of noise for epsilon {masked.noise.epsilon:g}"
@@ -178,25 +161,18 @@ def _show_masked_evaluation(file: Path) -> None:
     )
 
 
-def _show_roll_call(file: Path) -> None:
-    call = RollCall.load(file)
-    _show_heading(file, "a roll call")
-    show_roll_call(call)
-
-
 def _show_answer(file: Path) -> None:
     answer = Answer.load(file)
-    _show_heading(file, f"the answer of {answer.client!r} to a roll call")
     say(
-        f"It has {counted(len(answer.absent), 'site')} as absent. Its {len(answer.content)} bytes "
-        "serve to take masks off the sum, and depend on none of the site's data."
+        f"It is the answer of {answer.client!r}, and has {counted(len(answer.absent), 'site')} as "
+        f"absent. Its {len(answer.content)} bytes serve to take masks off the sum, and depend on "
+        "none of the site's data."
     )
 
 
 def _show_evaluation(file: Path) -> None:
     evaluation = Evaluation.load(file)
-    _show_heading(file, f"an evaluation at {listing(evaluation.sites)}")
-    say()
+    say(f"It is of {listing(evaluation.sites)}.\n")
     show_scores(evaluation, per_class=True)
     if all(entry.tallies for entry in entries_of(evaluation)):
         say("It holds noised counts of hits and mistakes, and nothing else of the rows.")
@@ -217,13 +193,10 @@ def _show_evaluation(file: Path) -> None:
 
 def _show_study(file: Path) -> None:
     study = Study.load(file)
-    say(f"{file}: a study, {file_size(file)}", "bold")
     settings = {name: getattr(study, name) for name in options_of(StudySettings)}
     if isinstance(settings["center"], list):
         settings["center"] = f"a public mean of {counted(len(study.center), 'feature')}"
-    say()
-    show_table(["", ""], [pair for pair in settings.items() if pair[1] is not None], n_text=2)
-    say()
+    _show_facts((name, value) for name, value in settings.items() if value is not None)
     if study.labels:
         rows = [(label, ", ".join(aliases)) for label, aliases in study.labels.items()]
         show_table(["Label", "Aliases"], rows, n_text=2)
@@ -232,14 +205,12 @@ def _show_study(file: Path) -> None:
 
 
 def _show_public_key(file: Path) -> None:
-    public = file.read_text(errors="replace").strip()
-    say(f"{file}: a public key, for the study's roster", "bold")
-    say(f"Fingerprint: {fingerprint(public)}")
+    say(f"Fingerprint: {fingerprint(file.read_text(errors='replace').strip())}")
 
 
 def _show_key(file: Path) -> None:
     key = Key.load(file)
-    _show_heading(file, "a private key, which must never leave this site")
+    say("It must never leave this site.")
     say(f"Public key: {key.public}\nFingerprint: {fingerprint(key.public)}")
     n_files = sum(not name.endswith(PRESENT) for name in key.masked)
     say(f"It has masked {counted(n_files, 'round')}.")
@@ -258,12 +229,27 @@ def _show_arrays(file: Path, prefix: str) -> None:
 
 
 def _show_model(file: Path) -> None:
-    model = load_model(file)
-    _show_heading(file, "a model")
-    for _, step in named_steps(model):
+    for _, step in named_steps(load_model(file)):
         say(f"\n{step!r}", "bold")
         show_table(["", ""], step.facts(), n_text=2)
         if step.per_client:
             say("Caution: a client's part reveals its means and covariance.", "yellow")
     say()
     _show_arrays(file, "steps.")
+
+
+_SHOWN: dict[str, Callable[[Path], None]] = {
+    "statistics": _show_uploads,
+    "federation": _show_uploads,
+    "model": _show_model,
+    "evaluation": _show_evaluation,
+    "search": lambda file: say(repr(SiteSearch.load(file))),
+    "masked": _show_masked,
+    "masked evaluation": _show_masked_evaluation,
+    "roll call": lambda file: show_roll_call(RollCall.load(file)),
+    "answer": _show_answer,
+    "ledger": ledger,
+    "key": _show_key,
+    "public key": _show_public_key,
+    "study": _show_study,
+}

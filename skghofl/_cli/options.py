@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,13 +21,8 @@ from skghofl._io.source import ReadOptions
 from skghofl._stats.files import read_files
 from skghofl._study.study import Study
 
-
-def panel(title: str) -> Any:
-    return lambda *names, **settings: typer.Option(*names, rich_help_panel=title, **settings)
-
-
-privacy_option = panel("Privacy")
-align_option = panel("Alignment")
+privacy_option = partial(typer.Option, rich_help_panel="Privacy")
+align_option = partial(typer.Option, rich_help_panel="Alignment")
 
 Input = Annotated[
     Path, typer.Argument(help="A folder of images, a table (CSV, Excel, Parquet) or an .npz.")
@@ -38,6 +34,10 @@ Relabel = Annotated[
     list[str] | None,
     typer.Option(metavar="OLD=NEW", help="Rename a class, or join it to another. Repeatable."),
 ]
+Keep = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SITE", help="Take this site in, though it stands out. Repeatable."),
+]
 Dtype = Annotated[
     Literal["float64", "float32", "float16"] | None,
     typer.Option(
@@ -46,24 +46,7 @@ Dtype = Annotated[
     ),
 ]
 
-Method = Annotated[
-    Literal["site-effect", "marginal"] | None,
-    align_option(help="marginal is SLOT-Align.", show_default="site-effect, given labels"),
-]
-Tau = Annotated[str | None, align_option(help="The strength, from 0 to 1.", show_default="auto")]
-Shrinkage = Annotated[
-    str | None,
-    align_option(help="Of covariances: 0 to 1, oas or ledoit-wolf.", show_default="auto"),
-]
-HandleUnknown = Annotated[
-    Literal["error", "identity", "align"] | None,
-    align_option(help="For a client that has no map; align makes one from its own rows."),
-]
 OnlyClient = Annotated[str | None, align_option(help="Keep this client's part alone in the file.")]
-OwnClient = Annotated[
-    str | None, typer.Option(help="Whose inputs these are; for an aligned or personalized model.")
-]
-
 Classes = Annotated[
     list[str] | None, typer.Option(metavar="A,B,...", help="The public list of labels. Repeatable.")
 ]
@@ -76,7 +59,6 @@ Weights = Annotated[Path | None, flag(MachineOptions, "weights")]
 Given = dict[str, Any]
 Machine = Annotated[Given, Flags(SiteOptions)]
 Reading = Annotated[Given, Flags(ReadOptions)]
-ReadingInputs = Annotated[Given, Flags(ReadOptions, without=("weight_column",))]
 
 
 def parse_classes(values: Sequence[str] | None) -> list[str]:
@@ -104,12 +86,8 @@ def fixed_study(file: Path, settings: Given) -> Study:
     return Study.load(file)
 
 
-def given(flags: Mapping[str, Any]) -> dict[str, Any]:
+def given(flags: Mapping[str, object]) -> Given:
     return {name: value for name, value in flags.items() if value is not None}
-
-
-def aligner_settings(**settings: Any) -> dict[str, Any]:
-    return {name: parse_value(text) for name, text in given(settings).items()}
 
 
 def parse_pairs(name: str, pairs: Sequence[str] | None, form: str) -> dict[str, str]:
@@ -126,18 +104,12 @@ def parse_relabel(pairs: Sequence[str] | None) -> dict[str, str]:
     return parse_pairs("--relabel", pairs, "OLD=NEW")
 
 
-def parse_value(text: str) -> Any:
+def parse_value(text: str) -> object:
     """Read a number, ``none`` or JSON; the estimator judges anything else as text."""
     for parse in (int, float, json.loads):
         with suppress(ValueError):
             return parse(text)
     return {"none": None, "true": True, "false": False}.get(text.lower(), text)
-
-
-Keep = Annotated[
-    list[str] | None,
-    typer.Option(metavar="SITE", help="Take this site in, though it stands out. Repeatable."),
-]
 
 
 def check_output(output: Path, inputs: Iterable[Path | None], kind: str) -> None:

@@ -2,38 +2,27 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from skghofl._base.errors import InputError
 from skghofl._base.types import AnyArray, PathLike, State
 from skghofl._base.version import __version__
 from skghofl._io.atomic import replacing
+from skghofl._io.kinds import KINDS, MAX_HEADER_BYTES, metadata_in
 
 FORMAT_VERSION = 1
 _LONG_VERSION = 2  # of a file whose state is too long for the header, and so is a tensor
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _BLANK_CHECKSUM = "0" * 64
 _ARRAY, _STATE = "$array", "$state"
 _TYPE_CODES = {"f": "F", "i": "I", "u": "U"}
-_KINDS = {
-    "statistics": "statistics, which ClassStatistics.load opens",
-    "federation": "a federation, which Federation.load opens",
-    "model": "a model, which load_model and `skghofl predict` open",
-    "masked": "a masked upload, which opens only in the sum of all its round's files",
-    "masked evaluation": "a masked evaluation, which opens only in the sum of its round's files",
-    "roll call": "a roll call, which each site answers",
-    "answer": "an answer to a roll call, which goes with that round's masked files",
-    "ledger": "a site's ledger, which PrivacyLedger and `skghofl ledger` open",
-    "key": "a site's private key, which must never leave the site",
-    "evaluation": "an evaluation, which Evaluation.load opens",
-    "search": "a search, which SiteSearch.load, `skghofl evaluate` and `skghofl select` open",
-}
+# What a state of the wrong form raises in those who read it.
+MALFORMED = (ValueError, ArithmeticError, LookupError, TypeError, AttributeError, RecursionError)
 
 T = TypeVar("T")
 
@@ -53,10 +42,10 @@ def write_file(path: PathLike, kind: str, state: State, *, private: bool = False
         "sha256": _BLANK_CHECKSUM,
     }
     header, tensors = _layout(arrays, metadata)
-    if len(header) > _MAX_HEADER_BYTES:
+    if len(header) > MAX_HEADER_BYTES:
         arrays[_STATE] = np.frombuffer(metadata.pop("state").encode(), np.uint8)
         header, tensors = _layout(arrays, metadata | {"format_version": str(_LONG_VERSION)})
-    if len(header) > _MAX_HEADER_BYTES:
+    if len(header) > MAX_HEADER_BYTES:
         raise InputError(
             f"Cannot write {path}: {len(arrays):,} arrays are too many for one file. "
             "Save the sites in several."
@@ -66,9 +55,11 @@ def write_file(path: PathLike, kind: str, state: State, *, private: bool = False
         file.writelines([before, _checksum(before, after, *tensors).encode(), after, *tensors])
 
 
-def _layout(arrays: dict[str, AnyArray], metadata: dict[str, str]) -> tuple[bytes, list[Any]]:
+def _layout(
+    arrays: dict[str, AnyArray], metadata: dict[str, str]
+) -> tuple[bytes, list[memoryview]]:
     """A safetensors header, and the bytes to follow it. The library would copy them all, twice."""
-    entries: dict[str, Any] = {"__metadata__": metadata}
+    entries: dict[str, object] = {"__metadata__": metadata}
     tensors, end = [], 0
     for name in sorted(arrays, key=lambda name: -arrays[name].itemsize):  # so that each is aligned
         array, kind = arrays[name], arrays[name].dtype.kind
@@ -78,7 +69,8 @@ def _layout(arrays: dict[str, AnyArray], metadata: dict[str, str]) -> tuple[byte
             "data_offsets": (end, end + array.nbytes),
         }
         end += array.nbytes
-        tensors.append(array.astype(array.dtype.newbyteorder("<"), copy=False).ravel().view("u1"))
+        little_endian = array.astype(array.dtype.newbyteorder("<"), copy=False)
+        tensors.append(little_endian.ravel().view("u1").data)
     header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     return header + b" " * (-len(header) % 8), tensors
 
@@ -92,11 +84,11 @@ def read_file(path: PathLike, builders: Mapping[str, Callable[[State], T]]) -> T
         if _checksum(*_around_checksum(content, metadata["sha256"])) != metadata["sha256"]:
             raise ValueError("its checksum does not match")
         kind = metadata["kind"]
-        if kind not in _KINDS:
+        if kind not in KINDS:
             raise NewerVersionError
         if kind not in builders:
-            wanted = " or ".join(builders)
-            raise InputError(f"{path} holds {_KINDS[kind]}. Give a file of the kind: {wanted}.")
+            held, wanted = f"{KINDS[kind].noun}, which {KINDS[kind].use}", " or ".join(builders)
+            raise InputError(f"{path} holds {held}. Give a file of the kind: {wanted}.")
         arrays = safetensors.numpy.load(content)
         del content
         state = json.loads(
@@ -111,15 +103,7 @@ def read_file(path: PathLike, builders: Mapping[str, Callable[[State], T]]) -> T
         raise _newer(path) from None
     except InputError:
         raise
-    except (
-        ValueError,
-        ArithmeticError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-        SafetensorError,
-    ) as error:
+    except (*MALFORMED, SafetensorError) as error:
         raise InputError(
             f"{path} is damaged or incomplete ({error}). Copy it again, or make it anew."
         ) from error
@@ -127,21 +111,11 @@ def read_file(path: PathLike, builders: Mapping[str, Callable[[State], T]]) -> T
 
 def read_metadata(path: PathLike) -> dict[str, str]:
     """Read the header alone, so that a large foreign file is refused quickly."""
-    with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        fits = length <= min(_MAX_HEADER_BYTES, os.fstat(file.fileno()).st_size)
-        header = file.read(length) if fits else b""
-    try:
-        metadata = json.loads(header)["__metadata__"]
-        ours, version = metadata["format"] == "skghofl", int(metadata["format_version"])
-    except (ValueError, LookupError, TypeError, RecursionError):
-        ours = False
-    if not ours:
-        raise InputError(
-            f"{path} is not a skghofl file, or is damaged or incomplete. "
-            "Give a file written by skghofl, or copy it again."
-        )
-    if version > _LONG_VERSION:
+    metadata = metadata_in(path)
+    version = str(metadata.get("format_version"))
+    if metadata.get("format") != "skghofl" or not version.isdecimal():
+        raise foreign(path)
+    if int(version) > _LONG_VERSION:
         raise _newer(path)
     return metadata
 
@@ -149,6 +123,39 @@ def read_metadata(path: PathLike) -> dict[str, str]:
 def kind_of(path: PathLike) -> str:
     """What the header says that a file holds; reading it in full verifies that."""
     return str(read_metadata(path).get("kind"))
+
+
+class Header(NamedTuple):
+    """What a file says of itself, without its arrays. Only reading it in full verifies that."""
+
+    kind: str
+    state: State
+
+    @classmethod
+    def of(cls, path: PathLike) -> Self:
+        """It is empty if the file is absent, foreign or damaged."""
+        with suppress(*MALFORMED, OSError, SafetensorError):
+            metadata = read_metadata(path)
+            if "state" not in metadata:
+                with safe_open(path, "numpy") as tensors:
+                    metadata["state"] = tensors.get_tensor(_STATE).tobytes().decode()
+            return cls(metadata["kind"], dict(json.loads(metadata["state"])))
+        return cls("", {})
+
+    @property
+    def uploads(self) -> list[State]:
+        """The state of each upload, masked or not; a federation has several."""
+        with suppress(*MALFORMED):
+            parts = self.state.get("uploads", [self.state])
+            return [part for part in parts if part.get("contributions")]
+        return []
+
+
+def foreign(path: PathLike) -> InputError:
+    return InputError(
+        f"{path} is not a skghofl file, or is damaged or incomplete. "
+        "Give a file written by skghofl, or copy it again."
+    )
 
 
 def _newer(path: PathLike) -> InputError:
@@ -171,7 +178,7 @@ def stored_array(state: State, name: str, *shape: int) -> AnyArray:
     return array.astype(np.float64, copy=False)
 
 
-def _set_arrays_aside(node: Any, name: str, arrays: dict[str, AnyArray]) -> Any:
+def _set_arrays_aside(node: object, name: str, arrays: dict[str, AnyArray]) -> object:
     if isinstance(node, np.ndarray):
         arrays[name] = np.ascontiguousarray(node)
         return {_ARRAY: name}

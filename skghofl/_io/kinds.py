@@ -1,4 +1,4 @@
-"""Telling from its content what a file holds, and so what would be lost with it."""
+"""The kinds of file that skghofl writes, told by their content, and which may replace which."""
 
 import json
 import os
@@ -6,89 +6,86 @@ import re
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from skghofl._base.errors import InputError
 from skghofl._base.types import PathLike
 from skghofl._io.folders import IMAGE_SUFFIXES
 
-UPLOADS = ("statistics", "federation", "masked")
-_STORED = (
-    *UPLOADS,
-    "model",
-    "evaluation",
-    "key",
-    "masked evaluation",
-    "roll call",
-    "answer",
-    "ledger",
-    "search",
-)
-_IRREPLACEABLE = ("key", "study", "ledger", "masked", "masked evaluation", "roll call")
-_MOST_HEADER = 100_000_000  # bytes, in safetensors
-NOUNS = {
-    "statistics": "statistics",
-    "federation": "a federation",
-    "masked": "a masked upload",
-    "model": "a model",
-    "evaluation": "an evaluation",
-    "masked evaluation": "a masked evaluation",
-    "roll call": "a roll call",
-    "answer": "an answer to a roll call",
-    "ledger": "a ledger",
-    "key": "a private key",
-    "search": "a search",
-    "public key": "a public key",
-    "study": "a study",
-    "predictions": "predictions",
-    "rows": "rows from `transform`",
-    "report": "a report",
-    "onnx": "an ONNX model",
-    "timm": "exported weights for timm",
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+
+class Kind(NamedTuple):
+    noun: str
+    use: str = ""  # what to do with it; only the kinds in our own container have one
+    is_irreplaceable: bool = False
+    start: bytes = b""  # a pattern for the first bytes, where it is in another format
+
+
+KINDS = {
+    "statistics": Kind("statistics", "ClassStatistics.load opens"),
+    "federation": Kind("a federation", "Federation.load opens"),
+    "model": Kind("a model", "load_model and `skghofl predict` open"),
+    "evaluation": Kind("an evaluation", "Evaluation.load opens"),
+    "search": Kind("a search", "SiteSearch.load, `skghofl evaluate` and `skghofl select` open"),
+    "masked": Kind("a masked upload", "opens only in the sum of all its round's files", True),
+    "masked evaluation": Kind(
+        "a masked evaluation", "opens only in the sum of its round's files", True
+    ),
+    "roll call": Kind("a roll call", "each site answers", True),
+    "answer": Kind("an answer to a roll call", "goes with that round's masked files"),
+    "ledger": Kind("a site's ledger", "PrivacyLedger and `skghofl ledger` open", True),
+    "key": Kind("a private key", "must never leave the site", True),
+    "public key": Kind("a public key", start=rb"x25519:"),
+    "study": Kind("a study", is_irreplaceable=True),
+    "predictions": Kind(
+        "predictions", start=rb"((row|path),([^,\n]*,)?|[^,\n]*,rows,)(label,)?prediction[, \r\n]"
+    ),
+    "report": Kind(
+        "a report", start=rb"(?s)<!doctype html>.*?<title>(Study report|Data protection)"
+    ),
+    "rows": Kind("rows from `transform`"),
+    "onnx": Kind("an ONNX model", start=rb"\x08.\x12\x07pytorch"),
+    "timm": Kind("exported weights for timm"),
 }
-_BEGINNINGS = {
-    "public key": rb"x25519:",
-    "report": rb"(?s)<!doctype html>.*?<title>(Study report|Data protection)",
-    "predictions": rb"((row|path),([^,\n]*,)?|[^,\n]*,rows,)(label,)?prediction[, \r\n]",
-    "onnx": rb"\x08.\x12\x07pytorch",
-}
+_UPLOADS = ("statistics", "federation", "masked")
 _STUDY_KEYS = [rb"""(?m)^[^\w\n#]*%b["']?\s*=""" % key for key in (b"format", b"name", b"id")]
 # A program may put one kind of file after another under a scratch name, but not under these.
 _TELLING_SUFFIXES = {
     *(".stats", ".masked", ".federation", ".model", ".eval", ".evaluation"),
-    *(".csv", ".tsv", ".gz", ".parquet", ".xlsx", ".xls", ".ods", ".npz", ".toml", ".safetensors"),
-    *IMAGE_SUFFIXES,
+    *(".csv", ".tsv", ".gz", ".parquet", ".xlsx", ".xls", ".ods", ".dta", ".sav", ".sas7bdat"),
+    *(".npz", ".toml", ".safetensors", *IMAGE_SUFFIXES),
 }
 
 
+def metadata_in(path: PathLike) -> dict[str, str]:
+    """Read a safetensors header alone. It is empty for a foreign or broken file."""
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length <= min(MAX_HEADER_BYTES, os.fstat(file.fileno()).st_size):
+            with suppress(ValueError, LookupError, TypeError, RecursionError):
+                return dict(json.loads(file.read(length))["__metadata__"])
+    return {}
+
+
 def kind_in(path: PathLike) -> str | None:
-    """One of `NOUNS`; "nothing" if it is empty or its header is broken; else None."""
+    """One of `KINDS`; "nothing" if it is empty or its header is broken; else None."""
     with open(path, "rb") as file:
         start = file.read(2**16)
-        if start[8:].startswith(b'{"__metadata__"'):
-            file.seek(8)
-            return _stored_kind(file.read(min(int.from_bytes(start[:8], "little"), _MOST_HEADER)))
-    if not start:
-        return "nothing"
+    if not start or start[8:].startswith(b'{"__metadata__"'):
+        if not (metadata := metadata_in(path)):
+            return "nothing"
+        if metadata.get("format") == "skghofl" and str(metadata.get("kind")) in KINDS:
+            return metadata["kind"]
+        return "timm" if {"classes", "preprocessing"} <= set(metadata) else None
     if all(re.search(key, start) for key in _STUDY_KEYS):
         return "study"
     if start.startswith(b"PK"):
         with suppress(zipfile.BadZipFile, ValueError, NotImplementedError):
             with zipfile.ZipFile(path) as archive:
-                names = archive.namelist()
-            return (
-                "rows" if names in (["X.npy", "name.npy"], ["X.npy", "name.npy", "y.npy"]) else None
-            )
-    return next((kind for kind, sign in _BEGINNINGS.items() if re.match(sign, start)), None)
-
-
-def _stored_kind(header: bytes) -> str | None:
-    try:
-        metadata = dict(json.loads(header)["__metadata__"])
-    except (ValueError, TypeError, RecursionError):
-        return "nothing"
-    if metadata.get("format") == "skghofl":
-        return kind if (kind := str(metadata.get("kind"))) in _STORED else None
-    return "timm" if {"classes", "preprocessing"} <= set(metadata) else None
+                names = set(archive.namelist())
+            return "rows" if names - {"y.npy"} == {"X.npy", "name.npy"} else None
+    return next((name for name, k in KINDS.items() if k.start and re.match(k.start, start)), None)
 
 
 def check_replaceable(path: PathLike, kind: str | None, *, strict: bool) -> None:
@@ -104,10 +101,10 @@ def check_replaceable(path: PathLike, kind: str | None, *, strict: bool) -> None
     held = kind_in(path)
     if held == "nothing" or (held is not None and held == kind):
         return
-    if held in ("statistics", "federation") and kind in UPLOADS:
+    if held in ("statistics", "federation") and kind in _UPLOADS:
         return
+    lost = KINDS[held] if held else Kind("something that skghofl did not write")
     suffix = Path(os.path.realpath(path)).suffix.lower()
-    if strict or held in _IRREPLACEABLE or suffix in _TELLING_SUFFIXES:
-        what = NOUNS[held] if held else "something that skghofl did not write"
+    if strict or lost.is_irreplaceable or suffix in _TELLING_SUFFIXES:
         cure = "Give another name" + ("" if held in ("key", "ledger") else ", or delete it first")
-        raise InputError(f"{path} holds {what}, which would be lost. {cure}.")
+        raise InputError(f"{path} holds {lost.noun}, which would be lost. {cure}.")

@@ -1,7 +1,7 @@
 """What the plots share."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,12 +9,16 @@ from skghofl._base.extras import require_extra
 from skghofl._base.types import AnyArray, IntArray
 from skghofl._evaluation.evaluation import LOCAL
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+
 MOST_NAMES = 30  # along one axis; with more, only every few are named
 MOST_DRAWN = 100  # sites or classes along one axis; with more, a plot chooses some
 _LONGEST = 24
 
 
-def axes(ax: Any) -> Any:
+def axes(ax: "Axes | None") -> "Axes":
     require_extra("report", "Plotting")
     if ax is not None:
         return ax
@@ -50,7 +54,7 @@ def axis_title(title: str, n_drawn: int, n_all: int, which: str) -> str:
     return title if n_drawn == n_all else f"{title}: {n_drawn} of {n_all:,}, {which}"
 
 
-def name_ticks(axis: Any, names: Sequence[object]) -> None:
+def name_ticks(axis: "Axis", names: Sequence[object]) -> None:
     step = -(-len(names) // MOST_NAMES)
     axis.set_ticks(range(0, len(names), step), plain(names[::step]))
     axis.set_tick_params(labelsize="small" if len(names) > 15 else "medium")
@@ -60,13 +64,13 @@ def name_ticks(axis: Any, names: Sequence[object]) -> None:
 
 
 def heat_map(
-    ax: Any,
-    values: Any,
+    ax: "Axes",
+    values: AnyArray,
     rows: Sequence[object],
     columns: Sequence[object],
     meaning: str,
     *,
-    texts: Any,
+    texts: AnyArray,
     top: float | None = None,
 ) -> None:
     """A zero is left blank. Cells show their texts where there is room."""
@@ -76,7 +80,9 @@ def heat_map(
     ax.figure.colorbar(image, ax=ax, label=meaning)
     name_ticks(ax.yaxis, rows)
     name_ticks(ax.xaxis, columns)
-    for row, column in np.argwhere(values > 0) if max(values.shape) <= 12 else ():
+    if max(values.shape) > 12:
+        return
+    for row, column in np.argwhere(values > 0):
         colour = "white" if values[row, column] > 0.55 * top else "black"
         ax.text(
             column, row, texts[row, column], ha="center", va="center", color=colour, size="small"

@@ -1,25 +1,28 @@
 """The report: one HTML page that needs no other file, no script and no network."""
 
+from collections.abc import Sequence
 from importlib import resources
-from typing import Any
 
 from skghofl._base.errors import InputError
 from skghofl._base.extras import require_extra
 from skghofl._base.types import PathLike
 from skghofl._base.version import __version__
-from skghofl._evaluation.evaluation import metric_for, read_evaluations
+from skghofl._evaluation.evaluation import Evaluation, metric_for, read_evaluations
 from skghofl._io.atomic import check_destination, replacing
 from skghofl._report.evaluation_sections import evaluation_sections
 from skghofl._report.privacy_section import privacy_section
 from skghofl._report.section import Section
 from skghofl._report.upload_sections import upload_sections
+from skghofl._stats.federation import Federation
+from skghofl._stats.statistics import ClassStatistics
+from skghofl._study.server import as_paths
 from skghofl._study.study import Study
 
 
 def write_report(
     path: PathLike,
-    uploads: Any = None,
-    evaluation: Any = None,
+    uploads: ClassStatistics | Federation | Sequence[PathLike] | None = None,
+    evaluation: Evaluation | Sequence[PathLike] | None = None,
     *,
     study: Study | None = None,
     metric: str | None = None,
@@ -49,11 +52,11 @@ def write_report(
     require_extra("report", "The report")
     check_destination(path)
     sections = []
-    if isinstance(evaluation, list | tuple):
-        evaluation = read_evaluations(evaluation) if evaluation else None
+    if not isinstance(evaluation, Evaluation):
+        evaluation = read_evaluations(as_paths(evaluation)) if evaluation else None
     if evaluation is not None:
         sections += evaluation_sections(evaluation, metric_for(evaluation, metric))
-    if uploads is not None and not (isinstance(uploads, list | tuple) and not uploads):
+    if uploads:
         sections += upload_sections(uploads, study, evaluation)
     elif evaluation is not None:
         sections.append(privacy_section([], evaluation, study, is_masked=False))

@@ -5,7 +5,6 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from skghofl._base.errors import InputError
 @dataclass
 class Section:
     title: str
-    blocks: list[dict[str, Any]] = field(default_factory=list)
+    blocks: list[dict[str, object]] = field(default_factory=list)
 
     def say(self, text: str, *, verdict: bool = False) -> None:
         self.blocks.append({"text": text, "verdict": verdict})
@@ -25,7 +24,9 @@ class Section:
     ) -> None:
         self.blocks.append({"header": header, "rows": rows, "n_text": n_text})
 
-    def plot(self, caption: str, draw: Callable[..., Any], *args: Any, height: float = 4.6) -> None:
+    def plot(
+        self, caption: str, draw: Callable[..., object], *args: object, height: float = 4.6
+    ) -> None:
         from matplotlib import figure, rc_context
 
         # The browser sets the text, so names in any script show.

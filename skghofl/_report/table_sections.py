@@ -7,12 +7,10 @@ import numpy as np
 import pandas as pd
 
 from skghofl._base.errors import SkghoflWarning
-from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import FloatArray
 from skghofl._evaluation.tables import coefficients_text
 from skghofl._heads.target_fit import LeastSquares, t_tests
-from skghofl._io.targets import Targets
-from skghofl._model.column_step import ColumnStep
+from skghofl._model.chain import Chain
 from skghofl._model.table_encoder import TableEncoder
 from skghofl._report.section import Section
 from skghofl._stats.coding import Coding
@@ -26,29 +24,29 @@ _MOST_SITES, _MOST_LINES = 12, 2000
 
 def imputed(sites: Mapping[str, Summary]) -> dict[str, Summary]:
     """With any gaps filled, as a model sees them."""
-    if (coding := Coding.recorded(next(iter(sites.values())).provenance)) is None:
+    if (spec := next(iter(sites.values())).spec).coding is None:
         return dict(sites)
-    step = ColumnStep(TableEncoder(coding.schema.settings, max_norm=coding.max_norm))
+    step = Chain.of(TableEncoder(spec.columns[0].settings, max_norm=spec.coding.max_norm)).steps[0]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SkghoflWarning)  # the description shows an empty column
-        filled = step.fit_push(Uploads(Upload(name, own) for name, own in sites.items()))
+        filled = step.fit_push(Uploads(Upload(name, site) for name, site in sites.items()))
     return dict(zip(sites, filled.summaries, strict=True))
 
 
 def table_sections(sites: Mapping[str, Summary]) -> list[Section]:
     """None for embeddings, and for rows that were scaled for noise or have it."""
     first = next(iter(sites.values()))
-    coding, (width, names) = Coding.recorded(first.provenance), features_of(first)
-    is_table = coding is not None or (names is not None and width < EMBEDDING_WIDTH)
+    coding = Coding.recorded(first.spec)
+    is_table = coding is not None or (first.is_table and first.feature_names is not None)
     if any(site.moments.noise for site in sites.values()) or (coding and coding.max_norm):
         return []
-    if not (is_table or Targets.recorded(first.provenance)):
+    if not (is_table or first.spec.targets):
         return []
     total = add(list(sites.values()))
     shown = {**sites, "All": total} if 1 < len(sites) <= _MOST_SITES else {"All": total}
-    columns = [dict(_described(own, coding, is_table=is_table)) for own in shown.values()]
+    columns = [dict(_described(site, coding, is_table=is_table)) for site in shown.values()]
     section = Section("What do the sites hold?")
-    rows = [[name, *(own[name] for own in columns)] for name in columns[0]]
+    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
     no_gaps = [row for row in rows if row[0].endswith("missing") and {*row[1:]} == {"0.0%"}]
     section.table(["", *shown], [row for row in rows if row not in no_gaps])
     section.say(
@@ -62,7 +60,7 @@ def table_sections(sites: Mapping[str, Summary]) -> list[Section]:
 def _described(
     site: Summary, coding: Coding | None, *, is_table: bool
 ) -> Iterator[tuple[str, str]]:
-    moments, targets = site.moments, Targets.recorded(site.provenance)
+    moments, targets = site.moments, site.spec.targets
     n_rows, mean, (width, names) = moments.counts.sum(), moments.overall_mean, features_of(site)
     scatters = np.full(len(mean), np.nan)
     if covers(moments.level, "diag"):
@@ -98,7 +96,7 @@ def _described(
 
 
 def _coefficients(total: Summary) -> list[Section]:
-    moments, targets = total.moments, Targets.recorded(total.provenance)
+    moments, targets = total.moments, total.spec.targets
     (width, terms), n_rows = features_of(total), moments.counts.sum()
     outcomes = list(targets.names if targets else map(str, total.classes))
     if not (terms and covers(moments.level, "pooled") and (targets or len(outcomes) > 1)):

@@ -1,7 +1,7 @@
 """Plots of what uploads hold."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import sparse
@@ -9,6 +9,7 @@ from scipy.spatial.distance import pdist, squareform
 
 from skghofl._base.errors import InputError
 from skghofl._base.labels import unite
+from skghofl._base.types import FloatArray
 from skghofl._heads.gaussian_classes import GaussianClasses
 from skghofl._report.drawing import (
     MOST_DRAWN,
@@ -20,24 +21,28 @@ from skghofl._report.drawing import (
     heat_map,
     plain,
 )
-from skghofl._report.sites import parts_of
 from skghofl._stats.denoising import as_fewer_rows, denoised
-from skghofl._stats.federation import uploads_of
+from skghofl._stats.federation import Federation, uploads_of
 from skghofl._stats.shrinkage import Target
 from skghofl._stats.site_effects import Cells, SiteModel
+from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary, add
-from skghofl._stats.uploads import Uploads
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _ALPHA = 0.3  # enough that noise in a few rows does not pass for separation
 _MOST_PAIRED = 1000  # classes, whose distances stand for those of all
 
 
-def sites_of(uploads: Uploads) -> dict[str, Summary]:
+def _sites_of(stats: ClassStatistics | Federation) -> dict[str, Summary]:
     """Each client's statistics; a sum of several stands as one."""
-    return {name: add(own) for name, own in parts_of(uploads).items()}
+    uploads = uploads_of(stats)
+    is_sum = uploads[0].client is None and len(uploads.contributors) > 1
+    return {"all sites": uploads.first} if is_sum else uploads.by_client()
 
 
-def plot_contributions(stats: Any, *, ax: Any = None) -> Any:
+def plot_contributions(stats: ClassStatistics | Federation, *, ax: "Axes | None" = None) -> "Axes":
     """Draw how many rows of each class each site contributed.
 
     Of over 100 sites, or classes, the 30 largest are drawn.
@@ -59,12 +64,13 @@ def plot_contributions(stats: Any, *, ax: Any = None) -> Any:
     plot_site_differences : Draw how the sites' features differ.
     write_report : Put the plots on one page.
     """
-    return draw_contributions(sites_of(uploads_of(stats)), ax=ax)
+    return draw_contributions(_sites_of(stats), ax=ax)
 
 
-def draw_contributions(sites: Mapping[str, Summary], *, ax: Any) -> Any:
+def draw_contributions(sites: Mapping[str, Summary], *, ax: "Axes | None") -> "Axes":
     cells, names, ax = Cells.of(list(sites.values())), list(sites), axes(ax)
-    rows, columns = (foremost(np.bincount(own, cells.counts)) for own in (cells.sites, cells.codes))
+    rows = foremost(np.bincount(cells.sites, cells.counts))
+    columns = foremost(np.bincount(cells.codes, cells.counts))
     table = sparse.csr_array((cells.counts, (cells.sites, cells.codes)))[rows][:, columns].toarray()
     classes = [str(label) or "(no labels)" for label in cells.classes[columns]]
     texts = np.char.mod("%.0f", table)
@@ -74,7 +80,7 @@ def draw_contributions(sites: Mapping[str, Summary], *, ax: Any) -> Any:
     return ax
 
 
-def plot_fisher_plane(stats: Any, *, ax: Any = None) -> Any:
+def plot_fisher_plane(stats: ClassStatistics | Federation, *, ax: "Axes | None" = None) -> "Axes":
     """Draw the classes in the plane where they lie furthest apart.
 
     Each circle has a radius of one within-class deviation. Small dots are single sites' means,
@@ -97,10 +103,10 @@ def plot_fisher_plane(stats: Any, *, ax: Any = None) -> Any:
     plot_confusion : Draw which classes a model mixes up.
     write_report : Put the plots on one page.
     """
-    return draw_fisher_plane(sites_of(uploads_of(stats)), ax=ax)
+    return draw_fisher_plane(_sites_of(stats), ax=ax)
 
 
-def draw_fisher_plane(by_site: Mapping[str, Summary], *, ax: Any) -> Any:
+def draw_fisher_plane(by_site: Mapping[str, Summary], *, ax: "Axes | None") -> "Axes":
     sites = [site.require("pooled", "The Fisher plane") for site in by_site.values()]
     total = denoised(add(sites))
     if len(total.classes) < 2:
@@ -128,7 +134,7 @@ def draw_fisher_plane(by_site: Mapping[str, Summary], *, ax: Any) -> Any:
         ax.scatter(*((cells.means - subspace.centre) @ basis).T, 9, colours[codes], alpha=0.7)
     ax.scatter(*means.T, 20 if is_crowded else 50, colours, edgecolors="black", linewidths=0.6)
     # The outermost are named first, and a name that would cover another is left out.
-    named: list[Any] = []
+    named: list[FloatArray] = []
     room = np.ptp(means, axis=0).max() * np.array([0.16, 0.04])
     for c in np.argsort(-np.linalg.norm(means, axis=1)):
         if all((np.abs(means[c] - other) >= room).any() for other in named) or n_classes <= 10:
@@ -147,7 +153,9 @@ def site_model(by_site: Mapping[str, Summary]) -> SiteModel:
     return SiteModel.of([as_fewer_rows(site) for site in sites])
 
 
-def plot_site_differences(stats: Any, *, ax: Any = None) -> Any:
+def plot_site_differences(
+    stats: ClassStatistics | Federation, *, ax: "Axes | None" = None
+) -> "Axes":
     """Draw how far apart each two sites see the same classes.
 
     A distance of 1 is the usual one between two classes. A difference in class mix does not count.
@@ -171,11 +179,11 @@ def plot_site_differences(stats: Any, *, ax: Any = None) -> Any:
     PersonalizedClassifier : Give each site its own head.
     write_report : Put the plots on one page.
     """
-    sites = sites_of(uploads_of(stats))
+    sites = _sites_of(stats)
     return draw_site_model(site_model(sites), list(sites), ax=ax)
 
 
-def draw_site_model(model: SiteModel, names: list[str], *, ax: Any) -> Any:
+def draw_site_model(model: SiteModel, names: list[str], *, ax: "Axes | None") -> "Axes":
     units = Target.of(model.within, "auto").units
     of_classes, of_sites = model.effects.of_classes / units, model.effects.of_sites / units
     between_classes = pdist(of_classes[evenly(len(of_classes), _MOST_PAIRED)])
@@ -183,10 +191,9 @@ def draw_site_model(model: SiteModel, names: list[str], *, ax: Any) -> Any:
         raise InputError("Sites are measured against the classes' distances, so give two classes.")
     drawn = foremost(np.linalg.norm(of_sites, axis=1))
     distances = squareform(pdist(of_sites[drawn])) / np.median(between_classes)
-    ax, meaning = axes(ax), "Distance"
-    texts = np.char.mod("%.2f", distances)
+    ax, texts = axes(ax), np.char.mod("%.2f", distances)
     shown = [names[site] for site in drawn]
-    heat_map(ax, distances, shown, shown, meaning, texts=texts, top=max(distances.max(), 1))
+    heat_map(ax, distances, shown, shown, "Distance", texts=texts, top=max(distances.max(), 1))
     if len(drawn) < len(names):
         ax.set_xlabel(axis_title("Site", len(drawn), len(names), "the furthest from the average"))
     return ax

@@ -1,143 +1,216 @@
 """What the report says of uploads."""
 
 import os
-from operator import itemgetter
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from skghofl._base.errors import InputError, byte_size, counted, listing
-from skghofl._base.provenance import COLUMNS, abridged, field_name
+from skghofl._base.types import FloatArray, PathLike
 from skghofl._evaluation.evaluation import Evaluation
 from skghofl._io.container import kind_of
-from skghofl._io.targets import Targets
 from skghofl._privacy.secure_sum import unmask
 from skghofl._report import upload_plots
 from skghofl._report.privacy_section import privacy_section
-from skghofl._report.screening_section import screening_section
 from skghofl._report.section import Section, plot_height
-from skghofl._report.sites import SiteReader, Sites
 from skghofl._report.table_sections import imputed, table_sections
+from skghofl._spec.spec import field_name
+from skghofl._stats.denoising import as_fewer_rows
 from skghofl._stats.federation import Federation, uploads_of
-from skghofl._stats.files import lowest_moments, read_files
-from skghofl._stats.moments import upload_bytes
-from skghofl._stats.screening import screen_of
+from skghofl._stats.files import each_file, lowest_moments
+from skghofl._stats.moments import covers, upload_bytes
+from skghofl._stats.screening import Finding, Screen
+from skghofl._stats.site_effects import SiteModel
 from skghofl._stats.statistics import ClassStatistics
-from skghofl._stats.summary import Summary
+from skghofl._stats.summary import Summary, add
 from skghofl._stats.targets import features_of
-from skghofl._stats.uploads import Needs, Uploads
+from skghofl._stats.triangles import Triangles
+from skghofl._stats.uploads import Upload, Uploads
 from skghofl._study.roster import admit, round_of
 from skghofl._study.server import as_paths
 from skghofl._study.study import Study
 
 _WORTH_ALIGNING = 0.25  # of the aligner's full strength
-_CHECK_FIRST = (
-    "The sites differ, but a mistake may be why. Check the sites that are named above first: "
-    "alignment would only hide a mistake."
-)
 
 
 def upload_sections(
-    given: Any, study: Study | None, evaluation: Evaluation | None
+    given: ClassStatistics | Federation | Sequence[PathLike],
+    study: Study | None,
+    evaluation: Evaluation | None,
 ) -> list[Section]:
-    held, sizes, level, is_masked = _read(given, study)
-    uploads, sites = held.uploads, held.by_name
-    first, names = next(iter(sites.values())), dict.fromkeys(uploads.contributors)
-    who, plane, shift = map(
-        Section,
-        ("Who contributed what?", "How far apart are the classes?", "Do the sites differ?"),
-    )
+    groups: Iterable[Uploads]
+    if isinstance(given, ClassStatistics | Federation):
+        files, level, groups = [], uploads_of(given).level, [uploads_of(given)]
+    else:
+        files = as_paths(given)
+        level, groups = lowest_moments(files), each_file(files)
+    if is_masked := "masked" in map(kind_of, files):
+        groups = [Uploads.of([unmask(files, None if study is None else round_of(study))])]
+    sites, to_compare, findings = read_sites(groups, study)
+    sections = [_contributions(sites, study, level), _screening(sites, findings, level)]
+    sections += table_sections(sites)
+    if next(iter(sites.values())).spec.targets is None:
+        sections += [_classes(sites), _differences(to_compare, findings)]
+    return [*sections, privacy_section([*sites.values()], evaluation, study, is_masked=is_masked)]
+
+
+def read_sites(
+    groups: Iterable[Uploads], study: Study | None
+) -> tuple[dict[str, Summary], dict[str, Summary], list[Finding]]:
+    """Each site's statistics, the same with any noise counted as fewer rows, and the odd sites."""
+    plain, to_compare, diagonals = _Sites(), _Sites(), []
+    for uploads in groups:
+        for client, summary in uploads:
+            if study is not None:
+                admit(study, summary)
+            name = client or (summary.name if summary.clients[1:] else summary.clients[0])
+            diagonals.append(Upload(client, plain.add(name, summary)))
+            to_compare.add(name, as_fewer_rows(summary))
+    return plain.joined(), to_compare.joined(), Screen([Uploads(diagonals)]).findings()
+
+
+class _Sites:
+    """Keeps each site's counts, means and variances, but only the sum of their pooled scatters."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, list[tuple[Summary, bool]]] = defaultdict(list)
+        self._scatter: FloatArray | float = 0.0
+        self._n_pooled = 0
+
+    def add(self, name: str, summary: Summary) -> Summary:
+        """Return what is kept of it."""
+        if is_pooled := covers(summary.moments.level, "pooled"):
+            self._scatter += summary.moments.triangles("pooled")
+            self._n_pooled += 1
+        kept = replace(summary, moments=summary.moments.reduced("diag"))
+        self._parts[name].append((kept, is_pooled))
+        return kept
+
+    def joined(self) -> dict[str, Summary]:
+        """Each site holds an equal share of the pooled scatter, which is right only in sum."""
+        share = Triangles(np.divide(self._scatter, max(self._n_pooled, 1)))
+
+        def total(parts: list[tuple[Summary, bool]]) -> Summary:
+            return add(
+                [
+                    replace(part, moments=part.moments.but(pooled=share)) if is_pooled else part
+                    for part, is_pooled in parts
+                ]
+            )
+
+        if all(len(parts) == 1 for parts in self._parts.values()):
+            return {name: total(parts) for name, parts in self._parts.items()}
+        sites = _Sites()  # adding a site's parts gives it a matrix of its own again
+        for name, parts in self._parts.items():
+            sites.add(name, total(parts))
+        return sites.joined()
+
+
+def _contributions(sites: Mapping[str, Summary], study: Study | None, level: str) -> Section:
+    section, first = Section("Who contributed what?"), next(iter(sites.values()))
+    names = Uploads.of(sites.values()).contributors
     n_rows = sum(site.moments.counts.sum() for site in sites.values())
     is_noised = any(site.moments.noise for site in sites.values())
-    who.say(
+    section.say(
         f"{counted(len(names), 'site')} contributed {'about ' if is_noised else ''}"
         f"{counted(round(n_rows), 'row')} of {counted(features_of(first)[0], 'feature')}, "
         f"at moments={level}.",
         verdict=True,
     )
     if study is not None and (absent := [site for site in study.sites if site not in names]):
-        who.say(f"No upload has come from {listing(absent)}.")
+        section.say(f"No upload has come from {listing(absent)}.")
     if len(sites) < len(names):
-        who.say("Some rows are known only as a sum over several sites.")
-    height = plot_height(len(sites))
-    has_classes = Targets.recorded(first.provenance) is None
-    if has_classes:
-        who.plot("Rows of each class.", upload_plots.draw_contributions, sites, height=height)
-    rows = [_site_row(name, sites.get(name), sizes.get(name), level) for name in names]
-    shown = itemgetter(0, 1, 2, 3) if has_classes else itemgetter(0, 1, 3)
-    who.table(shown(["Site", "Rows", "Classes", "Upload"]), [*map(shown, rows)])
-    origin = [(k, v) for k, v in first.provenance.items() if k != COLUMNS]  # described below
-    who.table(["", ""], [(field_name(k), abridged(v)) for k, v in origin], 2)
-    findings = screen_of(uploads).findings()
-    opening = [who, screening_section(uploads, findings), *table_sections(sites)]
-    privacy = privacy_section(list(sites.values()), evaluation, study, is_masked=is_masked)
-    if not has_classes:
-        return [*opening, privacy]
-
-    caption = "The classes in the Fisher plane. A circle's radius is one deviation within a class."
-    plane.plot(caption, upload_plots.draw_fisher_plane, imputed(sites), height=6)
-    plane.say("Classes that overlap here may still lie apart in other directions.")
-    try:
-        model = upload_plots.site_model(imputed(held.to_compare))
-    except InputError as reason:
-        shift.say(f"This cannot be judged. {reason}")
+        section.say("Some rows are known only as a sum over several sites.")
+    sizes = _file_sizes(sites.values())
+    rows = [_site_row(name, sites.get(name), sizes[name], level) for name in names]
+    header = ["Site", "Rows", "Classes", "Upload"]
+    if first.spec.targets is None:
+        height = plot_height(len(sites))
+        section.plot("Rows of each class.", upload_plots.draw_contributions, sites, height=height)
     else:
-        shift.say(_CHECK_FIRST if findings and model.shift else _advice(model), verdict=True)
-        caption = "How far apart two sites see the same classes; two classes are typically 1 apart."
-        shift.plot(caption, upload_plots.draw_site_model, model, list(sites), height=height)
-    return [*opening, plane, shift, privacy]
+        for row in (header, *rows):
+            del row[2]
+    section.table(header, rows)
+    origin = replace(first.spec, columns=()).shown()  # the columns have a section of their own
+    section.table(["", ""], [(field_name(key), text) for key, text in origin], 2)
+    return section
 
 
-def _read(given: Any, study: Study | None) -> tuple[Sites, dict[str, int], str, bool]:
-    """The statistics, each site's bytes where files tell them, the moments, and whether masked."""
-    reader = SiteReader()
-
-    def take(summary: Summary) -> None:
-        if study is not None:
-            admit(study, summary)
-        reader.add(summary)
-
-    if isinstance(given, ClassStatistics | Federation):
-        uploads = uploads_of(given)
-        for summary in uploads.summaries:
-            take(summary)
-        return reader.sites(uploads), {}, uploads.level, False
-    files = as_paths(given)
-    level, is_masked = lowest_moments(files), "masked" in map(kind_of, files)
-    if is_masked:
-        uploads = Uploads.of([unmask(files, None if study is None else round_of(study))])
-        reader.add(uploads.first)
-    else:
-        needs = Needs("means", "The report", apart=True, allow_sums=True)
-        uploads = read_files(files, needs, check=take)
-    senders: dict[str, set[str]] = {}
-    for contribution in uploads.contributions:
-        senders.setdefault(contribution.file or "", set()).add(contribution.name)
-    sizes: dict[str, int] = {}
+def _file_sizes(sites: Iterable[Summary]) -> Counter[str]:
+    """Each site's bytes, in the files that hold no other's."""
+    senders = defaultdict(set)
+    for contribution in Uploads.of(sites).contributions:
+        senders[contribution.file].add(contribution.name)
+    sizes: Counter[str] = Counter()
     for file, (name, *others) in senders.items():
-        if not others:
-            sizes[name] = sizes.get(name, 0) + os.path.getsize(file)
-    return reader.sites(uploads), sizes, level, is_masked
+        if file and not others and os.path.isfile(file):
+            sizes[name] += os.path.getsize(file)
+    return sizes
 
 
-def _site_row(name: str, own: Summary | None, size: int | None, level: str) -> list[str]:
-    if own is None:
-        return [name, "-", "-", "-" if size is None else byte_size(size)]
-    estimate = f"about {byte_size(upload_bytes(level, own.moments.n_rows, own.n_features, None))}"
-    n_rows = f"{own.moments.counts.sum():,.0f}"
-    return [name, n_rows, str(len(own.classes)), estimate if size is None else byte_size(size)]
+def _site_row(name: str, site: Summary | None, size: int, level: str) -> list[str]:
+    if site is None:
+        return [name, "-", "-", byte_size(size) if size else "-"]
+    estimate = f"about {byte_size(upload_bytes(level, site.moments.n_rows, site.n_features, None))}"
+    n_rows = f"{site.moments.counts.sum():,.0f}"
+    return [name, n_rows, str(len(site.classes)), byte_size(size) if size else estimate]
 
 
-def _advice(model: Any) -> str:
-    mix = (
-        f" On average, {model.cells.mix_distances().mean():.0%} of a site's rows would have to "
-        "change class for it to have the overall class mix."
-    )
-    if not model.shift:
+def _screening(sites: Mapping[str, Summary], findings: Sequence[Finding], level: str) -> Section:
+    section = Section("Does any site look mistaken?")
+    if findings:
+        names = listing(finding.site for finding in findings)
+        section.say(f"Check {names} before you trust a model from these uploads.", verdict=True)
+        rows = [(f.site, f.symptom, f"It {f.found}.", f.cure) for f in findings]
+        section.table(["Site", "Symptom", "Found", "Cure"], rows, 4)
+    elif sum(site.moments.noise is None for site in sites.values()) < 2:
+        section.say("This cannot be judged. It needs two sites' own statistics, without noise.")
+    else:
+        rest = " or scale" if level == "means" else ", scale, columns or labels"
+        section.say(f"No site stands out in its counts{rest}.", verdict=True)
+    return section
+
+
+def _classes(sites: Mapping[str, Summary]) -> Section:
+    section = Section("How far apart are the classes?")
+    caption = "The classes in the Fisher plane. A circle's radius is one deviation within a class."
+    section.plot(caption, upload_plots.draw_fisher_plane, imputed(sites), height=6)
+    section.say("Classes that overlap here may still lie apart in other directions.")
+    return section
+
+
+def _differences(sites: Mapping[str, Summary], findings: Sequence[Finding]) -> Section:
+    section = Section("Do the sites differ?")
+    try:
+        model = upload_plots.site_model(imputed(sites))
+    except InputError as reason:
+        section.say(f"This cannot be judged. {reason}")
+        return section
+    section.say(_advice(model, has_odd_sites=bool(findings)), verdict=True)
+    caption = "How far apart two sites see the same classes; two classes are typically 1 apart."
+    height = plot_height(len(sites))
+    section.plot(caption, upload_plots.draw_site_model, model, list(sites), height=height)
+    return section
+
+
+def _advice(model: SiteModel, *, has_odd_sites: bool) -> str:
+    if has_odd_sites and model.shift:
         return (
-            "Alignment is not needed: the sites show no difference beyond their class mixes." + mix
+            "The sites differ, but a mistake may be why. Check the sites that are named above "
+            "first: alignment would only hide a mistake."
         )
-    if model.shift < _WORTH_ALIGNING:
-        return "Alignment would change little: the sites see the same classes almost alike." + mix
+    if not model.shift:
+        advice = "Alignment is not needed: the sites show no difference beyond their class mixes."
+    elif model.shift < _WORTH_ALIGNING:
+        advice = "Alignment would change little: the sites see the same classes almost alike."
+    else:
+        advice = (
+            "Alignment is advised: the sites see the same classes differently. Fit with --align, "
+            "or --head personalized, and evaluate them beside the plain model."
+        )
     return (
-        "Alignment is advised: the sites see the same classes differently. Fit with --align, or "
-        "--head personalized, and evaluate them beside the plain model." + mix
+        f"{advice} On average, {model.cells.mix_distances().mean():.0%} of a site's rows would "
+        "have to change class for it to have the overall class mix."
     )

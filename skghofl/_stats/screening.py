@@ -1,121 +1,382 @@
-"""Comparing each site's statistics with the others', in constant memory."""
+"""Finding sites whose statistics stand out from the others', in ways that a mistake explains.
 
-from collections.abc import Collection, Iterator, Sequence
+The others enter by medians, so an odd site cannot hide by moving them. The limits are wide enough
+for real domain shift and label skew; ``benchmarks/screening.py`` measures both kinds of error.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
+from sklearn.metrics.pairwise import euclidean_distances
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.caller import by_caller, setting
+from skghofl._base.clients import client_name
+from skghofl._base.errors import InputError, listing
+from skghofl._base.rows import EMBEDDING_WIDTH
+from skghofl._base.types import AnyArray, FloatArray, IntArray
+from skghofl._stats.coding import Coding
 from skghofl._stats.summary import Summary, add
-from skghofl._stats.symptoms import Finding, Others, Profile
 from skghofl._stats.uploads import Uploads
 
-# Sites are judged against the first so many, which are all that is held.
+# Sites are compared with the first so many, which are all that is held.
 _MOST_SITES, _LEAST_SITES, _MOST_VALUES = 48, 7, 2**22
-_MOST_WARNINGS = 10
-_NO_SHIFTS = ("counts", "labels")  # symptoms that no aligner mends
+_MOST_DESCRIBED = 10
+_LEAST_ROWS = 8  # in a class, or degrees of freedom in a spread, for either to be compared
+_FULL_WEIGHT = 20  # rows, beyond which a site weighs no more in the median class means
+_MOST_ROWS, _ROWS_RATIO = 1e5, 1e3
+_SCALE_RATIO, _SIZE_RATIO = 4, 10  # of all spreads, and of all means
+_SPREAD_RATIO, _MOST_OFFSET = 5, 3  # of one column's spread, and of its mean in deviations
+_EMBEDDING_SLACK = 4  # an encoder's single features differ far more between domains
+_RARE_SLACK = 5
+_LEAST_FRACTION, _LEAST_Z, _LEAST_JOINT_Z = 0.75, 3, 7  # see `_Reference._labels`
 
-_is_done: ContextVar[bool] = ContextVar("is_done", default=False)
+
+class Finding(NamedTuple):
+    site: str
+    symptom: str
+    columns: tuple[str, ...]
+    found: str
+    cure: str
+
+
+def check_sites(uploads: Uploads, keep: Iterable[object] = ()) -> None:
+    """Refuse a site that stands out or repeats another, unless ``keep`` names it."""
+    if len(uploads) > 1:
+        Screen([uploads]).check(keep)
 
 
 class Screen:
-    def __init__(self) -> None:
-        self._held: list[Profile] = []
-        self._names: Sequence[str] | None = None
-        self._others: Others | None = None
+    """Compares uploads as they come, in constant memory. They must have one order of columns."""
+
+    def __init__(self, groups: Iterable[Uploads] = ()) -> None:
+        self._waiting: list[_Profile] = []
+        self._reference: _Reference | None = None
         self._findings: list[Finding] = []
+        self._seen: dict[int, tuple[object, str]] = {}
+        for uploads in groups:
+            self.add(uploads)
 
     @np.errstate(all="ignore")
     def add(self, uploads: Uploads) -> None:
-        """Take uploads that are in one order of columns. Noise would pass for symptoms."""
-        sites: dict[str, list[Summary]] = {}
+        sites: dict[str, list[Summary]] = defaultdict(list)
         for client, summary in uploads:
-            if summary.moments.noise is None:
-                name = client or (summary.clients[0] if len(summary.clients) == 1 else summary.name)
-                sites.setdefault(name, []).append(summary)
+            name = client or _site_name(summary)
+            self._note_repeat(name, summary)
+            if summary.moments.noise is None:  # noise would pass for symptoms
+                sites[name].append(summary)
         for name, parts in sites.items():
-            level = "diag" if all(part.moments.diag is not None for part in parts) else "means"
-            summary = add([replace(part, moments=part.moments.reduced(level)) for part in parts])
-            self._names, site = summary.feature_names, Profile.of(_named(name, summary), summary)
-            if self._others is not None:
-                self._findings += filter(None, [self._others.judge(site)])
-                continue
-            self._held.append(site)
-            is_large = sum(held.means.size for held in self._held) > _MOST_VALUES
-            if len(self._held) >= (_LEAST_SITES if is_large else _MOST_SITES):
-                self._judge_held()
+            self._waiting.append(_Profile.of(name, parts))
+            is_large = sum(site.means.size for site in self._waiting) > _MOST_VALUES
+            if self._reference or len(self._waiting) >= (_LEAST_SITES if is_large else _MOST_SITES):
+                self._compare_waiting()
 
-    def _judge_held(self) -> None:
-        held, self._held = self._held, []
-        if len(held) > 2:
-            self._others = Others(held, self._names)
-            findings = [self._others.judge(site) for site in held]
-            # Wild values draw even a median aside, and others might be blamed for that.
-            tame = [s for s, f in zip(held, findings, strict=True) if not f or f.symptom != "scale"]
-            if 2 < len(tame) < len(held):
-                self._others = Others(tame, self._names)
-                findings = [self._others.judge(site) for site in held]
-            self._findings += filter(None, findings)
-        elif len(held) == 2:
-            for site, other in (held, held[::-1]):
-                if found := Others([other], self._names).judge(site):
-                    cure = f"The fault may as well lie with {other.name!r}. {found.cure}"
-                    self._findings.append(found._replace(cure=cure))
+    def _note_repeat(self, name: str, summary: Summary) -> None:
+        """Running `stats` again under another name, or under none, gives the same rows a new id."""
+        counts, means = summary.moments.counts, summary.moments.means
+        # In float32, as the order of rows changes the last digits.
+        content = hash((counts.tobytes(), means.astype(np.float32).tobytes()))
+        origin, earlier = self._seen.setdefault(content, (summary.contributions, summary.name))
+        if origin != summary.contributions and counts.sum() > 2:  # fewer rows agree by chance
+            found = f"repeats an upload: {earlier} and {summary.name} have the very same means"
+            self._findings.append(Finding(name, "repeat", (), found, "Rows may count twice."))
+
+    def _compare_waiting(self) -> None:
+        sites, self._waiting = self._waiting, []
+        if self._reference is None and len(sites) > 2:
+            self._reference = _Reference.without_wild(sites)
+        if self._reference is not None:
+            self._findings += filter(None, map(self._reference.first_symptom, sites))
+        elif len(sites) == 2:
+            for site, other in (sites, sites[::-1]):
+                if finding := _Reference([other]).first_symptom(site):
+                    cure = f"The fault may as well lie with {other.name!r}. {finding.cure}"
+                    self._findings.append(finding._replace(cure=cure))
                     break
 
     @np.errstate(all="ignore")
     def findings(self) -> list[Finding]:
-        self._judge_held()
+        self._compare_waiting()
         return self._findings
 
-    def stop(self, keep: Collection[str], *, allow_shifts: bool = False) -> None:
-        """One site's wrong unit or labels can ruin the model for all."""
-        found = [finding for finding in self.findings() if finding.site not in keep]
-        if found := [own for own in found if own.symptom in _NO_SHIFTS or not allow_shifts]:
-            texts = [
-                f"The site {own.site!r} {own.found}. {own.cure}" for own in found[:_MOST_WARNINGS]
-            ]
-            sites = listing(finding.site for finding in found)
+    def check(self, keep: Iterable[object]) -> None:
+        """One site's wrong unit or labels can ruin the model for all, even after alignment."""
+        kept = set(map(client_name, [keep] if isinstance(keep, str) else keep))
+        if odd := [finding for finding in self.findings() if finding.site not in kept]:
+            texts = [f"The site {f.site!r} {f.found}. {f.cure}" for f in odd[:_MOST_DESCRIBED]]
+            sites = listing(dict.fromkeys(finding.site for finding in odd))
+            where = by_caller(python=", as in Study.fit or fit_from_stats", command="")
             raise InputError(
-                f"{' '.join(texts)} Leave out the file of {sites}, or name a sound site with "
-                f"{setting('keep')}."
+                f"{' '.join(texts)} Leave out the upload of {sites}, or name a sound site with "
+                f"{setting('keep')}{where}."
             )
 
-    def warn(self) -> None:
-        findings = self.findings()
-        for finding in findings[:_MOST_WARNINGS]:
-            warn(f"The site {finding.site!r} {finding.found}. {finding.cure}")
-        if rest := findings[_MOST_WARNINGS:]:
-            sites = listing(finding.site for finding in rest)
-            warn(f"The sites {sites} stand out too. The report says how.")
+
+def _site_name(summary: Summary) -> str:
+    """A sum of several, or a site that gave no name, is known by its file."""
+    client = summary.contributions[0].client
+    return client if client and len(summary.clients) == 1 else summary.name
 
 
-def _named(name: str, summary: Summary) -> str:
-    """A site that gave no name is known by its file."""
-    first = summary.contributions[0]
-    return first.file if first.file and name == first.id else name
+def screen_of(uploads: Uploads) -> Screen:  # TRANSITIONAL
+    return Screen([uploads])
 
 
-def screen_of(uploads: Uploads) -> Screen:
-    screen = Screen()
-    screen.add(uploads)
-    return screen
+_is_done: ContextVar[bool] = ContextVar("is_done", default=False)  # TRANSITIONAL
 
 
-def warn_of_odd_sites(uploads: Uploads) -> None:
-    if len(uploads) > 1 and not _is_done.get():
-        screen_of(uploads).warn()
+def warn_of_odd_sites(uploads: Uploads) -> None:  # TRANSITIONAL
+    if not _is_done.get():
+        check_sites(uploads)
 
 
 @contextmanager
-def screened(uploads: Uploads) -> Iterator[None]:
-    """Warn of odd sites once, and not again at each step of the fit that follows."""
-    warn_of_odd_sites(uploads)
+def screened(uploads: Uploads) -> Iterator[None]:  # TRANSITIONAL
     token = _is_done.set(True)
     try:
         yield
     finally:
         _is_done.reset(token)
+
+
+@dataclass(frozen=True, eq=False)
+class _Profile:
+    """All that screening keeps of a site."""
+
+    name: str
+    classes: list[str]
+    feature_names: Sequence[str] | None
+    counts: FloatArray  # (C,)
+    means: FloatArray  # (C, d); NaN where too many values are missing
+    spreads: FloatArray  # (d,), the deviations within classes; NaN if they are unknown
+    is_indicator: AnyArray  # (d,), True where a column holds only 0 and 1
+    dof: float
+
+    @classmethod
+    def of(cls, name: str, parts: Sequence[Summary]) -> Self:
+        level = "diag" if all(part.moments.diag is not None for part in parts) else "means"
+        summary = add([replace(part, moments=part.moments.reduced(level)) for part in parts])
+        moments = summary.moments
+        counts, means, dof = moments.counts, moments.means, moments.cell_dof
+        scatter = np.full(means.shape[1], np.nan) if moments.diag is None else moments.diag.sum(0)
+        is_indicator = np.abs(scatter - counts @ (means * (1 - means))) < 1e-3 * scatter + 1e-9
+        if (coding := Coding.recorded(summary.spec)) is not None:
+            means, scatter = coding.as_observed(moments)
+            is_indicator[coding.indicators] = True
+        spreads = np.sqrt(scatter / dof) if dof >= _LEAST_ROWS else np.full_like(scatter, np.nan)
+        classes = [str(label) for label in summary.classes]
+        return cls(name, classes, summary.feature_names, counts, means, spreads, is_indicator, dof)
+
+    def imputed(self, usual: FloatArray) -> Self:
+        """Where its mean is unknown, it is taken to be like the others."""
+        is_gap = np.isnan(self.means)
+        return replace(self, means=np.where(is_gap, usual, self.means)) if is_gap.any() else self
+
+    @cached_property
+    def sizes(self) -> FloatArray:
+        """Each column's root mean square over the class means."""
+        return np.sqrt(np.square(self.means).mean(0))
+
+    @cached_property
+    def is_rare(self) -> AnyArray:
+        """Columns that seem to be zero in all but a few rows, whose spreads are mostly luck."""
+        n_present = (self.counts @ self.means / self.spreads) ** 2 / self.counts.sum()
+        return (self.means >= 0).all(0) & (n_present < _LEAST_ROWS)
+
+    @property
+    def sampling_slack(self) -> float:
+        """The factor by which a spread from so few rows can be off, with room for heavy tails."""
+        return float(np.exp(4 / np.sqrt(max(self.dof, 1))))
+
+
+class _Reference:
+    """The medians of the sites with which one is compared. With three or more, it is among them."""
+
+    def __init__(self, sites: Sequence[_Profile]) -> None:
+        known = np.ma.masked_invalid(np.concatenate([site.means for site in sites]))
+        has_gaps = np.ma.is_masked(known)
+        self._usual = np.ma.median(known, axis=0).filled(0) if has_gaps else known.data[0]
+        sites = [site.imputed(self._usual) for site in sites]
+        self._is_embedding = len(self._usual) >= EMBEDDING_WIDTH
+        self._rows = np.median([site.counts.sum() for site in sites])
+        self._sizes = np.median([site.sizes for site in sites], axis=0)
+        self._is_indicator = np.mean([site.is_indicator for site in sites], axis=0) > 0.5
+        self._is_rare = np.mean([site.is_rare for site in sites], axis=0) > 0.25
+
+        spreads = [site.spreads for site in sites if not np.isnan(site.spreads[0])]
+        if len(spreads) < min(len(sites), 3):
+            spreads = [np.full_like(self._sizes, np.nan)]
+        self._spreads = np.median(spreads, axis=0)
+        self._units = np.maximum(
+            self._spreads, np.median(self._spreads) if self._is_embedding else 0
+        )
+        # Label skew, or heavy tails, make some columns' spreads differ among sound sites too.
+        log_deviations = np.median(np.abs(np.log(spreads / self._spreads)), axis=0)
+        self._column_slack = np.exp(3 * np.nan_to_num(log_deviations))
+        self._classes, self._means, self._variances = _median_class_means(sites)
+
+    @classmethod
+    def without_wild(cls, sites: Sequence[_Profile]) -> Self:
+        """Wild values draw even a median aside, and sound sites might be blamed for that."""
+        everyone = cls(sites)
+        symptoms = zip(sites, map(everyone.first_symptom, sites), strict=True)
+        tame = [site for site, found in symptoms if not found or found.symptom != "scale"]
+        return cls(tame) if 2 < len(tame) < len(sites) else everyone
+
+    def first_symptom(self, site: _Profile) -> Finding | None:
+        """An earlier symptom would distort the later ones."""
+        site = site.imputed(self._usual)
+        return (
+            self._counts(site)
+            or self._scale(site)
+            or self._column_spreads(site)
+            or self._labels(site)
+            or self._column_means(site)
+        )
+
+    def _counts(self, site: _Profile) -> Finding | None:
+        n_rows = site.counts.sum()
+        is_huge = n_rows > max(_MOST_ROWS, _ROWS_RATIO * self._rows)
+        if not (is_huge or (site.counts.max() < 1 and self._rows >= _LEAST_ROWS)):
+            return None
+        found = f"counts {n_rows:,.3g} rows, where the others have about {self._rows:,.0f}"
+        cure = "Check its sample weights, which are frequencies."
+        return Finding(site.name, "counts", (), found, cure)
+
+    def _scale(self, site: _Profile) -> Finding | None:
+        varies = (self._spreads > 0) & (site.spreads > 0)
+        if varies.any() and not np.isnan(site.spreads[0]):
+            ratio = np.median(site.spreads[varies] / self._spreads[varies])
+            limit = _SCALE_RATIO * site.sampling_slack
+            is_odd, what = not 1 / limit < ratio < limit, "spread"
+        else:  # small means may be a centred class's, unless a column's mean is far from zero
+            ratio = np.linalg.norm(site.sizes) / np.linalg.norm(self._sizes)
+            usual = np.linalg.norm(np.hypot(self._sizes, np.nan_to_num(self._spreads)))
+            is_small = self._is_embedding and 0 < ratio < 1 / _SIZE_RATIO**2
+            is_large = np.linalg.norm(site.sizes) > _SIZE_RATIO * usual > 0
+            is_odd, what = bool(is_small or is_large), "size"
+        found = f"has features of {ratio:,.3g} times the others' {what}"
+        cure = "Check their unit, and look for wild weights or rows, such as -9999 for a gap."
+        return Finding(site.name, "scale", (), found, cure) if is_odd else None
+
+    def _column_spreads(self, site: _Profile) -> Finding | None:
+        ratios = site.spreads / self._spreads
+        limits = _SPREAD_RATIO * site.sampling_slack * self._column_slack
+        limits *= np.where(self._is_rare | site.is_rare & (ratios < 1), _RARE_SLACK, 1)
+        if self._is_embedding:
+            is_odd = site.spreads > _EMBEDDING_SLACK * limits * self._units
+        else:
+            is_odd = (ratios < 1 / limits) & (site.spreads > 0) & self._may_be_shrunk(site)
+            is_odd |= ratios > limits
+        is_odd &= (self._spreads > 0) & ~(self._is_indicator & site.is_indicator)
+        if not is_odd.any():
+            return None
+        worst = int(np.argmax(np.where(is_odd, np.abs(np.log(ratios)), 0)))
+        found = f"has {ratios[worst]:,.3g} times the others' spread"
+        return _in_columns(site, "column spread", is_odd, worst, found)
+
+    def _may_be_shrunk(self, site: _Profile) -> AnyArray | bool:
+        """A few classes may hardly vary in a column; a smaller unit shrinks their means too."""
+        at_site, at_reference = self._shared_classes(site, _LEAST_ROWS)
+        if len(at_site) > len(self._classes) / 2:
+            return True
+        if not len(at_site):
+            return False
+        here, there = np.abs(site.means[at_site]).mean(0), np.abs(self._means[at_reference]).mean(0)
+        return (here < there / _SPREAD_RATIO) & (there > self._spreads)
+
+    def _shared_classes(self, site: _Profile, least_rows: float) -> tuple[IntArray, IntArray]:
+        """The positions of the classes that can be compared, at the site and in the reference."""
+        positions = {label: position for position, label in enumerate(self._classes)}
+        at_reference = np.array([positions.get(label, -1) for label in site.classes])
+        at_site = np.flatnonzero((at_reference >= 0) & (site.counts >= least_rows))
+        return at_site, at_reference[at_site]
+
+    def _labels(self, site: _Profile) -> Finding | None:
+        """A class is misplaced if its mean lies most of the way to another class's.
+
+        That must hold by several standard errors, and both with and without the site's offset,
+        which domain shift would explain.
+        """
+        (at_site, expected), varies = self._shared_classes(site, _LEAST_ROWS), self._units > 0
+        if len(at_site) < 2 or not varies.any():
+            return None
+        centre = self._means.mean(0)
+        means = ((site.means[at_site] - centre) / self._units)[:, varies]
+        known = ((self._means - centre) / self._units)[:, varies]
+        distances = euclidean_distances(known[expected], known)
+        variances = 1 / site.counts[at_site] + self._variances[expected]
+        errors = np.sqrt(variances[:, None] + self._variances)
+
+        def z_scores(offsets: FloatArray) -> FloatArray:
+            """By how many standard errors each class is past the midpoint toward another."""
+            along = (offsets @ known.T - np.vecdot(offsets, known[expected])[:, None]) / distances
+            is_far = along > _LEAST_FRACTION * distances
+            return np.where(is_far, (along - distances / 2) / errors, 0).max(1)
+
+        offsets = means - known[expected]
+        z = np.minimum(z_scores(offsets), z_scores(offsets - offsets.mean(0)))
+        nearest = euclidean_distances(means, known).argmin(1)
+        misplaced = np.flatnonzero((z > _LEAST_Z) & (nearest != expected))
+        # Miscoded classes land on different ones, where domain shift draws several toward one.
+        if len(set(nearest[misplaced])) < 2 or np.linalg.norm(z[misplaced]) < _LEAST_JOINT_Z:
+            return None
+        pairs = [
+            f"its {site.classes[at_site[c]]!r} lies at the others' {self._classes[nearest[c]]!r}"
+            for c in misplaced[:3]
+        ]
+        found = f"has {len(misplaced)} classes out of place: {', '.join(pairs)}"
+        cure = f"Check how its labels are coded; {setting('relabel')} at that site mends them."
+        return Finding(site.name, "labels", (), found, cure)
+
+    def _column_means(self, site: _Profile) -> Finding | None:
+        at_site, at_reference = self._shared_classes(site, 0)
+        counts = site.counts[at_site]
+        if (n_rows := counts.sum()) < _LEAST_ROWS:
+            return None
+        here = counts @ site.means[at_site] / n_rows
+        there = counts @ self._means[at_reference] / n_rows
+        offsets = np.nan_to_num(np.abs(here - there) / self._units, posinf=0)
+        offsets[self._is_indicator & site.is_indicator] = 0
+        limits = _MOST_OFFSET * self._column_slack + 3 / np.sqrt(n_rows)
+        is_odd = offsets > limits * (_EMBEDDING_SLACK if self._is_embedding else 1)
+        # Domain shift moves most columns, and a wrong unit few.
+        if not is_odd.any() or is_odd.all() or np.median(offsets[~is_odd]) > offsets.max() / 10:
+            return None
+        worst = int(np.argmax(np.where(is_odd, offsets, 0)))
+        found = f"has a mean of {here[worst]:,.4g}, where the others have {there[worst]:,.4g},"
+        return _in_columns(site, "column mean", is_odd, worst, found)
+
+
+def _median_class_means(sites: Sequence[_Profile]) -> tuple[list[str], FloatArray, FloatArray]:
+    """The classes, their weighted median means, and the variances of those where a row has 1."""
+    cells: dict[str, list[tuple[float, FloatArray]]] = defaultdict(list)
+    for site in sites:
+        for label, count, mean in zip(site.classes, site.counts, site.means, strict=True):
+            cells[label].append((count, mean))
+    classes, medians, variances = [], [], []
+    for label, held in cells.items():
+        counts, means = map(np.array, zip(*held, strict=True))
+        weights = np.minimum(counts, _FULL_WEIGHT)
+        # A class says nothing where one site, which may be the odd one, outvotes the rest.
+        is_outvoted = len(sites) > 1 and weights.max() >= weights.sum() / 2
+        if weights.sum() >= _LEAST_ROWS and not is_outvoted:
+            classes.append(label)
+            medians.append(np.quantile(means, 0.5, axis=0, weights=weights, method="inverted_cdf"))
+            variances.append(np.sum(weights**2 / counts) / weights.sum() ** 2)
+    return classes, np.array(medians), np.array(variances)
+
+
+def _in_columns(site: _Profile, symptom: str, is_odd: AnyArray, worst: int, found: str) -> Finding:
+    names = site.feature_names
+    order = [worst, *(column for column in np.flatnonzero(is_odd).tolist() if column != worst)]
+    first, *rest = columns = tuple(names[column] if names else str(column) for column in order)
+    found += f" in column {first!r}" if names else f" in column {first} (counted from 0)"
+    found += f", and also differs in {listing(rest, 4)}" if rest else ""
+    cure = "Check the unit, and look for codes such as -9999. If that is real, keep the site."
+    return Finding(site.name, symptom, columns, found, cure)

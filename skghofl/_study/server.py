@@ -1,21 +1,20 @@
 """The server's work on files: checking, unmasking, adding up and fitting."""
 
-import json
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from sklearn.base import BaseEstimator
+
 from skghofl._base.caller import by_caller, setting
 from skghofl._base.errors import ArgumentError, InputError, listing
-from skghofl._base.provenance import COLUMNS, HOLDOUT
 from skghofl._base.types import PathLike
 from skghofl._heads.registry import HEAD_OF_TASK, named_head
-from skghofl._io.container import kind_of, read_metadata
+from skghofl._io.container import MALFORMED, Header, kind_of
 from skghofl._io.schema import Schema
-from skghofl._io.targets import Targets
 from skghofl._model.chain import Chain
 from skghofl._model.fit import fit_chain, needs_of
 from skghofl._model.head_step import HeadStep
@@ -25,6 +24,7 @@ from skghofl._privacy.noising import add_noise
 from skghofl._privacy.rules import FEWEST_SUBJECTS
 from skghofl._privacy.secure_sum import unmask
 from skghofl._privacy.sum_rule import COUNTS, Merge, guarded_sum, rare_in
+from skghofl._spec.spec import Spec
 from skghofl._stats.federation import as_stats, read_uploads, uploads_of
 from skghofl._stats.files import check_relabelling, lowest_moments, read_files
 from skghofl._stats.uploads import Needs, Uploads
@@ -32,13 +32,12 @@ from skghofl._study.roster import admit, round_of, warn_of_absent
 from skghofl._study.settings import StudySettings, awaits_counts
 
 
-def as_paths(paths: Any) -> list[PathLike]:
-    found = (
-        list(paths)
-        if isinstance(paths, Iterable) and not isinstance(paths, str | Mapping)
-        else [paths]
+def as_paths(paths: object) -> list[PathLike]:
+    given = (
+        [paths] if isinstance(paths, str | Mapping) or not isinstance(paths, Iterable) else [*paths]
     )
-    if not found or not all(isinstance(path, str | os.PathLike) for path in found):
+    found = [path for path in given if isinstance(path, str | os.PathLike)]
+    if not found or len(found) < len(given):
         raise ArgumentError(
             "Give the paths of one upload or more. For statistics that are in memory, use + "
             "and fit_from_stats."
@@ -46,9 +45,42 @@ def as_paths(paths: Any) -> list[PathLike]:
     return found
 
 
-def total_of(
-    study: StudySettings, files: Sequence[PathLike], keep: Collection[str] | None
+def gather(
+    files: Sequence[PathLike],
+    study: StudySettings | None,
+    relabel: Mapping[str, str],
+    needs: Needs | None = None,
+    *,
+    apart: bool = False,
+    keep: Iterable[object] = (),
 ) -> Uploads:
+    """Check and read uploads, as their sum or each client's apart, as any study says."""
+    if study is None:
+        opens_as_sum = "masked" in map(kind_of, files)
+    else:
+        opens_as_sum = study.secure_sum or study.noise == "server"
+    if not opens_as_sum:
+        check = None if study is None else partial(admit, study)
+        uploads = read_files(files, needs, apart=apart, relabel=relabel, check=check, keep=keep)
+        if study is not None:
+            warn_of_absent(study, uploads)
+        return uploads
+    if apart or (needs and needs.apart and not needs.allow_sums):
+        cure = by_caller(
+            python="Study.total, another head, or alignment in two rounds",
+            command="`merge --sum`, another head, or the two rounds of `skghofl align`",
+        )
+        raise InputError(
+            "These uploads open only as their sum, since they are masked or await the server's "
+            "noise. That rules out a federation file, FedCOF, personalized heads and alignment in "
+            f"one upload. Use {cure}."
+        )
+    total = _opened(files, None) if study is None else total_of(study, files, keep)
+    check_relabelling(relabel, set(map(str, total.first.classes)))
+    return total.map(lambda summary: summary.relabelled(relabel)) if relabel else total
+
+
+def total_of(study: StudySettings, files: Sequence[PathLike], keep: Iterable[object]) -> Uploads:
     """Check and add up files, unmasking and adding noise as the study says."""
     if study.secure_sum and not _is_sum(files):
         total = _opened(files, round_of(study))
@@ -93,49 +125,16 @@ def _is_sum(files: Sequence[PathLike]) -> bool:
     return is_plain and len(read_uploads(files[0]).contributors) > 1
 
 
-def gather(
-    files: Sequence[PathLike],
-    study: StudySettings | None,
-    relabel: Mapping[str, str],
-    needs: Needs | None = None,
-    *,
-    apart: bool = False,
-    keep: Collection[str] | None = None,
-) -> Uploads:
-    """Read uploads as their sum, or each client's apart."""
-    by_study = study is not None and (study.secure_sum or study.noise == "server")
-    if not (by_study or any(kind_of(file) == "masked" for file in files)):
-        check = None if study is None else partial(admit, study)
-        uploads = read_files(files, needs, apart=apart, relabel=relabel, check=check, keep=keep)
-        if study is not None:
-            warn_of_absent(study, uploads)
-        return uploads
-    if apart or (needs and needs.apart and not needs.allow_sums):
-        cure = by_caller(
-            python="Study.total, another head, or alignment in two rounds",
-            command="`merge --sum`, another head, or the two rounds of `skghofl align`",
-        )
-        raise InputError(
-            "These uploads open only as their sum, since they are masked or await the server's "
-            "noise. That rules out a federation file, FedCOF, personalized heads and alignment in "
-            f"one upload. Use {cure}."
-        )
-    total = _opened(files, None) if study is None else total_of(study, files, keep)
-    check_relabelling(relabel, set(map(str, total.first.classes)))
-    return total.map(lambda summary: summary.relabelled(relabel)) if relabel else total
-
-
 def head_name(name: str, files: Sequence[PathLike]) -> str:
-    """What "auto" stands for, by the first upload's header; reading it in full verifies that."""
-    for file in files:  # an answer to a roll call has no provenance
-        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            state = json.loads(read_metadata(file)["state"])
-            targets = Targets.recorded(state.get("uploads", [state])[0]["provenance"])
-            return HEAD_OF_TASK[targets.task] if targets and name == "auto" else name
+    """What "auto" stands for, by the first upload's header."""
+    with suppress(*MALFORMED):  # reading the files will say what is wrong with them
+        first = next(filter(None, (Header.of(file).uploads for file in files)), [])[0]
+        if name == "auto" and (targets := Spec.stored(first["provenance"]).targets):
+            return HEAD_OF_TASK[targets.task]
     return name
 
 
-def _head_for(head: Any, files: Sequence[PathLike]) -> HeadStep | None:
+def _head_for(head: BaseEstimator, files: Sequence[PathLike]) -> HeadStep | None:
     is_usual = repr(head) == repr(named_head("auto"))
     if is_usual and (name := head_name("auto", files)) != "auto":
         head = named_head(name)
@@ -149,25 +148,23 @@ def fit_files(
     study: StudySettings | None,
     relabel: Mapping[str, str],
     aligner: PathLike | None = None,
-    keep: Collection[str] = (),
-) -> tuple[Any, Uploads]:
+    keep: Iterable[object] = (),
+) -> tuple[BaseEstimator, Uploads]:
     """Return the model, with the sites' own steps before the server's, and the statistics."""
     if at_server.head is not None:
         at_server = at_server.then(head=_head_for(at_server.head.estimator, files))
     needs = needs_of(at_server, lowest_moments(files))
-    needs = replace(needs, allow_shifts=bool(at_server.aligners))
     uploads = gather(files, study, relabel, needs, keep=keep)
-    provenance = uploads.provenance
+    spec = uploads.spec
     if study is not None and study.columns is not None:  # a site's copy may lack a later alias
-        provenance = {**provenance, COLUMNS: repr(Schema(study.columns))}
-    if HOLDOUT in provenance:  # a head keeps the record of its first upload
-        held = {HOLDOUT: provenance[HOLDOUT]}
-        uploads = uploads.map(lambda own: replace(own, provenance={**own.provenance, **held}))
+        spec = replace(spec, columns=(Schema(study.columns),))
+    if spec.holdout:  # a head keeps the record of its first upload
+        uploads = uploads.map(lambda part: part.with_spec(replace(part.spec, holdout=spec.holdout)))
     if aligner is None:
-        at_sites = Chain.recorded(provenance)
+        at_sites = Chain.recorded(spec)
     else:
         at_sites = aligned_chain(load_model(aligner), aligner)
-        if at_sites.aligners[-1].record not in provenance.values():
+        if not any(map(at_sites.aligners[-1].matches, spec.steps)):
             cure = by_caller(python="Study.collect with aligner", command="`stats --aligner`")
             raise InputError(f"{files[0]} was not collected through {aligner}. Use {cure}.")
     chain = at_sites.then(*at_server.steps, head=at_server.head)

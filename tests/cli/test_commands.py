@@ -137,7 +137,8 @@ def test_a_dropped_first_row_does_not_stop_a_sketch(cli, data):
 def test_a_federation_can_grow_in_place(cli, tables):
     cli("merge", "oslo.stats", "-o", "all")
     cli("stats", "oslo.csv", "--client", "oslo", "--part", "may", "-o", "may.stats")
-    cli("merge", "all", "lima.stats", "may.stats", "-o", "all")
+    assert "very same means" in cli("merge", "all", "may.stats", "-o", "all", status=1)
+    cli("merge", "all", "lima.stats", "may.stats", "--keep", "oslo", "-o", "all")
     assert {k: v.counts.sum() for k, v in Federation.load("all").items()} == {
         "oslo": 60,
         "lima": 30,
@@ -214,6 +215,7 @@ def test_only_images_get_a_feature_map_by_default(cli, site):
     ("command", "message"),
     [
         ("stats absent -o out", "absent does not exist"),
+        ("stats oslo.csv", "Give -o"),
         ("stats . -o out", "holds no images"),
         ("stats oslo.csv -o no/such/out", "folder does not exist"),
         ("stats oslo.csv -o .", "is a folder"),
@@ -244,4 +246,16 @@ def test_a_mistake_gives_one_message_and_writes_nothing(cli, tables, command, me
     output = cli(*command.split(), status=1)
     assert output.count("Error:") == 1
     assert message in output
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_site_checks_its_file_and_releases_nothing(cli, tables):
+    cli("init", "--classes", "x,y,z", "--epsilon", 1)
+    cli("ledger", "spent", "--budget", 1)
+    Path("bad.csv").write_text(Path("oslo.csv").read_text().replace(",z", ",q"))
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    flags = ["--study", "study.toml", "--ledger", "spent", "--check"]
+    assert "30 rows in 3 classes" in cli("stats", "oslo.csv", *flags)
+    assert "passes the checks" in cli("stats", "oslo.csv", *flags, "-o", "out")
+    assert "'q'" in cli("stats", "bad.csv", *flags, status=1)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before

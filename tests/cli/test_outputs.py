@@ -97,6 +97,7 @@ def test_a_sites_upload_is_not_taken_for_anothers(cli, folder):
     assert "the site 'oslo', which would be lost" in cli(*stats, "oslo.stats", status=1)
     assert "Warning" not in cli(*stats, "pune.stats")
     assert "would be lost" in cli(*stats, "pune.stats", "--part", "b", status=1)
+    assert "the site 'oslo'" in cli("stats", "rows.npz", "-o", "oslo.stats", status=1)
     for _ in range(2):
         assert "Warning" not in cli("stats", "rows.npz", "-o", "unnamed.stats")
         cli(*stats, "subsets.stats", "--subsets", "2")

@@ -39,28 +39,19 @@ def test_a_mistaken_site_stops_the_fit_until_it_is_kept_by_name(cli, odd):
     Study().save("study.toml")
     for site, table in zip("abcd", [*map(patients, range(3)), odd], strict=True):
         upload(cli, site, table, "--study", "study.toml")
-    for command in (["fit"], ["fit", "--head", "personalized"], ["merge", "--sum"]):
-        assert "--keep" in cli(*command, *"abcd", "-o", "out", status=1)
+    for command in (
+        "fit",
+        "fit --head personalized",
+        "fit --align",
+        "align",
+        "merge",
+        "merge --sum",
+    ):
+        assert "--keep" in cli(*command.split(), *"abcd", "-o", "out", status=1)
     with pytest.raises(ValueError, match="with keep"):
         Study.load("study.toml").fit([*"abcd"], keep="b")
     assert Study.load("study.toml").total([*"abcd"], keep="d").counts.sum() == 1200
     assert "Warning" not in cli("fit", *"abcd", "--keep", "d", "-o", "out")
-
-
-@pytest.mark.parametrize(
-    ("odd", "status"),
-    [
-        (patients(3).eval("w = w * 1000"), 0),
-        (patients(3).replace({"ill": "well", "well": "ill"}), 1),
-        (patients(0).sample(frac=1, random_state=0), 1),
-    ],
-)
-def test_alignment_stops_at_what_it_cannot_mend(cli, odd, status):
-    for site, table in zip("abcd", [*map(patients, range(3)), odd], strict=True):
-        upload(cli, site, table)
-    said = cli("fit", *"abcd", "--align", "-o", "out", status=status)
-    assert ("--keep" in said) == bool(status)
-    cli("fit", *"abcd", "--align", "--keep", "d", "-o", "kept")
 
 
 def test_training_rows_are_never_scored_by_omission(cli):

@@ -113,14 +113,14 @@ def test_names_that_outgrow_the_header_move_out_of_it(data, cli, monkeypatch):
     X = pd.DataFrame(data[0], columns=[200 * letter for letter in "abcé"])
     federation = Federation.from_data(with_clients(X, np.arange(60) // 10), data[1])
     federation.save("usual")
-    monkeypatch.setattr(container, "_MAX_HEADER_BYTES", 4000)
+    monkeypatch.setattr(container, "MAX_HEADER_BYTES", 4000)
     federation.save("long")
     assert dict(Federation.load("long")) == dict(federation)
     assert container.read_metadata("long")["format_version"] == "2"
     assert "of 6 clients" in cli("fit", "long", "-o", "model")
-    monkeypatch.setattr(container, "_MAX_HEADER_BYTES", 1000)
+    monkeypatch.setattr(container, "MAX_HEADER_BYTES", 1000)
     with pytest.raises(ValueError, match="too many for one file"):
         federation.save("longer")
     assert not os.path.exists("longer")
-    monkeypatch.setattr(container, "_MAX_HEADER_BYTES", 10**8)
+    monkeypatch.setattr(container, "MAX_HEADER_BYTES", 10**8)
     assert container.read_metadata("usual")["format_version"] == "1"  # as the first release reads

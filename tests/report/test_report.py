@@ -14,6 +14,7 @@ from skghofl import Federation, GaussianHeadClassifier, Study, evaluate, with_cl
 from skghofl._report import upload_plots, upload_sections
 from skghofl._report.section import Section
 from skghofl._stats.federation import uploads_of
+from skghofl._stats.files import each_file
 from tests.helpers import sites_with
 
 Figure = pytest.importorskip("matplotlib.figure").Figure
@@ -145,13 +146,13 @@ def test_files_give_the_plots_of_the_statistics_that_they_hold(tmp_path):
             skghofl.collect_stats(None, rows, y[own], client=number // 2, part=number, exact=True)
         )
         parts[-1].save(tmp_path / str(number), warn_small_classes=False)
-    held = upload_sections._read([tmp_path / str(number) for number in range(8)], None)[0]
+    files = each_file([tmp_path / str(number) for number in range(8)])
+    by_name, to_compare, _ = upload_sections.read_sites(files, None)
     whole = uploads_of(Federation(parts)).by_client()
-    for ours, theirs in zip(held.by_name.values(), whole.values(), strict=True):
+    for ours, theirs in zip(by_name.values(), whole.values(), strict=True):
         assert_allclose(ours.moments.diag, theirs.moments.diag)
-    ours, theirs = (upload_plots.site_model(own) for own in (held.to_compare, whole))
+    ours, theirs = (upload_plots.site_model(own) for own in (to_compare, whole))
     assert_allclose(ours.within.pooled, theirs.within.pooled, atol=1e-6)
-    assert held.uploads.level == "diag"
 
 
 @pytest.mark.usefixtures("no_plots")

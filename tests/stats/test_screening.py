@@ -9,14 +9,12 @@ from sklearn.datasets import load_digits
 from sklearn.pipeline import make_pipeline
 
 from skghofl import (
-    FeatureMap,
     Federation,
     GaussianHeadClassifier,
     OTAligner,
     SkghoflWarning,
     Study,
     dirichlet_clients,
-    fit_from_stats,
     with_clients,
     write_report,
 )
@@ -98,29 +96,34 @@ def test_domain_shift_and_label_skew_accuse_no_one(seed):
     assert Federation.from_data(with_clients(X, clients), y).screen().empty
 
 
-def test_every_way_to_fit_says_so_once(cli):
-    federation, files = mistaken("grams", ["site02"]), [f"site0{n}" for n in range(4)]
-    for file in files:
-        federation[file].save(file)
+@pytest.mark.parametrize("command", ["fit", "fit --align", "align", "merge", "merge --sum"])
+def test_every_command_refuses_an_odd_site_until_it_is_kept(cli, command):
+    federation = mistaken("grams", ["site02"])
+    for site, stats in federation.items():
+        stats.save(site)
     federation.save("all")
-    said = "The site 'site02' has"
-    for command in (
-        ["fit", *files],
-        ["fit", "all", "--align"],
-        ["merge", *files],
-        ["merge", *files, "--sum"],
-    ):
-        is_final = "--sum" in command or command == ["fit", *files]
-        output = cli(*command, "-o", "_".join(command), status=int(is_final))
-        assert (output.count(said), "column 'weight'" in output) == (1, True)
-    steps = FeatureMap(n_components=3), OTAligner(), GaussianHeadClassifier()
-    for fit in (
-        GaussianHeadClassifier().fit_stats,
-        lambda f: fit_from_stats(make_pipeline(*steps), f),
-    ):
-        with pytest.warns(SkghoflWarning, match=f"{said}.*column 'weight'") as caught:
-            fit(federation)
-        assert len(caught) == 1
+    for files in (federation, ["all"]):
+        output = cli(*command.split(), *files, "-o", "out", status=1)
+        assert (output.count("The site 'site02' has"), "column 'weight'" in output) == (1, True)
+    assert "site02' has" not in cli(*command.split(), "all", "--keep", "site02", "-o", "out")
+
+
+def test_a_head_refuses_odd_statistics_but_never_rows():
+    federation = mistaken("grams", ["site02"])
+    with pytest.raises(ValueError, match=r"'site02' has.*column 'weight'.*fit_from_stats"):
+        GaussianHeadClassifier().fit_stats(federation)
+    X, y, sites, _ = study_rows()
+    X.loc[sites == "site02", "weight"] *= 1000
+    make_pipeline(OTAligner(), GaussianHeadClassifier()).fit(with_clients(X, sites), y)
+
+
+def test_the_same_rows_under_two_names_are_a_finding(data):
+    X, y = data
+    twice = Federation.from_data(
+        with_clients(np.r_[X, X[::-1]], np.repeat(["a", "b"], 60)), np.r_[y, y[::-1]]
+    )
+    assert twice.screen()["symptom"].to_dict() == {"b": "repeat"}
+    assert Federation.from_data(with_clients(X[[0, 0]], ["a", "b"]), [0, 0]).screen().empty
 
 
 @pytest.mark.parametrize(("mistake", "is_named"), [("grams", True), (None, False)])

@@ -1,0 +1,281 @@
+"""The server's commands on uploads: ``fit``, ``align``, ``merge`` and ``report``."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import typer
+from sklearn.base import BaseEstimator
+
+from skghofl._align.aligner import ALIGNMENT_NEEDS, OTAligner
+from skghofl._base.caller import setting
+from skghofl._base.errors import InputError, counted, file_size, listing
+from skghofl._base.options import option
+from skghofl._cli import options as opt
+from skghofl._cli.console import say, show_table
+from skghofl._cli.evaluate import Metric, show_scores
+from skghofl._cli.flags import Flags, flag
+from skghofl._evaluation.evaluation import Evaluation, read_evaluations
+from skghofl._evaluation.protect_sums import are_masked, open_masked
+from skghofl._evaluation.tables import coefficients_text
+from skghofl._features.feature_map import linear_map
+from skghofl._heads.auto import AutoHeadClassifier
+from skghofl._heads.personalized import PersonalizedClassifier
+from skghofl._heads.registry import HEADS, TARGET_HEADS, named_head
+from skghofl._heads.ridge import RidgeHeadRegressor
+from skghofl._io.container import kind_of
+from skghofl._model.aligner_step import AlignerStep
+from skghofl._model.chain import Chain, unwrapped
+from skghofl._model.fit import register
+from skghofl._model.model_file import aligned_chain, load_model, save_model
+from skghofl._privacy.noising import USUAL_DELTA, add_noise, check_budget, describe_guarantee
+from skghofl._report.page import write_report
+from skghofl._stats.federation import as_stats, uploads_of
+from skghofl._stats.files import read_files
+from skghofl._stats.step import Transformer
+from skghofl._study.outputs import check_merged_file
+from skghofl._study.roster import round_of
+from skghofl._study.server import fit_files, gather, head_name
+from skghofl._study.settings import StudySettings
+from skghofl._study.study import Study
+
+_EVALUATIONS = {"evaluation", "masked evaluation"}
+_HeadName: Any = Literal[*HEADS, *TARGET_HEADS]
+_HEAD_HELP = f"One of {', '.join(HEADS | TARGET_HEADS)}. auto is the best that the uploads allow."
+
+
+@dataclass
+class _HeadFlags:
+    """The parameters that have a flag of their own. The head judges their values."""
+
+    alpha: str = option(None, "Shrinkage: 0 to 1, or auto. For ridge, the penalty.", "head")
+    target: str = option(None, "Shrink toward: sphere, diag or auto.", "head")
+    pooling: str = option(None, "qda, nb: 0 to 1, or auto.", "head")
+    priors: Literal["counts", "uniform", "client"] = option(
+        None, "Class priors; client is for personalized.", "head"
+    )
+    temperature: str = option(None, "Above 1 softens probabilities.", "head")
+    n_components: str = option(None, "Fisher directions to keep.", "head")
+    rank: str = option(None, "Of qda, or protohyper's residual.", "head")
+    covariance: str = option(None, "Of draws: pooled, diag or full.", "head")
+    gamma: str = option(None, "fedcof's shrinkage, or auto.", "head")
+    device: str = option(None, "Where to compute, such as cuda.", "head")
+    param: list[str] = option(
+        None, "Any other parameter, such as tau=0.9. Repeatable.", "head", metavar="NAME=VALUE"
+    )
+
+
+@dataclass
+class _AlignerFlags:
+    method: Literal["site-effect", "marginal"] = option(
+        None, "marginal is SLOT-Align.", "alignment", show_default="site-effect, given labels"
+    )
+    tau: str = option(None, "The strength, from 0 to 1.", "alignment", show_default="auto")
+    shrinkage: str = option(
+        None, "Of covariances: 0 to 1, oas or ledoit-wolf.", "alignment", show_default="auto"
+    )
+    handle_unknown: Literal["error", "identity", "align"] = option(
+        None, "For a client that has no map; align makes one from its own rows.", "alignment"
+    )
+
+
+def fit(
+    files: opt.Uploads,
+    output: opt.Output,
+    head: Annotated[_HeadName, typer.Option(metavar="NAME", help=_HEAD_HELP)] = "auto",
+    study: opt.StudyFile = None,
+    relabel: opt.Relabel = None,
+    keep: opt.Keep = None,
+    sketch: Annotated[int | None, flag(StudySettings, "sketch")] = None,
+    *,
+    params: Annotated[opt.Given, Flags(_HeadFlags)],
+    align: Annotated[bool, opt.align_option("--align", help="Align the clients first.")] = False,
+    aligning: Annotated[opt.Given, Flags(_AlignerFlags)],
+    aligner: Annotated[
+        Path | None, opt.align_option(help="The file from `align` that the sites already applied.")
+    ] = None,
+    client: opt.OnlyClient = None,
+) -> None:
+    """At the server: build a model from uploads, which are files from `stats` or `merge`."""
+    opt.check_output(output, [*files, aligner, study], "model")
+    if aligning and not align:
+        raise InputError(f"{setting(next(iter(aligning)))} sets the aligner. Add --align.")
+    estimator = _make_head(name := head_name(head, files), params)
+    steps: list[Transformer] = [linear_map(n_components=sketch)] if sketch else []
+    if align:
+        steps.append(_make_aligner(aligning, params.get("device", "cpu")))
+    model, uploads = fit_files(
+        files,
+        Chain(None, steps, Chain.of(estimator).head),
+        study=Study.load(study) if study else None,
+        relabel=opt.parse_relabel(relabel),
+        aligner=aligner,
+        keep=keep or (),
+    )
+    save_model(model, output, client=client)
+
+    n_rows = sum(summary.moments.counts.sum() for summary in uploads.summaries)
+    if targets := uploads.spec.targets:
+        what = counted(len(targets.names), "label" if targets.are_labels else "target")
+    else:
+        what = counted(len(estimator.classes_), "class", "classes")
+    say(
+        f"Wrote {output}: {name} ({_chosen_values(estimator)}) for {what}, "
+        f"from {counted(round(n_rows), 'row')} of {counted(len(uploads.contributors), 'client')}."
+    )
+    if isinstance(estimator, AutoHeadClassifier):
+        say(estimator.reason_)
+    if isinstance(estimator, PersonalizedClassifier) and not estimator.shift_:
+        say("The clients show no domain shift, so they all have the global head.")
+    if isinstance(estimator, RidgeHeadRegressor) and estimator.alpha == 0:
+        show_table(*coefficients_text(estimator.summary()))
+    if align:
+        _show_alignment(unwrapped(steps[-1]))
+    if guarantee := describe_guarantee(uploads):
+        say(guarantee)
+
+
+def _make_head(name: str, flags: opt.Given) -> BaseEstimator:
+    texts = flags | opt.parse_pairs("--param", flags.get("param"), "NAME=VALUE")
+    texts.pop("param", None)
+    if texts.get("priors") == "counts":
+        texts["priors"] = "none"
+    params = {key.replace("-", "_"): opt.parse_value(text) for key, text in texts.items()}
+    head = named_head(name)
+    known = [key for key in head.get_params() if key != "kind"]
+    if unknown := [key for key in params if key not in known]:
+        cure = " Choose a head to tune, such as --head lda." if name == "auto" else ""
+        raise InputError(f"--head {name} has no {unknown[0]}. It takes {', '.join(known)}.{cure}")
+    return head.set_params(**params)
+
+
+def _chosen_values(head: BaseEstimator) -> str:
+    """Where classes or targets differ in one, its range."""
+    texts = []
+    for name in ("alpha", "gamma", "n_components", "temperature"):
+        if (values := getattr(head, f"{name}_", None)) is not None:
+            ends = np.unique([np.min(values), np.max(values)])
+            texts.append(f"{name} {' to '.join(f'{end:.3g}' for end in ends)}")
+    return ", ".join(texts)
+
+
+def align(
+    files: opt.Uploads,
+    output: opt.Output,
+    into: Annotated[
+        Path | None,
+        typer.Option(help="Register these new clients in this aligner or model, with no refit."),
+    ] = None,
+    keep: opt.Keep = None,
+    *,
+    aligning: Annotated[opt.Given, Flags(_AlignerFlags)],
+    client: opt.OnlyClient = None,
+) -> None:
+    """At the server: fit an aligner to send back to the sites. Uploads may be label-free."""
+    opt.check_output(output, [*files, into if client else None], "model")
+    if into is None:
+        at_server = Chain(None, [_make_aligner(aligning)])
+        model, _ = fit_files(files, at_server, study=None, relabel={}, keep=keep or ())
+    elif aligning:
+        raise InputError(f"{into} has its settings already. Give no others.")
+    else:
+        model = load_model(into)
+        register(aligned_chain(model, into), read_files(files, ALIGNMENT_NEEDS, keep=keep or ()))
+    save_model(model, output, client=client)
+    aligner = unwrapped(Chain.of(model).aligners[-1])
+    clients = [client] if client else aligner.clients_
+    say(f"Wrote {output}, with maps for {counted(len(clients), 'client')}: {listing(clients)}.")
+    _show_alignment(aligner)
+
+
+def _make_aligner(flags: opt.Given, device: str = "cpu") -> Transformer:
+    params = {name: opt.parse_value(text) for name, text in flags.items()}
+    return AlignerStep(OTAligner(device=device).set_params(**params))
+
+
+def _show_alignment(aligner: OTAligner) -> None:
+    if aligner.tau_ == 0 and aligner.tau != 0:
+        say("The clients show no domain shift, so their rows stay as they are.")
+    else:
+        say(f"The clients are aligned by the {aligner.method_} method, at tau {aligner.tau_:.2g}.")
+
+
+def merge(
+    files: opt.Uploads,
+    output: opt.Output,
+    total_only: Annotated[
+        bool, typer.Option("--sum", help="Keep the total alone, not each client's statistics.")
+    ] = False,
+    study: opt.StudyFile = None,
+    relabel: opt.Relabel = None,
+    keep: opt.Keep = None,
+    dtype: opt.Dtype = None,
+    epsilon: Annotated[float | None, flag(StudySettings, "epsilon")] = None,
+    delta: Annotated[float | None, flag(StudySettings, "delta")] = None,
+    classes: opt.Classes = None,
+) -> None:
+    """At the server: check uploads or evaluations against each other, and put them in one file."""
+    loses_nothing = not total_only and not relabel and dtype in (None, "float64")
+    kind = "evaluation" if _EVALUATIONS.intersection(map(kind_of, files)) else "federation"
+    opt.check_output(output, [study] if loses_nothing else [study, *files], kind)
+    check_merged_file(output, files)
+    plan = Study.load(study) if study else None
+    if kind == "evaluation":
+        if not loses_nothing or classes or epsilon or delta or (plan and not are_masked(files)):
+            raise InputError("Evaluations merge as they are. Give no flag but -o.")
+        evaluation = (
+            Evaluation(open_masked(files, round_of(plan))) if plan else read_evaluations(files)
+        )
+        evaluation.save(output)
+        show_scores(evaluation)
+        say(f"Wrote {output} ({file_size(output)}).")
+        return
+
+    if epsilon is None and (delta is not None or classes):
+        raise InputError("--delta and --classes set differential privacy. Give --epsilon too.")
+    labels = opt.parse_classes(classes) or list(plan.labels if plan else ())
+    delta = USUAL_DELTA if delta is None else delta
+    if epsilon is not None:
+        if not total_only:
+            raise InputError("The server's noise goes on the sum. Add --sum.")
+        if plan and plan.epsilon:
+            raise InputError(f"{study} fixes --epsilon. Leave the flag out.")
+        check_budget(labels, epsilon, delta)
+    merged = gather(files, plan, opt.parse_relabel(relabel), apart=not total_only, keep=keep or ())
+    if epsilon is not None:
+        noised = add_noise(as_stats(merged), classes=labels, epsilon=epsilon, delta=delta)
+        merged = uploads_of(noised)
+    merged.check_noise()
+    # Each site was warned of its own small classes; the sum is a new disclosure.
+    as_stats(merged).save(output, dtype=dtype, warn_small_classes=total_only)
+    what, clients = "the sum" if total_only else "a federation", merged.contributors
+    say(
+        f"Wrote {output} ({file_size(output)}): {what} of {counted(len(clients), 'client')}, "
+        f"{listing(clients)}."
+    )
+    if guarantee := describe_guarantee(merged):
+        say(guarantee)
+
+
+def report(
+    files: Annotated[list[Path], typer.Argument(help="Uploads and evaluations, in any order.")],
+    output: opt.Output,
+    study: opt.StudyFile = None,
+    metric: Metric = None,
+) -> None:
+    """At the server: write one HTML page on the uploads, the evaluations or both."""
+    opt.check_output(output, [*files, study], "report")
+    kinds, of_evaluations = set(map(kind_of, files)), _EVALUATIONS
+    if kinds >= {"answer", "masked evaluation"}:
+        if "masked" in kinds:
+            raise InputError(
+                "Uploads and evaluations each have their own answers. Put the evaluations and "
+                "theirs through `skghofl merge`, and give that file."
+            )
+        of_evaluations = _EVALUATIONS | {"answer", "roll call"}
+    evaluations = [file for file in files if kind_of(file) in of_evaluations]
+    uploads = [file for file in files if file not in evaluations]
+    plan = Study.load(study) if study else None
+    write_report(output, uploads, evaluations, study=plan, metric=metric)
+    say(f"Wrote {output} ({file_size(output)}). Open it in a browser; it needs no other file.")
