@@ -64,10 +64,13 @@ class EmbedderStep(Step):
     def batch_size(self) -> int:
         return self.estimator._batch_size
 
+    def inputs_per_batch(self) -> int:
+        return self.batch_size
+
     def running(self) -> AbstractContextManager[None]:
         return self.estimator._running()
 
-    def embed_all(self, batches: Iterable[Any], n_inputs: int) -> Iterator[Any]:
+    def embed_all(self, batches: Iterable[Any], n_inputs: int = 0) -> Iterator[Any]:
         return self.estimator._embed_all(batches, n_inputs)
 
     def traced(self, declared: Mapping[str, str]) -> dict[str, str]:
