@@ -55,7 +55,7 @@ def roster(
         again = " All sites must mask again with it." if plan.secure_sum else ""
         say(f"Changed {study}.{again}")
     if counts:
-        rare = listing_of([Merge(*own) for own in plan.rare])
+        rare = listing_of([Merge(*entry) for entry in plan.rare])
         say(f"Too rare to leave a site: {rare or 'nothing'}.")
     show_roster(plan)
     if remove and plan.secure_sum and plan.noise != "shared":

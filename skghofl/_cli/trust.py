@@ -62,7 +62,7 @@ def ledger(
     ] = None,
 ) -> None:
     """At a site: show what has left and the epsilon spent, or set a budget."""
-    own = PrivacyLedger(file, budget)
+    book = PrivacyLedger(file, budget)
     rows = [
         (
             f"{line.time:%Y-%m-%d %H:%M}",
@@ -71,17 +71,15 @@ def ledger(
             Path(line.file).name,
             "no noise" if line.epsilon == math.inf else f"{line.epsilon:g}",
         )
-        for line in own.entries.itertuples()
+        for line in book.entries.itertuples()
     ]
     show_table(["When, UTC", "Study", "What left", "File", "Epsilon"], rows, n_text=4)
-    (epsilon, delta), limit = own.spent, own.budget
+    (epsilon, delta), limit = book.spent, book.budget
     spent = f"Spent: epsilon {epsilon:g} and delta {delta:g}."
     if epsilon == math.inf:
         spent = "Something left without noise from this site, so no epsilon covers its rows."
-    say(
-        f"\n{spent} "
-        + ("There is no budget." if limit == math.inf else f"The budget is {limit:g}.")
-    )
+    budgeted = "There is no budget." if limit == math.inf else f"The budget is {limit:g}."
+    say(f"\n{spent} {budgeted}")
 
 
 def privacy(

@@ -6,77 +6,75 @@ its column's usual value, which loses less than the row would.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from skghofl._base.errors import counted, listing
-from skghofl._base.rows import Sample
-from skghofl._base.types import AnyArray, FloatArray, IntArray
+from skghofl._base.rows import Sample, joined_samples
+from skghofl._base.types import BoolArray, FloatArray, IntArray
 from skghofl._io.targets import Targets
-from skghofl._privacy.waiting import standardised
 from skghofl._stats.coding import Coding
 
 _SUBJECTS_A_COLUMN = 2  # with fewer, the products of 0/1 columns are apt to fix the rows
 _ALONE = 0.99  # the leverage at which a combination is as good as one subject's
 _MOST_CHANGES = 3  # of a row's cells; past that the row stays at the site
 _MINOR_SHARE = 0.25
+_MOST_ROWS = 20_000  # that wait as a matter of course
 _GAP, _USUAL, _OTHER = -1, 0, 1
+_Kind = Literal["number", "category", "target"]  # a target is a number that is never changed
 
 
 class Variable(NamedTuple):
     """One column of a site's table, or one target, and the coded columns that hold it."""
 
     name: str
-    kind: Literal["number", "category", "target"]
+    kind: _Kind
     columns: IntArray  # a listed number has its value, and then its gap
+    categories: Sequence[str] = ()
 
-    def states(self, own: FloatArray, least: int) -> IntArray:
+    def states(self, coded: FloatArray, least: int) -> IntArray:
         """The groups of rows that a linear function of its columns tells apart."""
         if self.kind == "category":
-            return np.where(own.any(1), own.argmax(1), _GAP)
-        is_gap = own[:, 1:].any(1)
-        distinct, counts = np.unique(own[~is_gap, 0], return_counts=True)
-        if len(distinct) < 2 or (
-            len(distinct) > 2 and not counts.sum() - least < counts.max() >= least
-        ):
-            return np.where(is_gap, _GAP, _USUAL)
-        return np.where(
-            is_gap, _GAP, np.where(own[:, 0] == distinct[counts.argmax()], _USUAL, _OTHER)
-        )
+            return np.where(coded.any(1), coded.argmax(1), _GAP)
+        values, is_gap = coded[:, 0], coded[:, 1:].any(1)
+        states = np.where(is_gap, _GAP, _USUAL)
+        distinct, counts = np.unique(values[~is_gap], return_counts=True)
+        n_usual = counts.max(initial=0)
+        if len(distinct) == 2 or 0 < counts.sum() - n_usual < least <= n_usual:
+            states[~is_gap & (values != distinct[counts.argmax()])] = _OTHER
+        return states
 
 
-def _typical(own: FloatArray) -> FloatArray:
+def _typical(coded: FloatArray) -> FloatArray:
     """The median of rows that share a state."""
-    return np.quantile(own, 0.5, 0, method="lower")
+    return np.quantile(coded, 0.5, 0, method="lower")
 
 
 def variables_of(
     coding: Coding | None, targets: Targets | None, names: Sequence[str] | None, judged: range
 ) -> list[Variable]:
-    n_features = judged.stop - len(targets.names if targets else ())
+    """Those of the listed columns, or else one for each judged column; and then the targets."""
+    target_names = targets.names if targets else ()
+    n_features, found = judged.stop - len(target_names), []
     if coding is None:
-        own = range(judged.start, n_features)
-        found = [
-            Variable(str(names[at]) if names is not None else f"x{at}", "number", np.array([at]))
-            for at in own
-        ]
+        for at in range(judged.start, n_features):
+            name = f"x{at}" if names is None else str(names[at])
+            found.append(Variable(name, "number", np.array([at])))
     else:
-        found, gaps = [], iter(range(coding.n_embedded + coding.n_values, coding.width))
-        for at, column in enumerate(coding.schema.features):
-            columns = (coding.n_embedded + np.flatnonzero(coding.owners == at)).tolist()
-            is_number = column.type == "number"
-            columns += [next(gaps)] if is_number else []
-            found.append(
-                Variable(column.name, "number" if is_number else "category", np.array(columns))
-            )
-    for at, name in enumerate(targets.names if targets else (), n_features):
-        found.append(
-            Variable(name, "number" if targets and targets.are_labels else "target", np.array([at]))
-        )
-    return found
+        gaps = iter(range(coding.n_embedded + coding.n_values, coding.width))
+        for position, column in enumerate(coding.schema.features):
+            columns = coding.n_embedded + np.flatnonzero(coding.owners == position)
+            if column.type == "number":
+                found.append(Variable(column.name, "number", np.append(columns, next(gaps))))
+            else:
+                found.append(Variable(column.name, "category", columns, [*column.categories]))
+    kind: _Kind = "number" if targets and targets.are_labels else "target"
+    return found + [
+        Variable(name, kind, np.array([at])) for at, name in enumerate(target_names, n_features)
+    ]
 
 
 def columns_of(variables: Sequence[Variable]) -> IntArray:
@@ -90,7 +88,7 @@ class Cells:
     sample: Sample  # its values are changed in place
     owners: IntArray
     variables: list[Variable]
-    is_kept: AnyArray = field(init=False)
+    is_kept: BoolArray = field(init=False)
     _changed: set[tuple[int, str]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -121,9 +119,7 @@ class Cells:
             while variable.kind != "target" and len(rows):
                 values = self.sample.values[np.ix_(rows, variable.columns)]
                 states = variable.states(values, least)
-                sizes = {
-                    state: self.n_subjects(rows[states == state]) for state in np.unique(states)
-                }
+                sizes = {s: self.n_subjects(rows[states == s]) for s in np.unique(states)}
                 order = sorted(sizes, key=lambda state: (sizes[state], -state))
                 if len(order) < 2 or sizes[rarest := order[0]] >= least:
                     break
@@ -141,14 +137,14 @@ class Cells:
 
         So it goes from all, unless it is common, or truly such a sign.
         """
-        own, kept = self.sample.values[:, variable.columns], self.rows_of()
-        alike = kept[(own[kept] == own[rows[0]]).all(1)]
+        coded, kept = self.sample.values[:, variable.columns], self.rows_of()
+        alike = kept[(coded[kept] == coded[rows[0]]).all(1)]
         is_minor = len(alike) / len(kept) < min(_MINOR_SHARE, share / _MINOR_SHARE)
         return np.union1d(rows, alike) if is_minor else rows
 
     def _is_measured(self, variable: Variable) -> bool:
-        own = self.sample.values[:, variable.columns[0]]
-        return variable.kind == "number" and len(np.unique(own)) > 2
+        values = self.sample.values[:, variable.columns[0]]
+        return variable.kind == "number" and len(np.unique(values)) > 2
 
     def even_lone_rows(self, rows: IntArray, variables: Sequence[Variable]) -> bool:
         """Return whether these rows are enough for their products to be shown."""
@@ -157,15 +153,14 @@ class Cells:
         while len(columns) and len(kept := rows[self.is_kept[rows]]):
             labels = self.sample.labels[kept]
             classes = (labels[:, None] == np.unique(labels)).astype(float)
-            design = np.c_[standardised(self.sample.values[np.ix_(kept, columns)]), classes]
+            design = np.c_[_standardised(self.sample.values[np.ix_(kept, columns)]), classes]
             values, vectors = np.linalg.eigh(design.T @ design)
             is_used = values > 1e-10 * values[-1]
             n_columns = is_used.sum() - classes.shape[1]
             if self.n_subjects(kept) - classes.shape[1] < _SUBJECTS_A_COLUMN * n_columns:
                 break
-            is_alone = _alone(
-                design @ (vectors[:, is_used] / np.sqrt(values[is_used])), self.owners[kept]
-            )
+            whitened = design @ (vectors[:, is_used] / np.sqrt(values[is_used]))
+            is_alone = _alone(whitened, self.owners[kept])
             if not is_alone.any():
                 return True
             if is_alone.all():
@@ -175,7 +170,11 @@ class Cells:
         return not len(columns)
 
     def _hide(
-        self, rows: IntArray, is_alone: AnyArray, classes: FloatArray, variables: Sequence[Variable]
+        self,
+        rows: IntArray,
+        is_alone: BoolArray,
+        classes: FloatArray,
+        variables: Sequence[Variable],
     ) -> None:
         """Change as few cells as bring each lone row among the others."""
         columns = columns_of(variables)
@@ -186,50 +185,127 @@ class Cells:
         spreads[spreads == 0] = 1
         design = np.c_[(others[:, columns] - centre) / spreads, classes[~is_alone]]
         inverse = np.linalg.inv(design.T @ design + 1e-8 * np.eye(design.shape[1]))
-        choices = [
-            (variable, _typical(others[np.ix_(states == state, variable.columns)]))
-            for variable in variables
-            if variable.kind != "target"
-            for states in [variable.states(others[:, variable.columns], 0)]
-            for state in {_GAP, Counter(states.tolist()).most_common(1)[0][0]} & set(states)
-        ]
+        choices = [choice for variable in variables for choice in _usual_cells(variable, others)]
 
-        def odds(candidates: FloatArray, own_class: FloatArray) -> FloatArray:
+        def odds(candidates: FloatArray, of_class: FloatArray) -> FloatArray:
             """Of a leverage, were each candidate to join the others."""
-            own = np.tile(own_class, (len(candidates), 1))
-            own = np.c_[(candidates[:, columns] - centre) / spreads, own]
-            return np.vecdot(own @ inverse, own)
+            scaled = (candidates[:, columns] - centre) / spreads
+            points = np.c_[scaled, np.tile(of_class, (len(candidates), 1))]
+            return np.vecdot(points @ inverse, points)
 
         most, n_changes = _ALONE / (1 - _ALONE), self.n_changes
-        for row, own_class in zip(rows[is_alone], classes[is_alone], strict=True):
+        for row, of_class in zip(rows[is_alone], classes[is_alone], strict=True):
             best, steps = values[[row]].astype(float), list[int]()
-            while odds(best, own_class)[0] >= most and choices and len(steps) < _MOST_CHANGES:
+            while odds(best, of_class)[0] >= most and choices and len(steps) < _MOST_CHANGES:
                 candidates = np.repeat(best, len(choices), 0)
                 for candidate, (variable, value) in zip(candidates, choices, strict=True):
                     candidate[variable.columns] = value
-                steps.append(int(odds(candidates, own_class).argmin()))
+                steps.append(int(odds(candidates, of_class).argmin()))
                 best = candidates[steps[-1:]]
-            self.is_kept[row] = odds(best, own_class)[0] < most
-            for step in steps if self.is_kept[row] else ():
-                self._set(np.array([row]), *choices[step])
+            self.is_kept[row] = odds(best, of_class)[0] < most
+            if self.is_kept[row]:
+                for step in steps:
+                    self._set(np.array([row]), *choices[step])
         if self.n_changes == n_changes:  # no row stands out, but a subject's many do together
             self.is_kept[rows[is_alone]] = False
 
     def describe(self) -> str:
         """What was done, in true counts."""
         columns = Counter(name for row, name in self._changed if self.is_kept[row])
-        names = listing([name for name, _ in columns.most_common()])
-        done = [f"{counted(columns.total(), 'cell')} of {names} got a gap or the usual value"]
-        n_rows = int(np.sum(~self.is_kept))
-        return ", and ".join(
-            done * bool(columns) + [f"{counted(n_rows, 'row')} stayed"] * bool(n_rows)
-        )
+        done = []
+        if columns:
+            names = listing(name for name, _ in columns.most_common())
+            n_cells = counted(columns.total(), "cell")
+            done.append(f"{n_cells} of {names} got a gap or the usual value")
+        if n_rows := int(np.sum(~self.is_kept)):
+            done.append(f"{counted(n_rows, 'row')} stayed")
+        return ", and ".join(done)
 
 
-def _alone(whitened: FloatArray, owners: IntArray) -> AnyArray:
+def _usual_cells(variable: Variable, rows: FloatArray) -> Iterator[tuple[Variable, FloatArray]]:
+    """What a cell may become: the commonest value of these rows, or a gap if they have any."""
+    if variable.kind != "target":
+        coded = rows[:, variable.columns]
+        states = variable.states(coded, 0)
+        for state in {_GAP, Counter(states.tolist()).most_common(1)[0][0]} & set(states):
+            yield variable, _typical(coded[states == state])
+
+
+def _alone(whitened: FloatArray, owners: IntArray) -> BoolArray:
     """The rows of each subject to whom some combination of the columns is as good as confined."""
     codes = np.unique(owners, return_inverse=True)[1]
     leverages = np.bincount(codes, np.vecdot(whitened, whitened))
     for subject in np.flatnonzero(leverages > _ALONE):
         leverages[subject] = np.linalg.norm(whitened[codes == subject], 2) ** 2
     return leverages[codes] > _ALONE
+
+
+@dataclass
+class Waiting:
+    """A table's rows wait here until it is certain that they are in no small group.
+
+    The subjects of a class are dealt into folds, and some rows that span each fold stay. A row goes
+    on once it lies in the span of every fold. Any combination of columns that is not zero for it is
+    then not zero for a subject who stays in each fold. So the few rows that stay hold every small
+    group whole, and memory does not grow with the table.
+    """
+
+    first_column: int  # of those that are judged
+    n_folds: int
+    samples: list[Sample] = field(default_factory=list)
+    subjects: list[IntArray] = field(default_factory=list)  # none where each row is one
+    is_whole: bool = True  # whether no row has gone on
+    _n_needed: int = 0  # at the last thinning
+
+    def add(self, sample: Sample, subjects: IntArray | None) -> Sample:
+        """Return the rows that need wait no longer."""
+        self.samples.append(sample)
+        self.subjects += [] if subjects is None else [subjects]
+        if sum(len(held.values) for held in self.samples) <= _MOST_ROWS + 2 * self._n_needed:
+            return sample.take(slice(0))
+        return self.thin()
+
+    def absorb(self, other: "Waiting") -> None:
+        self.samples, self.subjects = self.samples + other.samples, self.subjects + other.subjects
+        self.is_whole &= other.is_whole
+
+    def held(self) -> tuple[Sample, IntArray]:
+        sample = joined_samples(self.samples)
+        owners = np.concatenate(self.subjects) if self.subjects else np.arange(len(sample.values))
+        return sample, owners
+
+    def thin(self) -> Sample:
+        sample, owners = self.held()
+        is_held = np.zeros(len(owners), bool)
+        for label in np.unique(sample.labels):
+            rows = np.flatnonzero(sample.labels == label)
+            design = _standardised(sample.values[rows, self.first_column :])
+            folds = np.unique(owners[rows], return_inverse=True)[1] % self.n_folds
+            is_held[rows] = _needed(np.c_[np.ones(len(rows)), design], folds, self.n_folds)
+        self.samples = [sample.take(is_held)]
+        self.subjects = [owners[is_held]] if self.subjects else []
+        self.is_whole &= bool(is_held.all())
+        self._n_needed = int(is_held.sum())
+        return sample.take(~is_held)
+
+
+def _standardised(values: FloatArray) -> FloatArray:
+    centred = values - values[0].astype(float)  # a constant column is then exactly zero
+    centred -= centred.mean(0)
+    spreads = np.sqrt(np.einsum("ij,ij->j", centred, centred) / len(values))
+    return centred / np.where(spreads > 0, spreads, 1)
+
+
+def _needed(design: FloatArray, folds: IntArray, n_folds: int) -> BoolArray:
+    """The rows that span each fold, and those that lie outside any fold's span."""
+    is_needed, step = np.zeros(len(design), bool), 4 * design.shape[1]
+    for fold in range(n_folds):
+        outside, spanning = np.ones(len(design), bool), np.zeros(len(design), bool)
+        while len(more := np.flatnonzero(outside & (folds == fold) & ~spanning)[:step]):
+            spanning[more] = True
+            values, vectors = np.linalg.eigh(design[spanning].T @ design[spanning])
+            is_null = values < 1e-10 * values[-1]
+            outside = (np.abs(design @ vectors[:, is_null]) > 1e-4).any(1)
+        is_needed |= spanning | outside
+    # A wild value makes a column nearly one row's own.
+    return is_needed | (np.square(design).max(1) > len(design) / n_folds)

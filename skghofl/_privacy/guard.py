@@ -1,7 +1,7 @@
 """The disclosure guard: rows pass through it into an upload, from which none can be read back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,51 +9,37 @@ from skghofl._base.caller import setting
 from skghofl._base.errors import warn
 from skghofl._base.rows import Sample
 from skghofl._base.types import IntArray
-from skghofl._privacy.cells import Cells, Variable, columns_of
-from skghofl._privacy.crowd import Crowd
+from skghofl._privacy.cells import Cells, Variable, Waiting, columns_of
+from skghofl._privacy.census import SubjectSums
 from skghofl._privacy.rules import FEWEST_SUBJECTS, Rules
 from skghofl._privacy.spread import Cleared, Spread
-from skghofl._privacy.waiting import Waiting
 from skghofl._stats.moments import covers
 from skghofl._stats.summary import Summary
 
 
-@dataclass
 class Guard:
-    """Judges a table's cells, and cuts the scatter of few subjects. `Census` judges the classes."""
+    """Judges a table's cells, and cuts the scatter of few subjects.
 
-    rules: Rules
-    level: str
-    rank: int
-    n_features: int
-    variables: Sequence[Variable]  # of a table, and any targets; the other columns are embedded
-    crowd: Crowd = field(init=False)
-    waiting: Waiting = field(init=False)
-    _judged: Sequence[Variable] = field(init=False, default=())
-    _classes: set[str] | None = field(init=False, default=None)  # None is all
-    _done: str = field(init=False, default="")
+    The variables are a table's columns and any targets. The columns before them are embedded.
+    """
 
-    def __post_init__(self) -> None:
-        self.crowd = Crowd(self.level if self.rules.cuts_scatters else "means", self.rank)
+    def __init__(
+        self, rules: Rules, level: str, rank: int, n_features: int, variables: Sequence[Variable]
+    ) -> None:
+        self.rules, self.level, self.variables = rules, level, variables
+        self._least = rules.least
+        if rules.is_masked and not (rules.exact or rules.max_norm):
+            self._least = FEWEST_SUBJECTS  # as if no other site had the like
+        self._n_embedded = n_features - len(columns_of(variables))
+        self.subjects = SubjectSums(level if rules.cuts_scatters else "means", rank, n_features)
         self.waiting = Waiting(self._n_embedded, max(8, 2 * self._least))
-
-    @property
-    def _n_embedded(self) -> int:
-        return self.n_features - sum(len(variable.columns) for variable in self.variables)
-
-    @property
-    def _least(self) -> int:
-        """A masked site hides only what would stand out if no other site had the like."""
-        rules = self.rules
-        return (
-            FEWEST_SUBJECTS * (not (rules.exact or rules.max_norm))
-            if rules.is_masked
-            else rules.least
-        )
+        self._cleared: Sequence[Variable] = ()
+        self._cleared_classes: list[str] | None = None  # None is all
+        self._done = ""
 
     def passed(self, sample: Sample, subjects: IntArray | None) -> Sample:
         """The rows that may go into the upload at once."""
-        self.crowd.add(sample, subjects)
+        self.subjects.add(sample, subjects)
         return self.waiting.add(sample, subjects) if self.variables and self._least else sample
 
     def thinned(self) -> list[Sample]:
@@ -61,7 +47,7 @@ class Guard:
         return [self.waiting.thin()] if self.waiting.samples else []
 
     def absorb(self, other: "Guard") -> None:
-        self.crowd.absorb(other.crowd)
+        self.subjects.absorb(other.subjects)
         self.waiting.absorb(other.waiting)
 
     def evened(self) -> list[Sample]:
@@ -69,7 +55,8 @@ class Guard:
         if not self.waiting.samples:
             return []
         cells, n_changes = Cells(*self.waiting.held(), list(self.variables)), -1
-        while n_changes < (n_changes := cells.n_changes):  # each change may bring another
+        while n_changes < cells.n_changes:  # each change may bring another
+            n_changes = cells.n_changes
             self._even(cells)
         self._done = cells.describe()
         return [cells.sample.take(cells.is_kept)]
@@ -93,35 +80,32 @@ class Guard:
             if cells.n_subjects(rows := cells.rows_of(label)) < least:
                 cells.is_kept[rows] = False
             elif is_by_class or rules.min_count:
-                cells.even_rare_values(
-                    rows, least, unbiased=self.waiting.is_whole and bool(rules.min_count)
-                )
+                unbiased = self.waiting.is_whole and bool(rules.min_count)
+                cells.even_rare_values(rows, least, unbiased=unbiased)
             else:  # a class's mean of one subject's value is that value
                 cells.even_rare_values(rows, 2, numbers_only=True)
         cells.even_rare_values(cells.rows_of(), least)
-        targets = self.variables[
-            len(self.variables) - len(rules.targets.names if rules.targets else ()) :
-        ]
-        self._judged = next(
-            own
-            for own in (self.variables, targets, [])
-            if cells.even_lone_rows(cells.rows_of(), own)
-        )
+        # Where the rows are too few for all products, they may be enough for the targets'.
+        n_columns = len(self.variables) - (len(rules.targets.names) if rules.targets else 0)
+        for variables in (self.variables, self.variables[n_columns:], []):
+            if cells.even_lone_rows(cells.rows_of(), variables):
+                self._cleared = variables
+                break
         if is_by_class:
-            self._classes = {
+            self._cleared_classes = [
                 str(label)
                 for label in labels
                 if cells.even_lone_rows(cells.rows_of(label), self.variables)
-            }
+            ]
 
     def shown(self, summary: Summary) -> Summary:
         """The upload, with no more of its scatters than its subjects are enough for."""
         if not self.rules.cuts_scatters:
             return summary
-        groups, labels = np.arange(self.n_features), [*map(str, summary.classes.tolist())]
+        groups, labels = np.arange(summary.n_features), [*map(str, summary.classes.tolist())]
         for variable in self.variables:
             groups[variable.columns] = variable.columns[0]
-        classes = labels if self._classes is None else self._classes
-        cleared = Cleared(self._n_embedded, groups, columns_of(self._judged), classes)
-        moments = Spread(summary.moments, labels, self.crowd, cleared).shown()
+        classes = labels if self._cleared_classes is None else self._cleared_classes
+        cleared = Cleared(self._n_embedded, groups, columns_of(self._cleared), classes)
+        moments = Spread(summary.moments, labels, self.subjects, cleared).shown()
         return replace(summary, moments=moments)

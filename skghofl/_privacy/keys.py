@@ -4,7 +4,6 @@ import base64
 import hashlib
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -92,26 +91,18 @@ class Key:
         write_file(path, "key", state, private=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Spending:
     """Entries for a key's file, none of which may ever get another value."""
 
     path: PathLike
     entries: Mapping[str, str]
     refusal: InputError
-    _earlier: Key | None = None
-
-    def locked(self) -> AbstractContextManager[object]:
-        return locked(self.path)
 
     def pay(self) -> None:
+        """The caller holds the file's lock."""
         key = Key.load(self.path)
         if any(key.masked.get(name, value) != value for name, value in self.entries.items()):
             raise self.refusal
         if not self.entries.keys() <= key.masked.keys():
-            self._earlier = key
             Key(key.private, {**key.masked, **self.entries}).save(self.path)
-
-    def refund(self) -> None:
-        if self._earlier is not None and Key.load(self.path).masked != self._earlier.masked:
-            self._earlier.save(self.path)

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from functools import partial
+from typing import ClassVar, Self, TypeVar
 
 from skghofl._base.caller import by_caller, setting
 from skghofl._base.errors import InputError, listing, warn
@@ -13,6 +14,7 @@ from skghofl._base.types import AnyArray, PathLike, State
 from skghofl._io.container import check_version, kind_of, read_file
 from skghofl._privacy.keys import Key, Spending
 from skghofl._privacy.masks import Round, Secrets, mask_of, ring_sum
+from skghofl._privacy.masks import check_digit as check_digit  # TRANSITIONAL
 from skghofl._privacy.recovery import (
     Answer,
     Answers,
@@ -22,36 +24,31 @@ from skghofl._privacy.recovery import (
     sealed_shares,
     stored_shares,
 )
+from skghofl._privacy.shared_noise import SharedNoise
 
-VERSION = 2
+_VERSION = 2
 LEAST_SITES = 3  # of two, each could subtract its own statistics from the sum
-MOST_WITH_QUORUM = 100  # the shares grow with the cube of the sites
 PRESENT = " present"  # in a key's file, marks the list that it endorsed in a round
-MODELS = " models"  # and those that it evaluated there
-_KINDS = ("masked", "masked evaluation")
+_MODELS = " models"  # and those that it evaluated there
 
-M = TypeVar("M", bound="Masked")
+F = TypeVar("F", bound="MaskedFile")
 
 
-def check_roster(round_: Round) -> None:
+def site_key(round_: Round, client: str, path: PathLike) -> Key:
+    """Open a site's key, and check that the round can go ahead with it."""
     n_sites, quorum = len(round_.roster), round_.quorum
     if keyless := [site for site, public in round_.roster.items() if not public]:
         tool = by_caller(python="create_key", command="`skghofl keygen`")
         raise InputError(
             f"The roster has no public key for {listing(keyless)}. Each site runs {tool}, and the "
-            f"coordinator {new_round('add={site: key}', '--add SITE=KEY')}."
+            f"coordinator {_new_round('add={site: key}', '--add SITE=KEY')}."
         )
     if n_sites < (least := quorum or LEAST_SITES):
         why = "for the study's quorum" if quorum else "or it hides nothing from them"
         raise InputError(
             f"A secure sum needs {least} sites or more, {why}, but "
-            f"the roster has {n_sites}. Add sites with {new_round('add=...', '--add')}."
+            f"the roster has {n_sites}. Add sites with {_new_round('add=...', '--add')}."
         )
-
-
-def own_key(round_: Round, client: str, path: PathLike) -> Key:
-    """Open a site's key, and check that the round can go ahead with it."""
-    check_roster(round_)
     key = Key.load(path)
     if key.public != round_.roster.get(client):
         raise InputError(
@@ -63,7 +60,7 @@ def own_key(round_: Round, client: str, path: PathLike) -> Key:
 
 def check_unspent(round_: Round, client: str, key_path: PathLike) -> None:
     """New noise is other data, so that refusal need not wait for the work."""
-    if round_.binding in own_key(round_, client, key_path).masked:
+    if round_.binding in site_key(round_, client, key_path).masked:
         raise _spent(round_, client, "has masked its share of the noise")
 
 
@@ -75,67 +72,66 @@ def mask_words(
     models: Iterable[str] = (),
 ) -> tuple[State, Spending]:
     """Mask numbers that are given in words. The key's file must record that, before they leave."""
-    own = Secrets(round_, client, own_key(round_, client, key_path))
+    keys = Secrets(round_, client, site_key(round_, client, key_path))
     digest, masked = hashlib.sha256(), []
     for number, words in enumerate(segments):
         digest.update(words.tobytes())
-        masked.append(ring_sum([(1, words), (1, mask_of(own.streams, words, number))]))
-    shares = {"shares": sealed_shares(own)} if round_.quorum else {}
+        masked.append(ring_sum([(1, words), (1, mask_of(keys.streams, words, number))]))
+    shares = {"shares": sealed_shares(keys)} if round_.quorum else {}
     entries = {round_.binding: digest.hexdigest()}
     if round_.quorum and models:
-        entries[round_.binding + MODELS] = json.dumps(sorted(models))
+        entries[round_.binding + _MODELS] = json.dumps(sorted(models))
     spending = Spending(key_path, entries, _spent(round_, client, "has masked other data"))
-    return {"version": VERSION, **round_.to_state(), "masked": masked, **shares}, spending
+    return {"version": _VERSION, **round_.to_state(), "masked": masked, **shares}, spending
 
 
 def _spent(round_: Round, client: str, what: str) -> InputError:
     return InputError(
         f"{client} {what} in round {round_.number}, and two files under the "
         "same masks would reveal their difference. Send the earlier file, or have the "
-        f"coordinator start a new round for all sites: {new_round('', '--next-round')}."
+        f"coordinator start a new round for all sites: {_new_round('', '--next-round')}."
     )
 
 
-@dataclass(frozen=True, eq=False)
-class Masked:
-    """What every masked file has. Each kind extends it."""
+class MaskedFile:
+    """What every masked file has. Each kind extends it, and checks the shape of its numbers."""
 
-    file: str
-    round: Round
-    client: str
-    segments: list[AnyArray]
-    shares: AnyArray | None
+    kinds: ClassVar[tuple[str, ...]] = ("masked", "masked evaluation")
 
-    @staticmethod
-    def of(state: State, path: PathLike) -> "Masked":
-        check_version(state["version"], VERSION)
-        round_, first = Round.from_state(state), state["contributions"][0]
-        shares = stored_shares(state["shares"], round_) if round_.quorum else None
-        client = str(first["client"] or first["id"])
-        return Masked(os.fspath(path), round_, client, state["masked"], shares)
+    def __init__(self, state: State, path: PathLike) -> None:
+        check_version(state["version"], _VERSION)
+        origin = state["contributions"][0]
+        self.file, self.client = os.fspath(path), str(origin["client"] or origin["id"])
+        self.round = Round.from_state(state)
+        self.segments: list[AnyArray] = state["masked"]
+        self.shares = stored_shares(state["shares"], self.round) if self.round.quorum else None
+        self.noise = SharedNoise.from_state(state["noise"]) if "noise" in state else None
 
-
-def read_masked(path: PathLike) -> Masked:
-    return read_file(path, dict.fromkeys(_KINDS, lambda state: Masked.of(state, path)))
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        return read_file(path, dict.fromkeys(cls.kinds, partial(cls, path=path)))
 
 
-class Files:
-    """A round's masked files, which are checked as they are read, and any answers."""
+class MaskedSum:
+    """A round's masked files, which are read and added one at a time, and any answers."""
 
     def __init__(self, paths: Sequence[PathLike], expected: Round | None) -> None:
         kinds = [(path, kind_of(path)) for path in paths]
         self._paths = [path for path, kind in kinds if kind not in ("answer", "roll call")]
         if not self._paths:
             raise InputError("There are no masked files to add. Give every site's file.")
-        first = read_masked(self._paths[0]).round
-        self.round = first if expected is None else replace(expected, topic=first.topic)
+        first = MaskedFile.load(self._paths[0])
+        self.round = first.round if expected is None else replace(expected, topic=first.round.topic)
+        self.noise: SharedNoise | None = None  # of which every site added a share
         self.sites: dict[str, str] = {}  # with their files
         answers = [path for path, kind in kinds if kind == "answer"]
         self.answers = Answers(answers, self.round) if answers else None
+        self._total: list[AnyArray] = []
 
-    def read(self, load: Callable[[PathLike], M]) -> Iterator[M]:
+    def read(self, kind: type[F]) -> Iterator[F]:
+        """The files that belong in the sum, for the caller to check and `add`."""
         for path in self._paths:
-            self._check_member(masked := load(path))
+            self._check_member(masked := kind.load(path))
             if self.answers and masked.client not in self.answers.call.present:
                 warn(
                     f"Left out {path}: {masked.client!r} was absent at the roll call, so its file "
@@ -150,12 +146,18 @@ class Files:
                 "be in the sum. Add it."
             )
 
-    def opened_sum(self, segments: Iterable[list[AnyArray]]) -> list[AnyArray]:
-        """Add the numbers of the files that `read` gives, and take off any masks that are left."""
-        total: list[AnyArray] = []
-        for own in segments:
-            pairs = zip(total, own, strict=True)
-            total = [ring_sum([(1, a), (1, b)]) for a, b in pairs] if total else own
+    def add(self, masked: MaskedFile) -> None:
+        if not self._total:
+            self._total, self.noise = masked.segments, masked.noise
+            return
+        if masked.noise != self.noise:
+            raise InputError(f"{masked.file} has other noise than the rest. Make it again.")
+        pairs = zip(self._total, masked.segments, strict=True)
+        self._total = [ring_sum([(1, total), (1, words)]) for total, words in pairs]
+
+    def opened(self) -> list[AnyArray]:
+        """The sum of all that was added, with any masks that are left taken off."""
+        total = self._total
         if self.answers:
             left = self.answers.streams()
             return [ring_sum([(1, s), (-1, mask_of(left, s, n))]) for n, s in enumerate(total)]
@@ -176,16 +178,16 @@ class Files:
             )
         return total
 
-    def _check_member(self, masked: Masked) -> None:
-        own, expected, client, path = masked.round, self.round, masked.client, masked.file
+    def _check_member(self, masked: MaskedFile) -> None:
+        its, expected, client, path = masked.round, self.round, masked.client, masked.file
         against = "" if not self.sites else f" (as {next(iter(self.sites.values()))} was)"
-        if own.study != expected.study:
-            found = f"for the study {own.study}, not {expected.study}{against}"
-        elif own.number != expected.number:
-            found = f"in round {own.number}, not {expected.number}{against}"
-        elif (own.roster, own.quorum) != (expected.roster, expected.quorum):
+        if its.study != expected.study:
+            found = f"for the study {its.study}, not {expected.study}{against}"
+        elif its.number != expected.number:
+            found = f"in round {its.number}, not {expected.number}{against}"
+        elif (its.roster, its.quorum) != (expected.roster, expected.quorum):
             found = f"with another roster or other keys{against}"
-        elif own.topic != expected.topic:
+        elif its.topic != expected.topic:
             raise InputError(
                 f"{path} and {self._paths[0]} do not add up: give uploads alone, or evaluations "
                 "of the very same models."
@@ -205,22 +207,39 @@ class Files:
         raise InputError(f"{path}, from {client!r}, was masked {found}. {cure}")
 
 
-def check_digit(number: int) -> None:
-    """Each site masks one zero, whose sum shows whether the masks cancelled."""
-    if number:
-        raise InputError(
-            "The masks do not cancel, so a site used another key than the roster's. Compare the "
-            "roster's keys with the sites' own, and mask again in a new round."
-        )
+# TRANSITIONAL, from here to call_roll
+@dataclass(frozen=True, eq=False)
+class Masked:
+    file: str
+    round: Round
+    client: str
+    segments: list[AnyArray]
+    shares: AnyArray | None
+
+    @staticmethod
+    def of(state: State, path: PathLike) -> "Masked":
+        m = MaskedFile(state, path)
+        return Masked(m.file, m.round, m.client, m.segments, m.shares)
+
+
+class Files(MaskedSum):
+    def read(self, load):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+        return super().read(load.__self__)
+
+    def opened_sum(self, segments: Iterable[list[AnyArray]]) -> list[AnyArray]:
+        for words in segments:
+            pairs = zip(self._total, words, strict=True)
+            self._total = [ring_sum([(1, a), (1, b)]) for a, b in pairs] if self._total else words
+        return self.opened()
 
 
 def call_roll(paths: Sequence[PathLike], expected: Round) -> RollCall:
     """The first call, or the second if there are answers among the files."""
     _require_quorum(expected)
-    files = Files(paths, expected)
-    shares = {each.client: each.shares for each in files.read(read_masked)}
+    files = MaskedSum(paths, expected)
+    shares = {f.client: f.shares for f in files.read(MaskedFile) if f.shares is not None}
     if files.answers:
-        return files.answers.second_call({s: own for s, own in shares.items() if own is not None})
+        return files.answers.second_call(shares)
     check_quorum(call := RollCall(files.round, sorted(shares)))
     return call
 
@@ -237,7 +256,7 @@ def answer_call(call: RollCall, expected: Round, key_path: PathLike) -> tuple[An
             "This roll call is of another study, round or roster than this site's study file. "
             "Check both with the coordinator."
         )
-    key = own_key(call.round, client := key_holder(expected, key_path), key_path)
+    key = site_key(call.round, client := key_holder(expected, key_path), key_path)
     answer = answer_to(call, Secrets(call.round, client, key))
     if call.round.binding not in key.masked:
         raise InputError(
@@ -245,7 +264,7 @@ def answer_call(call: RollCall, expected: Round, key_path: PathLike) -> tuple[An
             "Send nothing, and tell the coordinator."
         )
     # A model may be evaluated beside others, or in another round, under other masks.
-    models = json.loads(key.masked.get(call.round.binding + MODELS, "[]"))
+    models = json.loads(key.masked.get(call.round.binding + _MODELS, "[]"))
     entries = {model + PRESENT: json.dumps(call.present) for model in models}
     refusal = AnotherListError(
         f"{client} has answered a roll call of other sites in round {call.round.number}, or for "
@@ -270,14 +289,14 @@ def _require_quorum(round_: Round) -> None:
         )
 
 
-def new_round(arguments: str, flags: str) -> str:
+def _new_round(arguments: str, flags: str) -> str:
     return by_caller(
         python=f"study.next_round({arguments})", command=f"`skghofl roster STUDY {flags}`"
     )
 
 
 def dropout_advice(sites: Sequence[str], round_: Round) -> str:
-    removal = new_round(f"remove={list(sites)}", " ".join(f"--remove {site!r}" for site in sites))
+    removal = _new_round(f"remove={list(sites)}", " ".join(f"--remove {site!r}" for site in sites))
     return (
         f"To go on without it, run {removal}, which starts a new round, and "
         f"have the others mask again. {listing(sites)} must then never send its file of round "

@@ -1,4 +1,7 @@
-"""Whole numbers in words of 32 bits, and the masks of Bonawitz et al. (2017)."""
+"""Whole numbers in words of 32 bits, and the masks of Bonawitz et al. (2017).
+
+Exact moments take six words a number. All else lies on the noise's grid, and takes two.
+"""
 
 import hashlib
 import json
@@ -12,9 +15,10 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from skghofl._base.errors import InputError
-from skghofl._base.types import AnyArray, IntArray, State
+from skghofl._base.types import AnyArray, FloatArray, IntArray, State
 from skghofl._privacy import shamir
 from skghofl._privacy.keys import Key, parse_public_key
+from skghofl._privacy.shared_noise import UNIT
 
 WORDS = 6  # in a number of the exact sums, the lowest first
 _BYTES = 4 * WORDS
@@ -39,6 +43,29 @@ def to_pairs(numbers: IntArray) -> AnyArray:
 
 def from_pairs(words: AnyArray) -> IntArray:
     return np.ascontiguousarray(words, "<u4").view("<i8").ravel()
+
+
+def to_grid(values: FloatArray, n_sites: int) -> AnyArray:
+    """Real numbers in two words each, with room for the sum of all sites'."""
+    if not np.abs(values).max() * UNIT < 2.0**63 / n_sites:
+        raise InputError(
+            "These counts are out of the secure sum's range. Scale any sample weights, and "
+            "check the unit of any number to predict."
+        )
+    return to_pairs(np.rint(values * UNIT).astype(np.int64))
+
+
+def from_grid(words: AnyArray) -> FloatArray:
+    return from_pairs(words) / UNIT
+
+
+def check_digit(number: int) -> None:
+    """Each site masks one zero, whose sum shows whether the masks cancelled."""
+    if number:
+        raise InputError(
+            "The masks do not cancel, so a site used another key than the roster's. Compare the "
+            "roster's keys with the sites' own, and mask again in a new round."
+        )
 
 
 def ring_sum(terms: Iterable[tuple[int, AnyArray]]) -> AnyArray:
@@ -90,7 +117,8 @@ class Round:
 
     def to_state(self) -> State:
         state = {"study": self.study, "round": self.number, "roster": dict(self.roster)}
-        return state | {key: own for key in ("quorum", "topic") if (own := getattr(self, key))}
+        optional = {"quorum": self.quorum, "topic": self.topic}
+        return state | {name: value for name, value in optional.items() if value}
 
     @classmethod
     def from_state(cls, state: State) -> "Round":
@@ -124,7 +152,8 @@ class Secrets:
 
     @cached_property
     def streams(self) -> list[Stream]:
-        own, sites = self.client, self.round.sites
+        client, sites = self.client, self.round.sites
         if self.round.quorum:
-            return [seeded_stream(own, other, self.seed(other)) for other in sites]
-        return [(1 if own < other else -1, self.key(other)) for other in sites if other != own]
+            return [seeded_stream(client, other, self.seed(other)) for other in sites]
+        others = [site for site in sites if site != client]
+        return [(1 if client < other else -1, self.key(other)) for other in others]

@@ -1,26 +1,33 @@
 """Moments as raw sums in exact integers, which add by plain addition.
 
 Counts, means and scatters are rounded first, and the products are then exact. So centring again
-cancels without error, however large an offset the features have.
+cancels without error, however large an offset the features have. Bounded rows need only a window
+of 7 of each number's 24 bytes, which is cut from it after masking.
 """
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from skghofl._base.caller import setting
 from skghofl._base.errors import InputError
 from skghofl._base.linalg import triangle_size, unpack_triangle
-from skghofl._base.rows import EMBEDDING_WIDTH
-from skghofl._base.types import AnyArray, FloatArray
-from skghofl._privacy.masked import check_digit
+from skghofl._base.types import AnyArray, BoolArray, FloatArray
+from skghofl._privacy.masks import WORDS, check_digit
 from skghofl._stats.moments import Moments
+from skghofl._stats.summary import Summary
 
 # The bits after the point. With the limits below, a sum of products fits in 191 bits.
 _COUNT, _MEAN = 20, 38
 _PRODUCT = _COUNT + 2 * _MEAN
-BITS_AFTER_POINT = _COUNT, _COUNT + _MEAN, _PRODUCT  # of counts, sums and products
 MOST_ROWS, _LARGEST = 2.0**32, 2.0**31
 _LEAST_SPREAD = 2.0 ** (12 - _MEAN)
+
+WINDOW_BYTES = 7
+_WINDOW_BITS, _ROW_BITS = 8 * WINDOW_BYTES, 26
+_MOST_ROUNDING = 5e-4  # of one row's sensitivity: half of the room that noise leaves for it
 
 
 def segment_sizes(level: str, n_classes: int, n_features: int) -> list[int]:
@@ -40,32 +47,43 @@ def check_rows(counts: FloatArray, n_sites: int) -> None:
         )
 
 
-def check_range(moments: Moments, names: Sequence[str] | None) -> None:
+def check_range(summary: Summary) -> None:
     """Refuse what the integers cannot hold, since clipping it would change the head silently."""
-    counts = moments.counts
-    variances = np.zeros_like(moments.means) if moments.diag is None else moments.diag
-    sizes = np.hypot(moments.means, np.sqrt(variances / counts[:, None])).max(0)
-    spreads = np.sqrt((variances.sum(0) + np.square(moments.between).sum(0)) / counts.sum())
+    moments, spreads = summary.moments, _scatters(summary.moments).sum(0)
+    spreads = np.sqrt((spreads + np.square(moments.between).sum(0)) / moments.counts.sum())
     is_tiny = (spreads > 0) & (spreads < _LEAST_SPREAD)
     # An encoder's nearly dead feature is no loss, but a column of a table may be.
-    is_table = names is not None or len(spreads) < EMBEDDING_WIDTH
-    is_tiny &= is_table or np.median(spreads) < _LEAST_SPREAD
-    for wrong, found in ((sizes >= _LARGEST, sizes), (is_tiny, spreads)):
-        if wrong.any():
-            column = int(wrong.argmax())
+    is_tiny &= summary.is_table or np.median(spreads) < _LEAST_SPREAD
+    sizes = _sizes(moments)
+    for is_wrong, found in ((sizes >= _LARGEST, sizes), (is_tiny, spreads)):
+        if is_wrong.any():
             raise InputError(
-                f"Column {column if names is None else repr(names[column])} has a size of "
-                f"{found[column]:.3g}, out of the secure sum's range of {_LEAST_SPREAD:.2g} to "
-                f"{_LARGEST:.2g}. Have every site give it in another unit."
+                f"{_first_column(summary, is_wrong)} has a size of {found[is_wrong][0]:.3g}, out "
+                f"of the secure sum's range of {_LEAST_SPREAD:.2g} to {_LARGEST:.2g}. Have every "
+                "site give it in another unit."
             )
+
+
+def _scatters(moments: Moments) -> FloatArray:
+    return np.zeros_like(moments.means) if moments.diag is None else moments.diag
+
+
+def _sizes(moments: Moments) -> FloatArray:
+    """Each column's greatest root mean square in any class."""
+    return np.hypot(moments.means, np.sqrt(_scatters(moments) / moments.counts[:, None])).max(0)
+
+
+def _first_column(summary: Summary, is_chosen: BoolArray) -> str:
+    column, names = int(is_chosen.argmax()), summary.feature_names
+    return f"Column {column if names is None else repr(names[column])}"
 
 
 def to_segments(moments: Moments, positions: Sequence[int], n_classes: int) -> Iterator[AnyArray]:
     """A class that the site lacks has zeros, so masks hide which ones it holds."""
 
-    def placed(own: AnyArray) -> AnyArray:
-        table = np.zeros((n_classes, *own.shape[1:]), dtype=object)
-        table[list(positions)] = own
+    def placed(by_class: AnyArray) -> AnyArray:
+        table = np.zeros((n_classes, *by_class.shape[1:]), dtype=object)
+        table[list(positions)] = by_class
         return table
 
     counts, means = _whole(moments.counts, _COUNT), _whole(moments.means, _MEAN)
@@ -76,17 +94,23 @@ def to_segments(moments: Moments, positions: Sequence[int], n_classes: int) -> I
         yield placed(_whole(moments.scatter("diag"), _PRODUCT) + sums * means)
     if moments.level == "pooled":
         yield _whole(moments.triangles("pooled"), _PRODUCT) + _products(sums, means)
-    for position in range(n_classes) if moments.level == "full" else ():
+    if moments.level != "full":
+        return
+    for position in range(n_classes):
         if position in positions:
             c = positions.index(position)
             scatter = _whole(moments.triangles("full", c), _PRODUCT)
             yield scatter + _products(sums[c : c + 1], means[c : c + 1])
         else:
-            yield np.zeros(segment_sizes("full", 1, means.shape[1])[-1], dtype=object)
+            yield np.zeros(triangle_size(means.shape[1]), dtype=object)
 
 
-def from_segments(segments: Iterator[AnyArray], level: str) -> tuple[AnyArray, Moments]:
-    """Return which classes any site holds, and their moments."""
+def from_segments(segments: Iterator[AnyArray], level: str) -> tuple[BoolArray, Moments]:
+    """Return which classes any site holds, and their moments.
+
+    A window's rounding can take a variance of zero below it, which is mended. The pooled scatter
+    stays as it is, since any noise is scaled to that.
+    """
     *numbers, check = next(segments)
     check_digit(check or min(numbers) < 0 or not any(numbers))
     held = np.array([number > 0 for number in numbers])
@@ -104,11 +128,14 @@ def from_segments(segments: Iterator[AnyArray], level: str) -> tuple[AnyArray, M
     if level == "means":
         return held, Moments(*arrays)
     if level == "full":
-        own = (raw for raw, is_held in zip(segments, held, strict=True) if is_held)
-        full = np.array([centred(raw, slice(c, c + 1)) for c, raw in enumerate(own)])
-        return held, Moments.from_full(*arrays, full)
+        raws = (raw for raw, is_held in zip(segments, held, strict=True) if is_held)
+        full = np.array([centred(raw, slice(c, c + 1)) for c, raw in enumerate(raws)])
+        moments = Moments.from_full(*arrays, full)
+        for scatter in full:
+            np.fill_diagonal(scatter, np.diag(scatter).clip(0))
+        return held, moments.but(diag=moments.scatter("diag").clip(0))
     squares = next(segments).reshape(len(held), -1)[held]
-    diag = _real(squares - means * (sums + rests), _PRODUCT)
+    diag = np.maximum(_real(squares - means * (sums + rests), _PRODUCT), 0)
     pooled = centred(next(segments), slice(None)) if level == "pooled" else None
     return held, Moments(*arrays, diag, pooled)
 
@@ -124,3 +151,67 @@ def _real(numbers: AnyArray, bits: int) -> FloatArray:
 def _products(left: AnyArray, right: AnyArray) -> AnyArray:
     """The lower triangle of leftᵀ right, by rows."""
     return np.concatenate([left[:, i] @ right[:, : i + 1] for i in range(left.shape[1])])
+
+
+@dataclass(frozen=True)
+class Window:
+    """The lowest bits that are sent only take up the carries that cutting loses."""
+
+    low: int
+    unit: int  # the lowest bit that counts
+
+    def rounded(self, numbers: AnyArray) -> AnyArray:
+        return (numbers + (1 << self.unit >> 1)) >> self.unit << self.unit
+
+    def cut(self, words: AnyArray) -> AnyArray:
+        bits = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little")
+        return np.packbits(bits[:, self.low :][:, :_WINDOW_BITS], axis=1, bitorder="little")
+
+    def widened(self, cut: AnyArray) -> AnyArray:
+        room = (0, 0), (self.low, 32 * WORDS - _WINDOW_BITS - self.low)
+        bits = np.pad(np.unpackbits(cut, axis=1, bitorder="little"), room)
+        return np.packbits(bits, axis=1, bitorder="little").view("<u4")
+
+    def mended(self, total: AnyArray) -> AnyArray:
+        """Cutting took less than a unit off the sum, and all that lay above the window."""
+        half = 1 << (self.low + _WINDOW_BITS - 1)
+        return (-(-total >> self.unit << self.unit) + half) % (2 * half) - half
+
+
+def windows_of(bound: float, sizes: Sequence[int], n_sites: int) -> list[Window]:
+    """One for each segment, from public facts alone; none where the numbers must stay whole."""
+    n_carries, windows = (n_sites - 1).bit_length(), [Window(0, 0)]
+    for power, point in ((1, _COUNT + _MEAN), (2, _PRODUCT)):  # for sums, and for products
+        top = point + math.ceil(power * math.log2(bound)) + _ROW_BITS + 2
+        window = Window(top - _WINDOW_BITS, top - _WINDOW_BITS + n_carries)
+        # With whole files among the cut ones, a row can move a rounded sum by up to three units.
+        rounding = 3 * 2.0 ** (window.unit - point) / bound**power * math.sqrt(sum(sizes))
+        if not _WINDOW_BITS <= top <= 32 * WORDS or rounding > _MOST_ROUNDING:
+            return []
+        windows.append(window)
+    return [windows[min(number, 2)] for number in range(len(sizes))]
+
+
+def check_window_rows(moments: Moments) -> None:
+    if (n_rows := moments.counts.sum()) > 2**_ROW_BITS:
+        raise InputError(
+            f"Small masked files hold the sums of {2**_ROW_BITS:,} rows, and there are "
+            f"{n_rows:,.0f}. Divide the sites among several studies, and merge their sums."
+        )
+
+
+def check_window(summary: Summary, bound: float, window: Window, *, is_noised: bool) -> None:
+    """Refuse what lies above or below the products' window. Noise would drown the rounding."""
+    check_window_rows(summary.moments)
+    if _sizes(summary.moments).max() ** 2 > 1.001 * bound**2:
+        raise InputError(
+            f"{summary.name} has values beyond its bound of {bound:g}. Collect it again."
+        )
+    in_units = np.ldexp(_scatters(summary.moments).sum(0), _PRODUCT - window.unit)
+    is_lost = (in_units > 1e-9) & (in_units < 100)
+    if is_lost.any() and summary.is_table and not is_noised:
+        raise InputError(
+            f"{_first_column(summary, is_lost)} is so small beside {setting('max_norm', bound)} "
+            "that masking rounds its variance by 1% or more. Scale the columns alike, or have "
+            "the study lower the bound or leave it out."
+        )

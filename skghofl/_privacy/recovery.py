@@ -10,7 +10,7 @@ import json
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -27,18 +27,15 @@ _VERSION = 1
 _NONCE, _SEAL, _TAG = 12, 16, 16  # bytes
 
 
-class SilentSitesError(InputError):
-    """A site that is in the sum has not answered, so the roll must be called again."""
-
-
-def sealed_shares(own: Secrets) -> AnyArray:
+def sealed_shares(keys: Secrets) -> AnyArray:
     """For each site, its shares of this one's seeds, which it alone can read."""
-    sites, quorum = own.round.sites, own.round.quorum or 0
-    shares = zip(*(shamir.split(own.seed(each), quorum, len(sites)) for each in sites), strict=True)
+    sites, quorum = keys.round.sites, keys.round.quorum or 0
+    by_seed = [shamir.split(keys.seed(site), quorum, len(sites)) for site in sites]
     envelopes = []
-    for holder, held in zip(sites, shares, strict=True):
-        cipher, nonce = ChaCha20Poly1305(own.key(holder, "shares", own.client)), os.urandom(_NONCE)
-        envelopes.append(_array(nonce + cipher.encrypt(nonce, shamir.to_bytes(held), None)))
+    for holder, shares in zip(sites, zip(*by_seed, strict=True), strict=True):
+        cipher = ChaCha20Poly1305(keys.key(holder, "shares", keys.client))
+        nonce = os.urandom(_NONCE)
+        envelopes.append(_array(nonce + cipher.encrypt(nonce, shamir.to_bytes(shares), None)))
     return np.stack(envelopes)
 
 
@@ -75,7 +72,7 @@ class RollCall:
 
     def save(self, path: PathLike) -> None:
         state = {"version": _VERSION, **self.round.to_state(), "present": self.present}
-        state["endorsements"] = [[site, _array(own)] for site, own in self.endorsements.items()]
+        state["endorsements"] = [[site, _array(tags)] for site, tags in self.endorsements.items()]
         state["shares"] = list(self.shares.items())
         write_file(path, "roll call", state)
 
@@ -84,8 +81,8 @@ class RollCall:
         def build(state: State) -> "RollCall":
             check_version(state["version"], _VERSION)
             round_, present = Round.from_state(state), list(state["present"])
-            endorsements = {site: own.tobytes() for site, own in state["endorsements"]}
-            shares = {site: stored_shares(own, round_) for site, own in state["shares"]}
+            endorsements = {site: tags.tobytes() for site, tags in state["endorsements"]}
+            shares = {site: stored_shares(held, round_) for site, held in state["shares"]}
             is_whole = not endorsements or {*endorsements} <= {*shares} == {*present}
             if present != sorted({*present} & {*round_.roster}) or not is_whole:
                 raise ValueError("its sites do not fit its roster")
@@ -103,7 +100,7 @@ class Answer:
     content: bytes  # an endorsement and locked seeds; or, to a second call, shares
 
     def save(self, path: PathLike) -> None:
-        state = {"version": _VERSION, **vars(self), "content": _array(self.content)}
+        state = {"version": _VERSION, **asdict(self), "content": _array(self.content)}
         write_file(path, "answer", state)
 
     @classmethod
@@ -125,35 +122,35 @@ def check_quorum(call: RollCall) -> None:
         )
 
 
-def answer_to(call: RollCall, own: Secrets) -> Answer:
+def answer_to(call: RollCall, keys: Secrets) -> Answer:
     """The caller must see to it that a site answers for one list alone in a round."""
     check_quorum(call)
-    if own.client not in call.present:
+    if keys.client not in call.present:
         raise InputError(
-            f"This roll call has {own.client!r} as absent, so there is nothing to answer. Its "
+            f"This roll call has {keys.client!r} as absent, so there is nothing to answer. Its "
             "file stays shut."
         )
 
     def tag(sender: str, recipient: str) -> bytes:
-        other = recipient if sender == own.client else sender
-        return own.key(other, "endorsement", sender, call.id, size=_TAG)
+        other = recipient if sender == keys.client else sender
+        return keys.key(other, "endorsement", sender, call.id, size=_TAG)
 
-    expected = {site: tag(site, own.client) for site in call.present}
+    expected = {site: tag(site, keys.client) for site in call.present}
     if call.endorsements:
-        tags = {site: call.tag(each, own.client) for site, each in call.endorsements.items()}
+        tags = {site: call.tag(each, keys.client) for site, each in call.endorsements.items()}
         n_true = sum(secrets.compare_digest(tags[site], expected[site]) for site in tags)
         if n_true < (call.round.quorum or 0):
             raise InputError(
                 f"This second roll call shows that {n_true} sites endorsed its list, and the "
                 f"quorum is {call.round.quorum}. Send nothing, and tell the other sites."
             )
-        content = b"".join(_own_shares(call, own, dealer) for dealer in call.present)
+        content = b"".join(_unsealed(call, keys, dealer) for dealer in call.present)
     else:
-        seeds = shamir.to_bytes([own.seed(other) for other in call.seeds_of(own.client)])
-        content = b"".join(tag(own.client, site) for site in call.present)
+        seeds = shamir.to_bytes([keys.seed(other) for other in call.seeds_of(keys.client)])
+        content = b"".join(tag(keys.client, site) for site in call.present)
         content += _lock(list(expected.values())).encrypt(bytes(_NONCE), seeds, None)
     absent = [call.round.sites.index(site) for site in call.absent]
-    return Answer(own.client, call.id[:16], absent, bool(call.endorsements), content)
+    return Answer(keys.client, call.id[:16], absent, bool(call.endorsements), content)
 
 
 def _lock(tags: Sequence[bytes]) -> ChaCha20Poly1305:
@@ -161,10 +158,10 @@ def _lock(tags: Sequence[bytes]) -> ChaCha20Poly1305:
     return ChaCha20Poly1305(derive(b"".join(tags), "lock"))
 
 
-def _own_shares(call: RollCall, own: Secrets, dealer: str) -> bytes:
+def _unsealed(call: RollCall, keys: Secrets, dealer: str) -> bytes:
     sites = call.round.sites
-    sealed = call.shares[dealer][sites.index(own.client)].tobytes()
-    cipher = ChaCha20Poly1305(own.key(dealer, "shares", dealer))
+    sealed = call.shares[dealer][sites.index(keys.client)].tobytes()
+    cipher = ChaCha20Poly1305(keys.key(dealer, "shares", dealer))
     try:
         shares = shamir.from_bytes(cipher.decrypt(sealed[:_NONCE], sealed[_NONCE:], None))
     except InvalidTag:
@@ -208,12 +205,13 @@ class Answers:
             seeds = [seed for site in call.present for seed in self._unlocked(site)]
         elif self._second:
             self._check_enough(self._second, " second")
-            held = {call.round.sites.index(site): own for site, own in self._second.items()}
-            seeds = shamir.combine({at: shamir.from_bytes(own) for at, own in held.items()})
+            at = call.round.sites.index
+            shares = {at(site): shamir.from_bytes(raw) for site, raw in self._second.items()}
+            seeds = shamir.combine(shares)
         else:
             self._check_enough(self._first, "")
             tool = by_caller(python="Study.roll_call", command="`skghofl rollcall`")
-            raise SilentSitesError(
+            raise InputError(
                 f"{listing(self.silent)} is in the sum, but has not answered. Add its answer; or, "
                 f"if none will come, give these same files to {tool} for a second call."
             )

@@ -1,10 +1,8 @@
 """Which of a site's rows may be accumulated, and under which labels."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +11,6 @@ from skghofl._base.errors import InputError, counted, listing, warn
 from skghofl._base.labels import as_labels, meant_by, renamed
 from skghofl._base.names import folded
 from skghofl._base.params import check_choice, check_count, check_flag, check_positive
-from skghofl._base.provenance import BOUNDS
 from skghofl._base.types import AnyArray, IntArray
 from skghofl._io.source import Batch, Source
 from skghofl._io.targets import TASKS, Targets
@@ -47,9 +44,12 @@ class Rules:
             raise InputError(
                 f"A cap on rows serves differential privacy. Give {setting('max_norm')} too."
             )
-        if self.targets is not None and (self.max_norm is not None or self.relabel):
-            refused = setting("relabel") if self.relabel else "Differential privacy"
-            raise InputError(f"{refused} does not serve {TASKS[self.targets.task]}. Leave it out.")
+        if self.targets is not None and self.relabel:
+            raise InputError(
+                f"{setting('relabel')} does not serve {TASKS[self.targets.task]}. Leave it out."
+            )
+        if self.is_noised:
+            check_ranges(self.targets)
         if self.max_norm is not None and self.min_count is not None:
             raise InputError(
                 "The disclosure guard cannot go with differential privacy: one row could decide "
@@ -73,12 +73,23 @@ class Rules:
         """Noise that is scaled to a row hides a named subject only if it has one row."""
         return self.max_rows_per_subject or (1 if self.is_noised else None)
 
-    def record(self) -> dict[str, str]:
-        """What provenance says of the bounds; the server's noise is scaled to it."""
-        if self.max_norm is None:
-            return {}
-        cap = self.max_rows_per_subject and int(self.max_rows_per_subject)
-        return {BOUNDS: json.dumps({"max_norm": float(self.max_norm), "rows_per_subject": cap})}
+
+def check_ranges(targets: Targets | None) -> None:
+    """Noise is scaled to them, and leaves little room for rounding."""
+    if targets is None or targets.are_labels:
+        return
+    if not targets.ranges or (targets.names and len(targets.ranges) != len(targets.names)):
+        raise InputError(
+            "Differential privacy needs a public range for each number to predict, to which it is "
+            f"clipped. Give {setting('target_range')}, and do not take it from the data."
+        )
+    for low, high in targets.ranges:
+        if not high - low >= 1e-3 * max(abs(low), abs(high), 1):
+            raise InputError(
+                f"The range from {low:.10g} to {high:.10g} is so narrow that rounding would "
+                "outgrow the noise. Have every site subtract one constant from that number, or "
+                "give it in a smaller unit."
+            )
 
 
 def check_can_be_protected(level: str, *, is_protected: bool) -> None:
@@ -111,22 +122,21 @@ class Screened(Source):
             self._check(batch, usable)
             unwanted = dict.fromkeys(self._unwanted(batch, usable), "")
             yield replace(batch, dropped=unwanted | batch.dropped)
+        warn_of_alike_subjects(self._name, self.taken)
 
     def warn_of_cap(self) -> None:
         if not self.n_over_cap:
             return
-        why = (
-            ""
-            if self._rules.max_rows_per_subject
-            else (
+        text = (
+            f"Left out {counted(self.n_over_cap, 'row')} of subjects that have more than "
+            f"{self._rules.cap}; each keeps its first ones."
+        )
+        if not self._rules.max_rows_per_subject:
+            text += (
                 " The noise is scaled to one row of a subject. To keep more, at the cost of more "
                 f"noise, set {setting('max_rows_per_subject')}."
             )
-        )
-        warn(
-            f"Left out {counted(self.n_over_cap, 'row')} of subjects that have more than "
-            f"{self._rules.cap}; each keeps its first ones.{why}"
-        )
+        warn(text)
 
     def _mapped(self, labels: AnyArray, usable: IntArray) -> AnyArray:
         self.own_labels.update(map(str, np.unique(labels[usable])))
@@ -134,8 +144,8 @@ class Screened(Source):
             labels = renamed(labels, self._rules.relabel)
         if (public := self._rules.public_labels) is None:
             return labels
-        found = {own: meant_by(own, public) for own in map(str, np.unique(labels[usable]))}
-        if strays := [own for own, name in found.items() if name is None]:
+        found = {label: meant_by(label, public) for label in map(str, np.unique(labels[usable]))}
+        if strays := [label for label, name in found.items() if name is None]:
             raise InputError(
                 f"{self._name} has the label {listing(strays)}, but the public labels are "
                 f"{listing(dict.fromkeys(public.values()))}. Map it to one with "
@@ -158,9 +168,8 @@ class Screened(Source):
             raise InputError(f"Row {row} of {self._name} has no subject. Fill it in, or drop it.")
 
     def _unwanted(self, batch: Batch, usable: IntArray) -> Iterator[int]:
-        labels: Any = batch.labels
-        if self._rules.excluded:
-            yield from (row for row in usable.tolist() if str(labels[row]) in self._rules.excluded)
+        if (excluded := self._rules.excluded) and batch.labels is not None:
+            yield from (row for row in usable.tolist() if str(batch.labels[row]) in excluded)
         if (cap := self._rules.cap) and batch.subjects is not None:
             for row in usable.tolist():
                 self.taken[subject := str(batch.subjects[row])] += 1
@@ -169,13 +178,13 @@ class Screened(Source):
                     yield row
 
 
-def warn_of_alike_subjects(name: str, subjects: Iterable[str]) -> None:
-    """Ids that shared a cap would decide which of each other's rows are kept."""
+def warn_of_alike_subjects(name: object, subjects: Iterable[str]) -> None:
+    """Under two caps one person has too many rows, and under one, two people sway each other's."""
     spellings: dict[str, str] = {}
     for subject in subjects:
         if (other := spellings.setdefault(folded(subject), subject)) != subject:
-            warn(
-                f"{name} has subjects such as {other!r} and {subject!r}, who each get a cap of "
-                "their own. If they are one, the guarantee does not cover them: spell them alike."
+            raise InputError(
+                f"{name} has the subjects {other!r} and {subject!r}. If they are one person, the "
+                "noise would not cover that person's rows, so spell them alike. If they are two, "
+                "give them ids that differ in more than letter case and spacing."
             )
-            return

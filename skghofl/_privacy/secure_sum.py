@@ -3,28 +3,37 @@
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, Self
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from skghofl._base.caller import by_caller
 from skghofl._base.errors import InputError, listing
 from skghofl._base.names import folded
-from skghofl._base.provenance import bounds_of, stored_provenance
 from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, State
-from skghofl._io.container import kind_of, read_file
-from skghofl._privacy import raw_sums, windows
-from skghofl._privacy.masked import Files, Masked, check_digit
-from skghofl._privacy.masks import WORDS, Round, from_pairs, from_words, to_pairs, to_words
+from skghofl._io.container import kind_of
+from skghofl._privacy import raw_sums
+from skghofl._privacy.masked import MaskedFile, MaskedSum
+from skghofl._privacy.masks import (
+    WORDS,
+    Round,
+    check_digit,
+    from_pairs,
+    from_words,
+    to_pairs,
+    to_words,
+)
 from skghofl._privacy.noising import (
     Layout,
+    bound_of,
     checked_for_noise,
     noised_summary,
     public_positions,
     sensitivity_of,
 )
 from skghofl._privacy.shared_noise import SharedNoise
+from skghofl._spec.spec import Spec
 from skghofl._stats.federation import as_stats
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import LEVELS, Moments
@@ -43,7 +52,7 @@ class UploadSums:
     """A site's statistics on their way out."""
 
     uploads: Uploads
-    classes: Sequence[Any] = ()  # the public ones, which masks and noise need
+    classes: Sequence[object] = ()  # the public ones, which masks and noise need
     dtype: str | None = None
     warn_small_classes: bool = True
     is_masked: bool = False
@@ -66,29 +75,25 @@ class UploadSums:
         summary = noised_summary(self._summary, self.classes, numbers, noise.deviation(1), release)
         return replace(self, uploads=Uploads.of([summary]))
 
-    def _cuts(self, n_sites: int) -> list[windows.Window] | None:
-        """Bounded rows make a small file."""
-        summary = self._summary
-        sizes = raw_sums.segment_sizes(summary.moments.level, len(self.classes), summary.n_features)
-        return windows.windows_of(summary, sizes, n_sites)
-
     def words(self, n_sites: int, noised: IntArray | None) -> Iterable[AnyArray]:
         summary = self._summary
         raw_sums.check_rows(summary.moments.counts, n_sites)
         if noised is not None:
             return [to_pairs(np.append(noised, 0))]
-        raw_sums.check_range(self.uploads.total().moments, summary.feature_names)
+        raw_sums.check_range(self.uploads.total())
         positions = public_positions(summary, self.classes)
         segments = raw_sums.to_segments(summary.moments, positions, len(self.classes))
-        if cuts := self._cuts(n_sites):
-            windows.check_fit(summary, cuts, is_noised=self.awaits_noise)
-            segments = (cut.rounded(own) for cut, own in zip(cuts, segments, strict=True))
+        if windows := _windows(summary, summary.moments.level, len(self.classes), n_sites):
+            bound, is_noised = bound_of(summary).max_norm, self.awaits_noise
+            raw_sums.check_window(self.uploads.total(), bound, windows[-1], is_noised=is_noised)
+            segments = map(raw_sums.Window.rounded, windows, segments)
         return map(to_words, segments)
 
     def masked_state(self, masked: list[AnyArray], n_sites: int, *, is_noised: bool) -> State:
         summary = self._summary
-        if not is_noised and (cuts := self._cuts(n_sites)):
-            masked = [cut.cut(own) for cut, own in zip(cuts, masked, strict=True)]
+        windows = _windows(summary, summary.moments.level, len(self.classes), n_sites)
+        if windows and not is_noised:
+            masked = list(map(raw_sums.Window.cut, windows, masked))
         return {
             "masked": masked,
             "contributions": [contribution_state(c) for c in summary.contributions],
@@ -97,7 +102,7 @@ class UploadSums:
             "classes": list(self.classes),
             "n_features": summary.n_features,
             "feature_names": summary.feature_names,
-            "provenance": dict(summary.provenance),
+            "provenance": summary.spec.provenance,
         }
 
     def save(self, path: PathLike) -> None:
@@ -106,58 +111,57 @@ class UploadSums:
 
 
 def _column_order(summary: Summary) -> list[int]:
-    """The server cannot reorder what is masked, so named columns go in the order of their names."""
-    names = summary.feature_names or [""] * summary.n_features
-    return sorted(range(len(names)), key=lambda column: (folded(names[column]), names[column]))
+    """The server cannot reorder what is masked, so named columns go in the order of their names.
+
+    Where rows are bounded, targets stay last, which is where the noise's layout takes them to be.
+    """
+    names, spec = summary.feature_names or [""] * summary.n_features, summary.spec
+    n_sorted = len(names) - (spec.n_targets if spec.bound else 0)
+    order = sorted(range(n_sorted), key=lambda column: (folded(names[column]), names[column]))
+    return [*order, *range(n_sorted, len(names))]
 
 
-@dataclass(frozen=True, eq=False)
-class MaskedUpload(Masked):
-    level: str
-    has_class_variances: bool
-    header: Summary  # all that is not masked, around moments that are zero
-    noise: SharedNoise | None
-    cuts: list[windows.Window] | None  # where the file is small; its segments are whole again
+def _windows(header: Summary, level: str, n_classes: int, n_sites: int) -> list[raw_sums.Window]:
+    """Bounded rows make a small file. Targets have units of their own, and so stay whole."""
+    spec = header.spec
+    if spec.bound is None or spec.longest_row > spec.bound.max_norm or spec.targets:
+        return []
+    sizes = raw_sums.segment_sizes(level, n_classes, header.n_features)
+    return raw_sums.windows_of(spec.bound.max_norm, sizes, n_sites)
 
-    @classmethod
-    def load(cls, path: PathLike) -> "MaskedUpload":
-        return read_file(path, {"masked": partial(cls._from_state, path=path)})
 
-    @classmethod
-    def _from_state(cls, state: State, path: PathLike) -> "MaskedUpload":
-        masked, level = Masked.of(state, path), state["moments"]
-        classes, width, segments = stored_classes(state), state["n_features"], masked.segments
-        noise = SharedNoise.from_state(state["noise"]) if "noise" in state else None
-        sizes, form = raw_sums.segment_sizes(level, len(classes), width), (WORDS, "<u4")
-        if noise:
-            sizes, form = [Layout(classes, width, 1).size + 1], (2, "<u4")
-        elif is_cut := segments[0].dtype == "u1":
-            form = windows.BYTES, "u1"
-        is_whole = [(*s.shape, s.dtype) for s in segments] == [(n, *form) for n in sizes]
-        if not (is_whole and level in LEVELS and width):
+class MaskedUpload(MaskedFile):
+    """Its header is all that is not masked, around moments that are zero."""
+
+    kinds = ("masked",)
+
+    def __init__(self, state: State, path: PathLike) -> None:
+        super().__init__(state, path)
+        self.level, self.has_class_variances = state["moments"], bool(state["has_class_variances"])
+        classes, width = stored_classes(state), state["n_features"]
+        sizes, form = raw_sums.segment_sizes(self.level, len(classes), width), (WORDS, "<u4")
+        if self.noise:
+            sizes, form = [self.noise.size + 1], (2, "<u4")
+        elif self.segments[0].dtype == "u1":
+            form = raw_sums.WINDOW_BYTES, "u1"
+        is_whole = [(*s.shape, s.dtype) for s in self.segments] == [(n, *form) for n in sizes]
+        if not (is_whole and self.level in LEVELS and 0 < len(classes) * width < sum(sizes)):
             raise ValueError("its numbers do not fit its header")
         ones = np.ones(len(classes))
-        header = Summary(
+        self.header = Summary(
             classes,
             Moments(ones, ones, np.zeros((len(classes), width))),
             stored_names(state, width),
-            stored_provenance(state["provenance"]),
-            tuple(stored_contribution(c, masked.file) for c in state["contributions"]),
+            Spec.stored(state["provenance"]),
+            tuple(stored_contribution(c, self.file) for c in state["contributions"]),
         )
-        cuts = None
-        if noise:
-            bounds_of(header.provenance)
-        elif is_cut:
-            cuts = windows.windows_of(header, sizes, len(masked.round.roster))
-            segments = [cut.widened(own) for cut, own in zip(cuts or (), segments, strict=True)]
-        return cls(
-            **vars(replace(masked, segments=segments)),
-            level=level,
-            has_class_variances=bool(state["has_class_variances"]),
-            header=header,
-            noise=noise,
-            cuts=cuts,
-        )
+        if self.noise and self.noise.size != Layout.of(self.header, classes).size:
+            raise ValueError("its noise does not fit its header")
+        self.windows: list[raw_sums.Window] = []  # of a small file, whose segments are whole again
+        if self.segments[0].dtype == "u1":
+            self.windows = _windows(self.header, self.level, len(classes), len(self.round.roster))
+            pairs = zip(self.windows, self.segments, strict=True)
+            self.segments = [window.widened(cut) for window, cut in pairs]
 
 
 def unmask(paths: Sequence[PathLike], expected: Round | None) -> Summary:
@@ -168,55 +172,34 @@ def unmask(paths: Sequence[PathLike], expected: Round | None) -> Summary:
             f"{listing(plain)} is not masked, so it cannot join a secure sum. Its site should run "
             f"{tool}."
         )
-    files, ledger, uploads = Files(paths, expected), Ledger(), list[MaskedUpload]()
-
-    def segments() -> Iterator[list[AnyArray]]:
-        for upload in files.read(MaskedUpload.load):
-            (header,) = ledger.admit([upload.header])
-            uploads.append(replace(upload, header=header, segments=[], shares=None))
-            if _layout(upload) != _layout(uploads[0]):
-                raise InputError(
-                    f"{upload.file} has other moments, labels or noise than the rest. "
-                    "Collect it again."
-                )
-            yield upload.segments
-
-    total = files.opened_sum(segments())
-    header = add([upload.header for upload in uploads])
-    if noise := uploads[0].noise:
-        summary = _with_noise(header, total[0], noise, files.round, len(uploads))
+    files, ledger = MaskedSum(paths, expected), Ledger()
+    headers, layouts, windows, has_class_variances = [], set(), list[raw_sums.Window](), True
+    for upload in files.read(MaskedUpload):
+        headers += ledger.admit([upload.header])
+        layouts.add((upload.level, *upload.header.classes.tolist()))
+        if len(layouts) > 1:
+            raise InputError(
+                f"{upload.file} has other moments or labels than the rest. Collect it again."
+            )
+        files.add(upload)
+        windows = windows or upload.windows
+        has_class_variances &= upload.has_class_variances
+    total, header = files.opened(), add(headers)
+    if noise := files.noise:
+        numbers, n_shares = from_pairs(total[0]), len(headers)
+        check_digit(numbers[-1])
+        # Opening the same files again gives the same sum, and so is no new release.
+        release = noise.release(n_shares, files.round.binding[:16])
+        deviation = noise.deviation(n_shares)
+        summary = noised_summary(header, header.classes, numbers[:-1], deviation, release)
     else:
-        summary = _exact(header, total, uploads)
-    return replace(
-        summary, moments=summary.moments.reordered(np.argsort(_column_order(header)).tolist())
-    )
-
-
-def _layout(upload: MaskedUpload) -> object:
-    return upload.level, upload.header.classes.tolist(), upload.noise
-
-
-def _exact(header: Summary, total: list[AnyArray], uploads: Sequence[MaskedUpload]) -> Summary:
-    numbers: Iterator[AnyArray] = map(from_words, total)
-    if cuts := next((upload.cuts for upload in uploads if upload.cuts), None):
-        numbers = (cut.mended(own) for cut, own in zip(cuts, numbers, strict=True))
-    held, moments = raw_sums.from_segments(numbers, uploads[0].level)
-    if cuts:
-        windows.check_rows(moments.counts.sum())
-    if cuts and moments.diag is not None:  # rounding can take a variance of zero below it
-        for scatter in moments.full if moments.full is not None else ():
-            np.fill_diagonal(scatter, np.maximum(np.diag(scatter), 0))
-        moments = moments.but(diag=np.maximum(moments.diag, 0))
-    is_exact = all(upload.has_class_variances for upload in uploads)
-    moments = moments.but(has_class_variances=is_exact)
-    return replace(header, classes=header.classes[held], moments=moments)
-
-
-def _with_noise(
-    header: Summary, total: AnyArray, noise: SharedNoise, round_: Round, n_present: int
-) -> Summary:
-    numbers = from_pairs(total)
-    check_digit(numbers[-1])
-    # Opening the same files again gives the same sum, and so is no new release.
-    release = noise.release(n_present, round_.binding[:16])
-    return noised_summary(header, header.classes, numbers[:-1], noise.deviation(n_present), release)
+        segments: Iterator[AnyArray] = map(from_words, total)
+        if windows:
+            segments = map(raw_sums.Window.mended, windows, segments)
+        held, moments = raw_sums.from_segments(segments, upload.level)
+        if windows:
+            raw_sums.check_window_rows(moments)
+        moments = moments.but(has_class_variances=has_class_variances)
+        summary = replace(header, classes=header.classes[held], moments=moments)
+    order = np.argsort(_column_order(header)).tolist()
+    return replace(summary, moments=summary.moments.reordered(order))

@@ -28,8 +28,8 @@ def combine(shares: Mapping[int, Sequence[int]]) -> list[int]:
         math.prod(z * pow(z - x, -1, PRIME) for z in points if z != x) % PRIME for x in points
     ]
     return [
-        sum(weight * share for weight, share in zip(weights, own, strict=True)) % PRIME
-        for own in zip(*shares.values(), strict=True)
+        sum(weight * share for weight, share in zip(weights, of_secret, strict=True)) % PRIME
+        for of_secret in zip(*shares.values(), strict=True)
     ]
 
 

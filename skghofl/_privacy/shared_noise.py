@@ -96,16 +96,9 @@ class SharedNoise:
 
     @classmethod
     def from_state(cls, state: State) -> "SharedNoise":
-        counts = (int(state[name]) for name in ("n_sites", "honest", "counted"))
-        noise = cls(
-            float(state["epsilon"]),
-            float(state["delta"]),
-            next(counts),
-            next(counts),
-            next(counts),
-            float(state["sensitivity"]),
-            int(state["size"]),
-        )
+        budget = float(state["epsilon"]), float(state["delta"])
+        sites = int(state["n_sites"]), int(state["honest"]), int(state["counted"])
+        noise = cls(*budget, *sites, float(state["sensitivity"]), int(state["size"]))
         if not (noise.epsilon > 0 and 0 < noise.delta < 1 and noise.deviation(1) > 0):
             raise ValueError("its noise should be positive")
         return noise

@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from skghofl._base.caller import by_caller
 from skghofl._base.errors import InputError
@@ -35,7 +35,7 @@ class Line:
     file: str = ""
     epsilon: float | None = 0.0  # None where the site added no noise, as JSON has no infinity
     delta: float = 0.0
-    counts: Mapping[str, Any] | None = None  # of an upload, to tell one that differs by few rows
+    counts: State | None = None  # of an upload, to tell one that differs by few rows
 
 
 class PrivacyLedger:
@@ -53,8 +53,8 @@ class PrivacyLedger:
     budget : float, default=None
         Start the ledger with this budget for ε, or change it to this, which is recorded too. A
         release that would pass it is refused, and so is any without noise, or one that would take
-        the sum of δ past 0.001. ``math.inf`` records
-        and never refuses. None opens a ledger that exists.
+        the sum of δ past 0.001. ``math.inf`` records and never refuses. None opens a ledger that
+        exists.
 
     See Also
     --------
@@ -102,8 +102,7 @@ class PrivacyLedger:
         """A row for each release, oldest first, with its time in UTC, study, file, ε and δ."""
         import pandas as pd
 
-        table = pd.DataFrame(map(vars, _read(self)[1]), columns=[f.name for f in fields(Line)])
-        table = table.drop(columns="counts")
+        table = pd.DataFrame(_read(self)[1]).drop(columns="counts")
         table = table.astype({"epsilon": float, "round": "Int64"}).fillna({"epsilon": math.inf})
         return table.assign(time=pd.to_datetime(table["time"]))
 
@@ -114,45 +113,32 @@ class PrivacyLedger:
         return f"PrivacyLedger({self._path!r})"
 
 
+def ledger_path(ledger: PathLike | None) -> str | None:
+    """The one given, or else the environment's."""
+    return os.environ.get(VARIABLE) if ledger is None else os.fspath(ledger) or os.curdir
+
+
 def check_affordable(ledger: PathLike | None, line: Line) -> None:
-    """Refuse before the work. `Account.pay` decides, since another run may come between."""
-    if path := _path_of(ledger):
+    """Refuse before the work. `record` decides, since another run may come between."""
+    if path := ledger_path(ledger):
         _check(path, *_read_in_turn(path), line)
 
 
+def record(path: PathLike, line: Line) -> None:
+    """The caller holds the file's lock."""
+    budget, lines = _read(path)
+    _check(path, budget, lines, line)
+    _write(path, budget, [*lines, replace(line, time=_now())])
+
+
 def lines_of(ledger: PathLike | None) -> list[Line]:
-    return _read_in_turn(path)[1] if (path := _path_of(ledger)) else []
+    return _read_in_turn(path)[1] if (path := ledger_path(ledger)) else []
 
 
 def _read_in_turn(path: PathLike) -> tuple[float, list[Line]]:
     """Another run may be replacing it."""
     with locked(path) if os.path.isfile(path) else nullcontext():
         return _read(path)
-
-
-class Account:
-    """A release's entry, in the site's ledger if it keeps one."""
-
-    def __init__(self, ledger: PathLike | None, line: Line) -> None:
-        self._path, self._line = _path_of(ledger), replace(line, time=_now())
-        self._earlier: tuple[float, list[Line]] | None = None
-
-    def locked(self) -> AbstractContextManager[object]:
-        return locked(self._path) if self._path else nullcontext()
-
-    def pay(self) -> None:
-        if self._path:
-            budget, lines = self._earlier = _read(self._path)
-            _check(self._path, budget, lines, self._line)
-            _write(self._path, budget, [*lines, self._line])
-
-    def refund(self) -> None:
-        if self._path and self._earlier and _read(self._path) != self._earlier:
-            _write(self._path, *self._earlier)
-
-
-def _path_of(ledger: PathLike | None) -> str | None:
-    return os.environ.get(VARIABLE) if ledger is None else os.fspath(ledger) or os.curdir
 
 
 def _check(path: PathLike, budget: float, lines: list[Line], line: Line) -> None:
@@ -175,7 +161,7 @@ def _check(path: PathLike, budget: float, lines: list[Line], line: Line) -> None
 
 def _sum(values: Iterable[float | None]) -> Decimal:
     """In decimals, as they were typed, so that three times 0.1 fits a budget of 0.3."""
-    return sum((Decimal("inf" if own is None else str(own)) for own in values), Decimal(0))
+    return sum((Decimal("inf" if value is None else str(value)) for value in values), Decimal(0))
 
 
 def _now() -> str:
@@ -207,4 +193,4 @@ def _read(path: PathLike) -> tuple[float, list[Line]]:
 
 def _write(path: PathLike, budget: float, lines: list[Line]) -> None:
     state = {"version": _VERSION, "budget": None if budget == math.inf else budget}
-    write_file(path, "ledger", state | {"lines": [vars(line) for line in lines]})
+    write_file(path, "ledger", state | {"lines": [asdict(line) for line in lines]})

@@ -13,7 +13,7 @@ from skghofl._base.errors import counted
 from skghofl._base.linalg import pack_triangle, unpack_triangle
 from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import AnyArray, FloatArray, IntArray
-from skghofl._privacy.crowd import Block, Crowd
+from skghofl._privacy.census import Block, SubjectSums
 from skghofl._stats.directions import (
     USUAL_RANK,
     Directions,
@@ -47,7 +47,7 @@ class Spread:
 
     moments: Moments
     labels: list[str]
-    crowd: Crowd
+    subjects: SubjectSums
     cleared: Cleared
 
     def shown(self) -> Moments:
@@ -62,29 +62,31 @@ class Spread:
         return self._with_pooled(moments, np.arange(len(self.labels)), [])
 
     def _block(self, classes: AnyArray | list[int]) -> Block:
-        return Block(
-            [self.crowd.sums[self.labels[c]] for c in classes], self.moments.means[classes]
-        )
+        sums = [self.subjects.sums[self.labels[c]] for c in classes]
+        return Block(sums, self.moments.means[classes])
 
     def _is_whole(self, c: int) -> bool:
         is_cleared = self.labels[c] in self.cleared.classes
         return is_cleared and (self._block([c]).is_large or not self.cleared.n_embedded)
 
-    def _is_large(self, classes: IntArray, block: Block) -> bool:
-        cleared = self.cleared
-        n_cleared = len(cleared.columns) if len(classes) == len(self.labels) else 0
-        is_cleared = cleared.n_embedded + n_cleared == len(cleared.groups)
-        return is_cleared and (block.is_large or not cleared.n_embedded)
+    def _cleared_columns(self, classes: IntArray) -> IntArray:
+        """They were judged over all classes, which says nothing of some."""
+        return self.cleared.columns if len(classes) == len(self.labels) else np.arange(0)
+
+    def _is_large(self, classes: IntArray) -> bool:
+        n_embedded = self.cleared.n_embedded
+        is_cleared = n_embedded + len(self._cleared_columns(classes)) == len(self.cleared.groups)
+        return is_cleared and (self._block(classes).is_large or not n_embedded)
 
     def _cut(
         self, scatter: FloatArray, classes: IntArray, spent: list[FloatArray]
     ) -> tuple[FloatArray, Withheld | None]:
         """Some classes' joint scatter, beside which they have shown these directions."""
         groups, n_spent = self.cleared.groups, sum(map(len, spent))
-        if self._is_large(classes, block := self._block(classes)):
+        if self._is_large(classes):
             return self._without_lone_columns(scatter, classes), None
-        columns = self.cleared.columns[: None if len(classes) == len(self.labels) else 0]
-        rest, points = _given(scatter, block.points, columns)
+        block = self._block(classes)
+        rest, points = _given(scatter, block.points, self._cleared_columns(classes))
         rows = _directions(rest, points, block.n_directions - n_spent, spent)
         rest = rest - rows.T @ rows
         variances = np.where(np.bincount(groups)[groups] == 1, np.diag(rest).clip(0), 0)
@@ -93,8 +95,7 @@ class Spread:
 
     def _with_pooled(self, moments: Moments, classes: IntArray, spent: list[FloatArray]) -> Moments:
         """Cut what no class's directions hold, if these classes are too few for it."""
-        is_large = self._is_large(classes, self._block(classes))
-        if is_large and not self._lone_columns(classes).any():
+        if self._is_large(classes) and not self._lone_columns(classes).any():
             return moments  # with no need to unpack it
         packed = np.zeros_like(moments.triangles("pooled"))
         if moments.compact is not None:
@@ -104,7 +105,7 @@ class Spread:
         return moments.but(pooled=Triangles(packed + pack_triangle(rest)), withheld=withheld)
 
     def _lone_columns(self, classes: AnyArray | list[int]) -> AnyArray:
-        is_lone = self.crowd.lone_columns([self.labels[c] for c in classes])
+        is_lone = self.subjects.lone_columns([self.labels[c] for c in classes])
         is_lone[self.cleared.n_embedded :] = False
         return is_lone
 
@@ -122,9 +123,10 @@ class Spread:
             block = self._block([c])
             shown[c] = _impersonal(rows[: block.n_directions] / units, block.points / units, units)
         # Very many directions come near to any row, and so tell nothing of one.
-        for c in shown if 4 * sum(map(len, shown.values())) < len(units) else ():
-            others = [rows for other, rows in shown.items() if other != c]
-            shown[c] = _impersonal(shown[c], self._block([c]).points / units, units, others)
+        if 4 * sum(map(len, shown.values())) < len(units):
+            for c in shown:
+                others = [rows for other, rows in shown.items() if other != c]
+                shown[c] = _impersonal(shown[c], self._block([c]).points / units, units, others)
         return {c: leading(rows, len(rows)) * units for c, rows in shown.items()}
 
     def _compact(self, held: Directions) -> Moments:
@@ -137,9 +139,9 @@ class Spread:
             for c, stack in enumerate(held.stacks)
         ]
         moments = self.moments.but(compact=Directions(held.rank, held.n_features, stacks))
-        return (
-            self._with_pooled(moments, np.array(classes), [*small.values()]) if small else moments
-        )
+        if not small:
+            return moments
+        return self._with_pooled(moments, np.array(classes), [*small.values()])
 
     def _full(self) -> Moments:
         moments, groups = self.moments, self.cleared.groups
@@ -224,7 +226,7 @@ def _directions(
     variances = np.diag(scatter)
     units = column_units(np.where(variances > 1e-20 * variances.max(), variances, 0)[None])
     values, vectors = top_eigen(scatter / np.outer(units, units), min(most, len(scatter)))
-    rows, beside = np.sqrt(values)[:, None] * vectors, [own / units for own in spent]
+    rows, beside = np.sqrt(values)[:, None] * vectors, [shown / units for shown in spent]
     return _impersonal(rows, points / units, units, beside) * units
 
 
@@ -233,21 +235,23 @@ def _impersonal(
 ) -> FloatArray:
     """These directions, less any combination that, with those spent, is nearly a subject's own."""
     # A row may be near in the features' own units, or in those of their spreads.
-    for scale in (1.0, units) if len(rows) else ():
-        own, rests, sizes = rows * scale, points * scale, np.square(points * scale).sum(1)
+    for scale in (1.0, units):
+        if not len(rows):
+            break
+        scaled, rests, sizes = rows * scale, points * scale, np.square(points * scale).sum(1)
         if len(others := np.concatenate([rows[:0], *spent]) * scale):
             basis = np.linalg.qr(others.T)[0]
-            own, rests = own - own @ basis @ basis.T, rests - rests @ basis @ basis.T
+            scaled, rests = scaled - scaled @ basis @ basis.T, rests - rests @ basis @ basis.T
         least = _LEAST_HIDDEN**2 * sizes
         is_hidden = np.square(rests).sum(1) > least
         rests, least = rests[is_hidden], least[is_hidden]
         while len(rows):
-            weights = rests @ np.linalg.pinv(own)
-            is_near = np.square(rests - weights @ own).sum(1) < least
+            weights = rests @ np.linalg.pinv(scaled)
+            is_near = np.square(rests - weights @ scaled).sum(1) < least
             if rows.shape[1] < EMBEDDING_WIDTH:  # where a few directions come near to every row
                 is_near &= np.square(weights).sum(1) > _OWN_VARIANCE
             if not is_near.any():
                 break
-            others = np.linalg.svd(weights[is_near][:1])[2][1:]
-            rows, own = others @ rows, others @ own
+            complement = np.linalg.svd(weights[is_near][:1])[2][1:]
+            rows, scaled = complement @ rows, complement @ scaled
     return rows

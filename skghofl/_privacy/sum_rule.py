@@ -4,18 +4,16 @@ What too few have is merged into what most have. That is an affine map, so the s
 it opens the sum, or each site beforehand, once an exchange of masked counts has settled what.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from skghofl._base.errors import InputError, warn
-from skghofl._base.provenance import BOUNDS, protection_of
-from skghofl._base.types import AnyArray, FloatArray
-from skghofl._io.targets import Targets
+from skghofl._base.types import BoolArray, FloatArray
 from skghofl._privacy.cells import Variable, variables_of
-from skghofl._privacy.crowd import allowed_directions
+from skghofl._privacy.census import allowed_directions
 from skghofl._privacy.rules import FEWEST_SUBJECTS
 from skghofl._privacy.spread import cut_without_rows
 from skghofl._stats.affine import AffineMap
@@ -55,18 +53,15 @@ def rare_in(summary: Summary, least: int) -> list[Merge]:
     moments, is_counts = summary.moments, summary.classes == COUNTS
     if np.abs(moments.counts - moments.counts.round()).max() > 1e-4:
         return []
-    small = summary.classes[(moments.counts < least - 0.5) & ~is_counts]
-    if len(small) == np.sum(~is_counts):
+    is_small = (moments.counts < least - 0.5) & ~is_counts
+    if (is_small | is_counts).all():
         raise InputError(f"All sites together have fewer than {least} rows in every class.")
-    rows = is_counts if is_counts.any() else ~np.isin(summary.classes, small)
-    counts, means = moments.counts[rows], moments.means[rows]
-    sums, n_rows = counts @ means, counts.sum()
-    squares = (
-        np.nan * sums if moments.diag is None else moments.diag[rows].sum(0) + counts @ means**2
-    )
-    found = [Merge("", str(label), GAP) for label in small]
-    for variable, categories in _variables(summary):
-        sizes = _sizes(variable, categories, sums[variable.columns], squares, n_rows)
+    rows = is_counts if is_counts.any() else ~is_small
+    sums, n_rows = moments.counts[rows] @ moments.means[rows], moments.counts[rows].sum()
+    squares = _squares(moments)[rows].sum(0)
+    found = [Merge("", str(label), GAP) for label in summary.classes[is_small]]
+    for variable in _variables(summary):
+        sizes = _sizes(variable, sums[variable.columns], squares[variable.columns[0]], n_rows)
         common = max(sizes, key=sizes.__getitem__)
         for state, size in sizes.items():
             if 0.5 < size < least - 0.5 and state != common:
@@ -75,106 +70,100 @@ def rare_in(summary: Summary, least: int) -> list[Merge]:
     return found
 
 
-def _variables(summary: Summary) -> Iterator[tuple[Variable, list[str]]]:
-    """Those of a table and its labels, each with any categories."""
-    coding, targets = Coding.recorded(summary.provenance), Targets.recorded(summary.provenance)
-    listed = (
-        {column.name: [*column.categories] for column in coding.schema.features} if coding else {}
-    )
-    for variable in variables_of(coding, targets, summary.feature_names, range(summary.n_features)):
-        if variable.kind != "target":
-            yield variable, listed.get(variable.name, [])
+def _squares(moments: Moments) -> FloatArray:
+    """Each class's sum of squares in each column; NaN where the moments are means alone."""
+    scatters = np.nan if moments.diag is None else moments.diag
+    return scatters + moments.counts[:, None] * moments.means**2
+
+
+def _variables(summary: Summary) -> list[Variable]:
+    """Those of a table and its labels."""
+    coding, targets = Coding.recorded(summary.spec), summary.spec.targets
+    variables = variables_of(coding, targets, summary.feature_names, range(summary.n_features))
+    return [variable for variable in variables if variable.kind != "target"]
 
 
 def _sizes(
-    variable: Variable, categories: list[str], sums: FloatArray, squares: FloatArray, n_rows: float
+    variable: Variable, sums: FloatArray, square: float, n_rows: float
 ) -> dict[str | float, float]:
     """The rows of each value that the sums tell apart."""
     if variable.kind == "category":
-        return {**dict(zip(categories, sums, strict=True)), GAP: n_rows - sums.sum()}
+        return {**dict(zip(variable.categories, sums, strict=True)), GAP: n_rows - sums.sum()}
     n_gaps, ones = sums[1:].sum(), sums[0]
-    if abs(squares[variable.columns[0]] - ones) < 1e-6 and abs(ones - round(ones)) < 1e-6:
+    if abs(square - ones) < 1e-6 and abs(ones - round(ones)) < 1e-6:
         return {0.0: n_rows - n_gaps - ones, 1.0: ones, GAP: n_gaps}
     return {ANY_VALUE: n_rows - n_gaps, GAP: n_gaps}
 
 
 def merged(summary: Summary, merges: Sequence[Merge]) -> Summary:
     """The statistics of the rows with these values merged."""
-    if not any(own.column for own in merges):
+    if not any(each.column for each in merges):
         return summary
     width, moments = summary.n_features, summary.moments
     # With a last column of ones, every row of a value is marked by a linear function.
-    matrix, unit = np.eye(width + 1), np.eye(width + 1)
-    squares = (
-        None if moments.diag is None else moments.diag + moments.counts[:, None] * moments.means**2
-    )
+    matrix, unit, squares = np.eye(width + 1), np.eye(width + 1), _squares(moments)
     sums = moments.counts[:, None] * np.c_[moments.means, np.ones(len(moments.counts))]
-    for variable, categories in _variables(summary):
-        for _, rare, common in (own for own in merges if own.column == variable.name):
-            at, step = variable.columns, unit.copy()
-            marks, old = (
-                _marks(unit, variable, categories, rare),
-                _coded(variable, categories, rare),
-            )
-            new = _coded(variable, categories, common)
-            if rare == ANY_VALUE:
-                step[:, at] = np.outer(unit[-1], new)
-            else:
-                step[:, at] += np.outer(marks, new - old)
-            if squares is not None:
-                gained = squares[:, at] + np.outer(sums @ matrix @ marks, new**2 - old**2)
-                squares[:, at] = np.outer(moments.counts, new**2) if rare == ANY_VALUE else gained
-            matrix = matrix @ step
+    variables = {variable.name: variable for variable in _variables(summary)}
+    for column, rare, common in merges:
+        if (variable := variables.get(column)) is None:
+            continue
+        at, step = variable.columns, unit.copy()
+        old, new = _coded(variable, rare), _coded(variable, common)
+        if rare == ANY_VALUE:
+            step[:, at] = np.outer(unit[-1], new)
+            squares[:, at] = np.outer(moments.counts, new**2)
+        else:
+            marks = _marks(unit, variable, rare)
+            step[:, at] += np.outer(marks, new - old)
+            squares[:, at] += np.outer(sums @ matrix @ marks, new**2 - old**2)
+        matrix = matrix @ step
     if not (is_changed := (matrix != unit).any(0)[:-1]).any():
         return summary
     pushed = AffineMap(np.zeros(width), matrix[:-1, :-1], matrix[-1, :-1]).push(moments)
-    if squares is not None and moments.full is None:
-        diag = np.maximum(squares - moments.counts[:, None] * pushed.means**2, 0)
-        diag = np.where(
-            is_changed, np.where(diag > 1e-12 * squares, diag, 0), moments.scatter("diag")
-        )
+    if moments.diag is not None and moments.full is None:
+        diag = squares - moments.counts[:, None] * pushed.means**2
+        diag = np.where(is_changed, np.where(diag > 1e-12 * abs(squares), diag, 0), moments.diag)
         pushed = pushed.but(diag=diag, has_class_variances=moments.has_class_variances)
     return replace(summary, moments=pushed)
 
 
-def _coded(variable: Variable, categories: list[str], value: str | float) -> FloatArray:
+def _coded(variable: Variable, value: str | float) -> FloatArray:
     if variable.kind == "category":
-        return np.array([own == value for own in categories], float)
-    coded: Any = [0, 1] if isinstance(value, str) else [value, 0]
-    return np.array(coded[: len(variable.columns)], float)
+        return np.array([category == value for category in variable.categories], float)
+    value_and_gap = np.array([0, 1] if isinstance(value, str) else [value, 0], float)
+    return value_and_gap[: len(variable.columns)]
 
 
-def _marks(unit: FloatArray, variable: Variable, categories: list[str], value: Any) -> FloatArray:
+def _marks(unit: FloatArray, variable: Variable, value: str | float) -> FloatArray:
     """The function of a row that is 1 where it has this value, and else 0."""
-    own = unit[variable.columns]
+    columns = unit[variable.columns]
     if value == GAP:
-        return unit[-1] - own.sum(0) if variable.kind == "category" else own[1]
+        return unit[-1] - columns.sum(0) if variable.kind == "category" else columns[1]
     if variable.kind == "category":
-        return own[categories.index(value)]
-    return own[0] if value == 1 else unit[-1] - own.sum(0)
+        return columns[variable.categories.index(value)]
+    return columns[0] if value == 1 else unit[-1] - columns.sum(0)
 
 
 def guarded_sum(summary: Summary) -> Summary:
     """What the server may keep of a sum that it has opened."""
-    protection = protection_of(summary.provenance)
-    is_guarded = protection.get("guarded", False)
-    least = max(protection.get("min_count", 0), FEWEST_SUBJECTS if is_guarded else 0)
-    if not least or (BOUNDS in summary.provenance and protection.get("noise")):
+    spec, protection = summary.spec, summary.spec.protection
+    least = max(protection.min_count or 0, FEWEST_SUBJECTS if protection.guarded else 0)
+    if not least or (spec.bound and protection.noise):
         return summary
     merges = rare_in(summary, least)
-    if BOUNDS in summary.provenance:  # its columns are scaled
-        merges = [own for own in merges if not own.column]
+    small = [each for each in merges if not each.column]
+    if spec.bound:  # its columns are scaled
+        merges = small
     if merges:
         warn(
             f"All sites together have fewer than {least} rows of {listing_of(merges)}. Such a "
             "class was left out of the sum, and such a value counts as its column's commonest."
         )
-    is_kept = ~np.isin(summary.classes.astype(str), [own.rare for own in merges if not own.column])
+    is_kept = ~np.isin(summary.classes.astype(str), [each.rare for each in small])
     summary = merged(_of_classes(summary, is_kept), merges)
-    if not is_guarded:
-        return summary
     n_rows = int(summary.moments.counts.sum())
-    if n_rows - len(summary.classes) >= summary.n_features or Coding.recorded(summary.provenance):
+    is_large = n_rows - len(summary.classes) >= summary.n_features
+    if not protection.guarded or is_large or spec.coding:
         return summary
     return replace(summary, moments=cut_without_rows(summary.moments, allowed_directions(n_rows)))
 
@@ -183,7 +172,7 @@ def listing_of(merges: Sequence[Merge]) -> str:
     return "; ".join(map(str, merges[:8])) + ("; and more" if merges[8:] else "")
 
 
-def _of_classes(summary: Summary, is_kept: AnyArray) -> Summary:
+def _of_classes(summary: Summary, is_kept: BoolArray) -> Summary:
     """A pooled scatter cannot give up a class's part, so the other classes share that."""
     if is_kept.all():
         return summary

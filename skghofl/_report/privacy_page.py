@@ -10,13 +10,14 @@ from skghofl._privacy.rules import FEWEST_SUBJECTS
 from skghofl._report.page import write_page
 from skghofl._report.section import Section
 from skghofl._study.study import Study
-from skghofl._study.trust import honest_sites, most_colluding
+from skghofl._study.trust import Trust
 
 _GUARDED = "Readable, less what would show one subject, unless the site asks for exact files."
 _MOMENTS = {
     "means": "",
     "diag": ", and how much each feature varies",
     "pooled": ", and how much each feature varies; over all classes, how features vary together",
+    "noised": "; over all classes, how features vary together",
     "compact": ", and the directions in which it varies most; how features vary together",
     "full": ", and how its features vary together",
 }
@@ -42,61 +43,30 @@ def write_privacy_page(path: PathLike, study: Study) -> None:
     require_extra("report", "The page")
     if not isinstance(study, Study):
         raise ArgumentError(f"study must be a Study, not {study!r}. Open a file with Study.load.")
-    sections = [_leaves(study), _learns(study), _trusts(study), _limits(study), _facts(study)]
+    trust = Trust(len(study.sites), study.quorum, study.honest_sites, study.noise)
+    sections = [_leaves(study), _learns(study, trust), _trusts(study, trust)]
+    sections += [_limits(study), _facts(study)]
     footer = "It describes the study's settings, and is no legal assessment."
     write_page(path, f"Data protection: {study.name}", sections, footer)
 
 
 def _leaves(study: Study) -> Section:
     section = Section("What leaves a site?")
-    section.say(_summary(study), verdict=True)
-    form = "Readable, and exact." if study.max_norm else _GUARDED
-    if study.secure_sum:
-        share = (
-            ", after the site has added its share of the noise" if study.noise == "shared" else ""
-        )
-        form = f"Masked with random numbers{share}."
-    elif study.noise == "site":
-        form = "Readable, with noise that the site adds."
-    moments = _MOMENTS[study.moments]
-    if study.noise in ("site", "shared"):
-        moments = "; over all classes, how features vary together"
+    verdict, form = _protection(study)
+    section.say(verdict, verdict=True)
     labels = "the study's labels" if study.secure_sum or study.noise == "site" else "its labels"
-    held = f"For each class, its number of rows and their average{moments}."
-    if study.task:
-        held = (
-            "The number of rows; the average of each feature and target, and how all vary together."
-        )
-    if study.columns is not None:
-        held += " The features include each category, and whether each value is missing."
-    scored = "Counts of a model's hits and mistakes."
-    if study.task == "regression":
-        scored = "Sums of a model's errors, and the targets' average and spread."
+    origin = f"The site's name, {labels}, the names of any columns, and how features were made."
     rows = [
-        ("Statistics", held, form),
-        (
-            "Their description",
-            f"The site's name, {labels}, the names of any columns, and how features were made.",
-            "Readable.",
-        ),
-        ("An evaluation, if asked for", scored, _counts(study)),
+        ("Statistics", _contents(study), form),
+        ("Their description", origin, "Readable."),
+        ("An evaluation, if asked for", *_evaluations(study)),
     ]
     if study.quorum:
-        rows.append(
-            (
-                "An answer to a roll call",
-                "Seeds of masks, and nothing of the data.",
-                "Locked until a quorum has answered.",
-            )
-        )
+        held = "Seeds of masks, and nothing of the data."
+        rows.append(("An answer to a roll call", held, "Locked until a quorum has answered."))
     if study.max_norm is None and not study.secure_sum:
-        rows.append(
-            (
-                "Label-free statistics, if asked for",
-                "The site's number of rows, their average, and how features vary together.",
-                _GUARDED,
-            )
-        )
+        held = "The site's number of rows, their average, and how features vary together."
+        rows.append(("Label-free statistics, if asked for", held, _GUARDED))
     section.table(["What", "It holds", "In what form"], rows, 3)
     section.say(
         "A row is one picture, text or line of a table, and its features are the numbers that "
@@ -105,67 +75,94 @@ def _leaves(study: Study) -> Section:
     return section
 
 
-def _summary(study: Study) -> str:
+def _protection(study: Study) -> tuple[str, str]:
+    """The verdict, and the form in which statistics leave."""
     if study.noise == "shared":
-        return "Masked statistics leave. Their sum opens with noise in it: no one holds it exact."
+        return (
+            "Masked statistics leave. Their sum opens with noise in it: no one holds it exact.",
+            "Masked with random numbers, after the site has added its share of the noise.",
+        )
     if study.noise == "site":
-        return "Statistics leave only with noise, which each site adds by itself."
-    later = " It adds noise before anyone else sees a result." if study.noise == "server" else ""
+        return (
+            "Statistics leave only with noise, which each site adds by itself.",
+            "Readable, with noise that the site adds.",
+        )
+    later = " It adds noise before anyone else sees a result." if study.noise else ""
     if study.secure_sum:
-        return f"Masked statistics leave. The server learns their exact sum over the sites.{later}"
-    return f"Statistics leave, and they are not anonymous. The server reads each site's.{later}"
+        return (
+            f"Masked statistics leave. The server learns their exact sum over the sites.{later}",
+            "Masked with random numbers.",
+        )
+    return (
+        f"Statistics leave, and they are not anonymous. The server reads each site's.{later}",
+        "Readable, and exact." if study.max_norm else _GUARDED,
+    )
 
 
-def _counts(study: Study) -> str:
-    ways = {"masked": study.secure_sum, "noised": study.epsilon is not None}
-    if not (way := " and ".join(name for name, is_on in ways.items() if is_on)):
-        return _GUARDED
-    return f"{way.capitalize()}."
+def _contents(study: Study) -> str:
+    spread = _MOMENTS["noised" if study.noise in ("site", "shared") else study.moments]
+    held = f"For each class, its number of rows and their average{spread}."
+    if study.task:
+        held = "The number of rows; each feature's and target's average; how all vary together."
+    if study.columns is not None:
+        held += " The features include each category, and whether each value is missing."
+    return held
 
 
-def _learns(study: Study) -> Section:
-    section, unit = Section("Who learns what?"), "subject"
-    limited = f"only what the limit below allows about any one {unit}"
+def _evaluations(study: Study) -> tuple[str, str]:
+    """What they hold, and in what form."""
+    held = "Counts of a model's hits and mistakes."
+    if study.task == "regression":
+        held = "Sums of a model's errors, and the targets' average and spread."
+    if study.secure_sum:
+        return held, "Masked and noised." if study.epsilon else "Masked."
+    return held, "Noised." if study.epsilon else _GUARDED
+
+
+def _learns(study: Study, trust: Trust) -> Section:
+    section = Section("Who learns what?")
+    limited = "only what the limit below allows about any one subject"
     who = f"{study.quorum} sites or more" if study.quorum else "all sites"
-    server = {
-        "site": f"Each site's statistics with noise, and so {limited}.",
-        "shared": f"The sum over {who} with noise, and so {limited}.",
-    }.get(study.noise or "")
-    exact = f"The exact sum over {who}." if study.secure_sum else "Each site's statistics."
+    server = f"The exact sum over {who}." if study.secure_sum else "Each site's statistics."
+    helped = "The exact sum of the remaining sites; if one remains, its statistics."
+    if study.noise == "site":
+        server = f"Each site's statistics with noise, and so {limited}."
+    elif study.noise == "shared":
+        server = f"The sum over {who} with noise, and so {limited}."
+        helped = (
+            f"With up to {counted(trust.n_sites - trust.n_honest, 'site')}, {limited}. "
+            "With more, the remaining sites' sum with less noise than the limit needs."
+        )
     model = "The classes' averages and spread over all sites, with no limit on what they reveal."
     if study.epsilon is not None:
         model = f"The classes' averages and spread with noise, and so {limited}."
     elif not study.secure_sum:
         model += " An aligned or personalised model shows each site's too."
-    rows = [("The server", server or exact)]
-    if study.secure_sum:
-        rest = "The exact sum of the remaining sites; if one remains, its statistics."
-        if study.noise == "shared":
-            rest = (
-                f"With up to {counted(len(study.sites) - honest_sites(study), 'site')}, {limited}. "
-                "With more, the remaining sites' sum with less noise than the limit needs."
-            )
-        rows.append(("The server with the help of sites", rest))
-    rows += [
+    rows = [
+        ("The server", server),
         ("Whoever intercepts the files", "What the server does. Send them over a secure channel."),
         ("Whoever gets the model", model),
     ]
+    if study.secure_sum:
+        rows.insert(1, ("The server with the help of sites", helped))
     section.table(["Who", "What"], rows, 2)
     if study.epsilon is not None:
         section.say(
             f"The limit is differential privacy, with ε = {study.epsilon:g} and δ = "
-            f"{study.delta:g}. Adding or removing one {unit} changes the chance of any result by "
+            f"{study.delta:g}. Adding or removing one subject changes the chance of any result by "
             f"a factor of at most {_factor(study.epsilon)}, but for a probability of δ."
         )
-    if study.noise not in ("site", "shared"):
+    if study.max_norm is None:
         section.say(
-            "Exact statistics can give rows away, and a likeness of a picture or a text can be "
-            "rebuilt from its features."
-            if study.max_norm
-            else "The disclosure guard keeps back small classes, rare values, and most of the "
+            "The disclosure guard keeps back small classes, rare values, and most of the "
             "spread of few rows, from which rows could be rebuilt. It has no formal guarantee; "
             "only noise has. Someone who has a person's row can often tell that it was among a "
             "site's, and what holds for all of a group is revealed of each."
+        )
+    elif study.noise not in ("site", "shared"):
+        section.say(
+            "Exact statistics can give rows away, and a likeness of a picture or a text can be "
+            "rebuilt from its features."
         )
     return section
 
@@ -174,38 +171,28 @@ def _factor(epsilon: float) -> str:
     return f"{math.ceil(100 * math.exp(epsilon)) / 100:,g}" if epsilon < 9 else f"exp({epsilon:g})"
 
 
-def _trusts(study: Study) -> Section:
-    section, rows = Section("Whom does a site trust?"), []
+def _trusts(study: Study, trust: Trust) -> Section:
+    section, duties = Section("Whom does a site trust?"), {}
     if study.noise == "shared":
-        honest = (
-            f"{honest_sites(study)} of the {len(study.sites)} sites" if study.sites else "Sites"
-        )
-        rows.append((honest, "To add their shares of noise, and keep those and their keys secret."))
+        honest = f"{trust.n_honest} of the {trust.n_sites} sites" if study.sites else "Sites"
+        duties[honest] = "To add their shares of noise, and keep those and their keys secret."
     elif study.noise != "site":
         held = "the exact sum" if study.secure_sum else "its statistics"
         noise = ", and to add the noise once, before anything is shown" if study.noise else ""
-        rows.append(("The server", f"To guard {held}{noise}."))
+        duties["The server"] = f"To guard {held}{noise}."
         if study.secure_sum:
-            rows.append(("The other sites", "Not all to pool what they know with the server."))
+            duties["The other sites"] = "Not all to pool what they know with the server."
     if study.quorum and study.sites:
-        rows.append(
-            (
-                "The roll call",
-                "That the server tells all sites of the same absences; or, if it does not, that "
-                f"at most {counted(most_colluding(study), 'site')} will help it.",
-            )
+        duties["The roll call"] = (
+            "That the server tells all sites of the same absences; or, if it does not, that "
+            f"at most {counted(trust.most_colluding, 'site')} will help it."
         )
     if study.secure_sum:
-        rows.append(
-            ("The roster", "To hold the sites' true keys. Compare those below by telephone.")
-        )
-    rows.append(
-        (
-            "Its own software",
-            "Over Flower, the site must pin the app, or the server can run any code there.",
-        )
+        duties["The roster"] = "To hold the sites' true keys. Compare those below by telephone."
+    duties["Its own software"] = (
+        "Over Flower, the site must pin the app, or the server can run any code there."
     )
-    section.table(["Whom", "For what"], rows, 2)
+    section.table(["Whom", "For what"], list(duties.items()), 2)
     return section
 
 
@@ -245,9 +232,8 @@ def _facts(study: Study) -> Section:
     ]
     if study.secure_sum:
         rows.append(("Round", str(study.round)))
-        rows += [
-            (f"Key of {s}", fingerprint(k) if k else "None yet") for s, k in study.sites.items()
-        ]
+        for site, key in study.sites.items():
+            rows.append((f"Key of {site}", fingerprint(key) if key else "None yet"))
     else:
         rows.append(("Sites", ", ".join(study.sites) or "Any"))
     section.table(["", ""], rows, 2)

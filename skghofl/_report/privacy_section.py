@@ -1,7 +1,6 @@
 """What the report says of privacy."""
 
 from skghofl._base.errors import listing
-from skghofl._base.provenance import BOUNDS, bounds_of
 from skghofl._evaluation.evaluation import LOCAL, Evaluation, entries_of
 from skghofl._evaluation.protect import describe_protection
 from skghofl._privacy.noising import describe_guarantee
@@ -18,7 +17,7 @@ def privacy_section(
     section = Section("What protects the rows?")
     is_secure = is_masked or (study is not None and study.secure_sum)
     if evaluation is not None:
-        is_noised = bool(study and study.epsilon) or any(BOUNDS in s.provenance for s in sites)
+        is_noised = bool(study and study.epsilon) or any(s.spec.bound for s in sites)
         _say_of_evaluations(section, evaluation, is_secure=is_secure, is_noised=is_noised)
     if sites:
         _say_of_uploads(section, sites, study, is_secure=is_secure)
@@ -60,26 +59,21 @@ def _say_of_evaluations(
 def _say_of_uploads(
     section: Section, sites: list[Summary], study: Study | None, *, is_secure: bool
 ) -> None:
-    bounds, guard = (
-        sites[0].provenance.get(BOUNDS),
-        "The usual one, unless a site asked for exact files",
-    )
-    if bounds:
+    bound, guard = sites[0].spec.bound, "The usual one, unless a site asked for exact files"
+    if bound:
         guard = "None, as the rows are bounded for noise"
     elif study is not None and study.min_count:
         guard = f"At least {study.min_count} rows, or subjects, in each class"
     secure = "Yes: the server could read the uploads only as their sum"
     unnoised = "None yet: the server has still to add noise, so this page has no guarantee."
+    guarantee = describe_guarantee(Uploads.of(sites)) or (unnoised if bound else "None")
     rows = [
         ("Secure sum", secure if is_secure else "Not in these files"),
         ("Disclosure guard", guard),
-        (
-            "Differential privacy",
-            describe_guarantee(Uploads.of(sites)) or (unnoised if bounds else "None"),
-        ),
+        ("Differential privacy", guarantee),
     ]
-    if bounds:
-        rows.append(("Longest row", f"{bounds_of(sites[0].provenance)[0]:g}"))
+    if bound:
+        rows.append(("Longest row", f"{bound.max_norm:g}"))
     section.table(["Of the uploads", ""], rows, 2)
     if exposed := [
         site.contributions[0].name if len(site.contributions) == 1 else "the sum"

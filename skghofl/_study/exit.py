@@ -4,11 +4,12 @@ Rows are guarded and bounded on their way into the sums, by `Rules`.
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any, Protocol, Self, TypeVar
+from pathlib import Path
+from typing import Protocol, Self, TypeVar
 
 from skghofl._base.caller import setting
 from skghofl._base.clients import client_name
@@ -16,19 +17,18 @@ from skghofl._base.errors import InputError
 from skghofl._base.names import as_name
 from skghofl._base.termination import tidy_on_termination
 from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, State
-from skghofl._io.atomic import check_destination
+from skghofl._io.atomic import check_destination, locked, replacing
 from skghofl._io.container import write_file
 from skghofl._io.kinds import check_replaceable
 from skghofl._privacy.keys import Spending
-from skghofl._privacy.masked import answer_call, check_unspent, key_holder, mask_words, own_key
+from skghofl._privacy.masked import answer_call, check_unspent, key_holder, mask_words, site_key
 from skghofl._privacy.masks import Round
 from skghofl._privacy.recovery import RollCall
 from skghofl._privacy.shared_noise import SharedNoise
-from skghofl._privacy.site_ledger import Account, Line, check_affordable
+from skghofl._privacy.site_ledger import Line, check_affordable, ledger_path, record
 from skghofl._study.outputs import check_own_file, check_repeatable
-from skghofl._study.roster import round_of
+from skghofl._study.roster import round_of, shared_noise
 from skghofl._study.settings import StudySettings
-from skghofl._study.trust import shared_noise
 
 
 class Sums(Protocol):
@@ -59,8 +59,8 @@ class Exit:
     study: StudySettings
     what: str  # for the ledger
     kind: str  # of its file
-    client: Any
-    part: Any = None
+    client: object
+    part: object = None
     is_noised: bool = False
     path: PathLike | None = None
     key: PathLike | None = None
@@ -72,7 +72,7 @@ class Exit:
     def _round(self) -> Round:
         return replace(round_of(self.study), topic=self.topic)
 
-    def line(self, counts: Mapping[str, Any] | None = None) -> Line:
+    def line(self, counts: State | None = None) -> Line:
         study = self.study
         return Line(
             what=self.what + (", with noise" if self.is_noised else ""),
@@ -98,7 +98,7 @@ class Exit:
         if self.key is not None:
             if self.client is None:
                 raise InputError(f"A masked file is one site's. Give {setting('client')}.")
-            check = check_unspent if self.is_noised else own_key
+            check = check_unspent if self.is_noised else site_key
             check(self._round, client_name(self.client), self.key)
         if self.path is not None:
             self._check_path(self.path)
@@ -112,7 +112,7 @@ class Exit:
             check_own_file(path, self.client, None if self.part is None else as_name(self.part))
             check_repeatable(path, self._round if self.study.secure_sum else None)
 
-    def release(self, sums: S, counts: Mapping[str, Any] | None = None) -> S:
+    def release(self, sums: S, counts: State | None = None) -> S:
         """Return what left, but for any masks."""
         self.check()
         noise = numbers = None
@@ -131,7 +131,7 @@ class Exit:
         words, client = sums.words(n_sites, numbers), client_name(self.client)
         state, spending = mask_words(words, round_, client, self.key, models)
         state |= sums.masked_state(state["masked"], n_sites, is_noised=self.is_noised)
-        state |= {"noise": vars(noise)} if noise else {}
+        state |= {"noise": asdict(noise)} if noise else {}
         self._leave(self.line(), partial(write_file, kind=self.kind, state=state), spending)
         return sums
 
@@ -139,22 +139,27 @@ class Exit:
         self, line: Line, write: Callable[[PathLike], None], spending: Spending | None = None
     ) -> None:
         """The costs are on disk before the file is, so a crash can only count too much."""
-        costs: list[Account | Spending] = [
-            Account(self.ledger, line),
-            *([spending] if spending else []),
-        ]
-        with tidy_on_termination(), ExitStack() as locks:
-            for cost in costs:
-                locks.enter_context(cost.locked())
-            earlier = _identity(self.path)
+        with tidy_on_termination(), ExitStack() as stack:
+            if ledger := ledger_path(self.ledger):
+                stack.enter_context(self._refundable(ledger, private=False))
+                record(ledger, line)
+            if spending:
+                stack.enter_context(self._refundable(spending.path, private=True))
+                spending.pay()
+            if self.path is not None:
+                write(self.path)
+
+    @contextmanager
+    def _refundable(self, account: PathLike, *, private: bool) -> Iterator[None]:
+        """Lock a ledger or a key. What fails before it has left costs nothing there."""
+        with locked(account):
+            content, output = Path(account).read_bytes(), _identity(self.path)
             try:
-                for cost in costs:
-                    cost.pay()
-                if self.path is not None:
-                    write(self.path)
+                yield
             except BaseException:
-                for cost in costs if _identity(self.path) == earlier else ():
-                    cost.refund()  # what never left costs nothing
+                if _identity(self.path) == output and Path(account).read_bytes() != content:
+                    with replacing(account, private=private) as file:
+                        file.write(content)
                 raise
 
     @classmethod
@@ -172,8 +177,10 @@ class Exit:
         way = cls(
             study=study, what=what, kind="answer", client=client, path=path, key=key, ledger=ledger
         )
+        line = replace(way.line(), epsilon=0.0)
         way._check_path(path)
-        way._leave(replace(way.line(), epsilon=0.0), answer.save, spending)
+        check_affordable(ledger, line)
+        way._leave(line, answer.save, spending)
         return call
 
 

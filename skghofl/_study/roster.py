@@ -1,14 +1,14 @@
-"""Which sites, and which uploads, belong to a study."""
-
-from typing import Any
+"""Which sites and which uploads belong to a study, and how those sites mask and share noise."""
 
 from skghofl._base.caller import by_caller, setting
 from skghofl._base.clients import client_name
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._privacy.masks import Round
+from skghofl._privacy.shared_noise import SharedNoise
 from skghofl._stats.summary import Summary
 from skghofl._stats.uploads import Uploads
-from skghofl._study.settings import StudySettings
+from skghofl._study.settings import StudySettings, awaits_counts
+from skghofl._study.trust import Trust
 
 
 def round_of(study: StudySettings) -> Round:
@@ -20,13 +20,32 @@ def binding_of(study: StudySettings) -> str:
     return round_of(study).binding if study.secure_sum else study.fingerprint
 
 
+def shared_noise(study: StudySettings, sensitivity: float, size: int) -> SharedNoise:
+    """Without a secure sum, each site adds the whole of it."""
+    budget = float(study.epsilon or 0), float(study.delta or 0)
+    if not study.secure_sum:
+        return SharedNoise(*budget, 1, 1, 1, sensitivity, size)
+    # An evaluation's noise is shared even where the server adds that of the uploads.
+    trust = Trust(len(study.sites), study.quorum, study.honest_sites, "shared")
+    counted = trust.n_honest - trust.most_absent  # the absent may all be honest ones
+    return SharedNoise(*budget, trust.n_sites, trust.n_honest, counted, sensitivity, size)
+
+
+def describe_masking(study: StudySettings) -> str:
+    whose = f"{study.quorum} sites' files or more" if study.quorum else "all sites' files"
+    text = f"It is masked for round {study.round}, and opens only in the sum of {whose}."
+    if awaits_counts(study):
+        text += " It holds counts alone. The upload follows, under the study that they settle."
+    if study.quorum:
+        text += " Expect a roll call, for `skghofl answer`."
+    if study.noise == "shared":
+        text += " It holds this site's share of the noise, so keep it: a round allows only one."
+    return text
+
+
 def admit(study: StudySettings, summary: Summary) -> None:
-    if summary.provenance.get("study") != study.fingerprint:
-        made = (
-            "under another study, or other settings"
-            if "study" in summary.provenance
-            else "without a study"
-        )
+    if (made_under := summary.spec.facts.get("study")) != study.fingerprint:
+        made = "under another study, or other settings" if made_under else "without a study"
         cure = by_caller(python="Study.collect", command="this study's file (--study)")
         raise InputError(
             f"{summary.name} was made {made}, and not under {study.name!r} as it is now. "
@@ -54,7 +73,7 @@ def warn_of_absent(study: StudySettings, uploads: Uploads) -> None:
         )
 
 
-def check_site(study: StudySettings, client: Any, file: str | None = None) -> None:
+def check_site(study: StudySettings, client: object, file: str | None = None) -> None:
     name = None if client is None else client_name(client)
     if study.sites and name not in study.sites:
         who = "A site with no name" if name is None else repr(name)

@@ -1,81 +1,85 @@
 """Whom a study's sites must trust: the quorum, and how many of them must be honest."""
 
-from typing import Any
+# ruff: noqa: ANN001, ANN002, ANN202
+from dataclasses import dataclass
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError
-from skghofl._privacy.masked import LEAST_SITES, MOST_WITH_QUORUM
-from skghofl._privacy.shared_noise import SharedNoise
+from skghofl._privacy.masked import LEAST_SITES
+
+_MOST_WITH_QUORUM = 100  # the shares grow with the cube of the sites
 
 
-def honest_sites(study: Any) -> int:
-    return int(study.honest_sites or len(study.sites) - 1)
+@dataclass(frozen=True)
+class Trust:
+    """It refuses what would protect no one. A study with no roster is checked when it gets one."""
 
+    n_sites: int
+    quorum: int | None
+    honest_sites: int | None
+    noise: str | None  # who adds it
 
-def most_colluding(study: Any) -> int:
-    """How many sites may help a server that tells different sites of different absences."""
-    return int(2 * study.quorum - len(study.sites) - 1)
-
-
-def check_trust(study: Any) -> None:
-    """A study with no roster yet is checked when it gets one."""
-    n_sites, quorum = len(study.sites), study.quorum
-    if study.honest_sites is not None and study.noise != "shared":
-        raise InputError(f"{setting('honest_sites')} serves {setting('noise', 'shared')} alone.")
-    if quorum is not None and quorum < LEAST_SITES:
-        raise InputError(
-            f"{setting('quorum')} must be {LEAST_SITES} or more, since of two sites each could "
-            "subtract its own statistics from the sum."
-        )
-    for name in ("quorum", "honest_sites"):
-        if 0 < n_sites < (getattr(study, name) or 0):
+    def __post_init__(self) -> None:
+        n_sites, quorum = self.n_sites, self.quorum
+        if self.honest_sites is not None and self.noise != "shared":
             raise InputError(
-                f"{setting(name, getattr(study, name))} is more than the roster's {n_sites} sites. "
-                "Name all the sites at once; their keys may follow."
+                f"{setting('honest_sites')} serves {setting('noise', 'shared')} alone."
             )
-    if quorum and n_sites > MOST_WITH_QUORUM:
-        raise InputError(
-            f"{setting('quorum')} serves up to {MOST_WITH_QUORUM} sites, and the roster has "
-            f"{n_sites}. Leave it out, or split the study."
-        )
-    if quorum and most_colluding(study) < 0:
-        raise InputError(
-            f"{setting('quorum', quorum)} is no majority of {n_sites} sites, so two groups could "
-            f"each open a sum. Give {n_sites // 2 + 1} or more."
-        )
-    if study.noise == "shared" and n_sites:
-        _check_shares(study)
+        for name, number in (("quorum", quorum), ("honest_sites", self.honest_sites)):
+            if 0 < n_sites < (number or 0):
+                raise InputError(
+                    f"{setting(name, number)} is more than the roster's {n_sites} sites. "
+                    "Name all the sites at once; their keys may follow."
+                )
+        if quorum is not None:
+            self._check_quorum(quorum)
+
+    def _check_quorum(self, quorum: int) -> None:
+        n_sites, n_honest = self.n_sites, self.n_honest
+        if quorum < LEAST_SITES:
+            raise InputError(
+                f"{setting('quorum')} must be {LEAST_SITES} or more, since of two sites each could "
+                "subtract its own statistics from the sum."
+            )
+        if n_sites > _MOST_WITH_QUORUM:
+            raise InputError(
+                f"{setting('quorum')} serves up to {_MOST_WITH_QUORUM} sites, and the roster has "
+                f"{n_sites}. Leave it out, or split the study."
+            )
+        if self.most_colluding < 0:
+            raise InputError(
+                f"{setting('quorum', quorum)} is no majority of {n_sites} sites, so two groups "
+                f"could each open a sum. Give {n_sites // 2 + 1} or more."
+            )
+        if self.noise == "shared" and n_sites - n_honest > self.most_colluding:
+            raise InputError(
+                f"With {n_honest} honest sites of {n_sites} and {setting('quorum', quorum)}, the "
+                "others could help the server to open a sum with too little noise. Give a quorum "
+                f"of {n_sites - (n_honest + 1) // 2 + 1} or more, or raise "
+                f"{setting('honest_sites')}."
+            )
+
+    @property
+    def n_honest(self) -> int:
+        return int(self.honest_sites or self.n_sites - 1)
+
+    @property
+    def most_absent(self) -> int:
+        return self.n_sites - int(self.quorum or self.n_sites)
+
+    @property
+    def most_colluding(self) -> int:
+        """How many sites may help a server that tells different sites of different absences."""
+        return self.n_sites - 2 * self.most_absent - 1
 
 
-def _check_shares(study: Any) -> None:
-    n_sites, honest = len(study.sites), honest_sites(study)
-    if study.quorum and n_sites - honest > most_colluding(study):
-        raise InputError(
-            f"With {honest} honest sites of {n_sites} and {setting('quorum', study.quorum)}, the "
-            "others could help the server to open a sum with too little noise. Give a quorum of "
-            f"{n_sites - (honest + 1) // 2 + 1} or more, or raise {setting('honest_sites')}."
-        )
+def check_trust(study):  # type: ignore[no-untyped-def]  # TRANSITIONAL, to the end
+    Trust(len(study.sites), study.quorum, study.honest_sites, study.noise)
 
 
-def shared_noise(study: Any, sensitivity: float, size: int) -> SharedNoise:
-    """Without a secure sum, each site adds the whole of it."""
-    budget = float(study.epsilon), float(study.delta)
-    if not study.secure_sum:
-        return SharedNoise(*budget, 1, 1, 1, sensitivity, size)
-    _check_shares(study)
-    n_sites, honest = len(study.sites), honest_sites(study)
-    # Those who are absent may all be honest ones.
-    counted = honest - (n_sites - int(study.quorum or n_sites))
-    return SharedNoise(*budget, n_sites, honest, counted, sensitivity, size)
+def shared_noise(*args):  # type: ignore[no-untyped-def]
+    return __import__("sys").modules["skghofl._study.roster"].shared_noise(*args)
 
 
-def describe_masking(study: Any) -> str:
-    whose = f"{study.quorum} sites' files or more" if study.quorum else "all sites' files"
-    text = f"It is masked for round {study.round}, and opens only in the sum of {whose}."
-    if study.count_first and study.rare is None:
-        text += " It holds counts alone. The upload follows, under the study that they settle."
-    if study.quorum:
-        text += " Expect a roll call, for `skghofl answer`."
-    if study.noise == "shared":
-        text += " It holds this site's share of the noise, so keep it: a round allows only one."
-    return text
+def describe_masking(*args):  # type: ignore[no-untyped-def]
+    return __import__("sys").modules["skghofl._study.roster"].describe_masking(*args)

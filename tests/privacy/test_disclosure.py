@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import skghofl as sk
 from skghofl import ClassStatistics, Evaluation, SkghoflWarning, Study, collect_stats, evaluate
 from skghofl._evaluation.evaluation import entries_of
-from skghofl._privacy import waiting
+from skghofl._privacy import cells
 from skghofl._stats.federation import uploads_of
 from tests.helpers import assert_same_stats, picture, stats_of
 
@@ -145,7 +145,7 @@ FAULTS = ["one gap", "nested gaps", "one value", "a category", "a flag"]
 @pytest.mark.parametrize("how", FAULTS)
 @pytest.mark.parametrize("room", [20_000, 100])
 def test_one_cell_changes_and_no_row_is_lost(how, room, monkeypatch):
-    monkeypatch.setattr(waiting, "_MOST_ROWS", room)
+    monkeypatch.setattr(cells, "_MOST_ROWS", room)
     monkeypatch.setattr("skghofl._model.stream._VALUES_PER_BATCH", 2000)
     (table, y), study = patients(3000), Study(columns=COLUMNS)
     table = spoiled(how, table)
@@ -182,13 +182,13 @@ def test_a_least_count_holds_for_each_value_in_each_class(column):
     table, y = patients(300)
     has = (np.arange(300) < 12) | ((y == "well") & (np.arange(300) < 60))
     table[column] = has * 1.0 if column == "smokes" else np.where(has, "severe", table["pain"])
-    cells = []
+    sizes = []
     for min_count in (None, 10):
         found = Study(columns=COLUMNS, min_count=min_count).collect(table, y, client="a")
         at = found.feature_names.index("smokes" if column == "smokes" else "pain=severe")
-        cells.append((found.counts * found.means[:, at]).round())
-    assert 0 < cells[0].min() < 10
-    assert not cells[1].any()  # were it left in one class, it would be a false sign of that
+        sizes.append((found.counts * found.means[:, at]).round())
+    assert 0 < sizes[0].min() < 10
+    assert not sizes[1].any()  # were it left in one class, it would be a false sign of that
 
 
 @quietly

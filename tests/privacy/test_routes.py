@@ -163,8 +163,8 @@ def test_a_neighbour_moves_the_release_by_at_most_what_the_noise_hides(
     releases, route, settings, X, subjects, cap, max_norm
 ):
     X[0] += 100  # a row that is cut to length, so the bound is reached
-    table = table_of(X, ["aB", *subjects[:-1], "z"])
-    neighbour = table[table["subject"] != "aB"]
+    table = table_of(X, ["ab", *map(str.lower, subjects[:-1]), "z"])
+    neighbour = table[table["subject"] != "ab"]
     bounds = {"max_norm": max_norm, "max_rows_per_subject": cap}
     releases.clear()
     for own in (table, neighbour):
@@ -258,9 +258,9 @@ def test_dask_checks_the_cap_across_partitions():
         )
 
 
-def test_alike_subjects_under_a_cap_are_named():
-    with pytest.warns(SkghoflWarning, match="'Ann' and 'ann', who each get a cap"):
-        stats = collect_stats(
+def test_alike_subjects_under_a_cap_are_refused():
+    with pytest.raises(ValueError, match="'Ann' and 'ann'"):
+        collect_stats(
             None,
             np.zeros((2, 1)),
             ["a", "a"],
@@ -268,4 +268,3 @@ def test_alike_subjects_under_a_cap_are_named():
             max_norm=1,
             max_rows_per_subject=1,
         )
-    assert stats.counts.tolist() == [2]

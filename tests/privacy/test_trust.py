@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 from skghofl import ClassStatistics, GaussianHeadClassifier, SkghoflWarning, Study, create_key
-from skghofl._privacy import shamir, shared_noise
+from skghofl._privacy import raw_sums, shamir, shared_noise
 from skghofl._privacy.keys import Key
 from skghofl._privacy.masks import Secrets, from_pairs, mask_of, ring_sum
 from skghofl._privacy.noising import SENSITIVITY, Layout
@@ -213,7 +213,7 @@ def test_bounded_rows_make_small_files_that_add_to_whole_ones(level, bound, monk
         *four.rows(["s1"]), client="s1"
     ).save("plain")
     with monkeypatch.context() as whole:  # as a stored file of 0.1 may be
-        whole.setattr("skghofl._privacy.windows.windows_of", lambda *_: None)
+        whole.setattr(raw_sums, "windows_of", lambda *_: [])
         four.mask(["s0"])
     if level in ("pooled", "full"):
         sizes = [Path(name).stat().st_size for name in ("s1", "plain", "s0")]
@@ -232,10 +232,11 @@ def test_bounded_rows_make_small_files_that_add_to_whole_ones(level, bound, monk
         assert_allclose(ours, theirs, atol=1e-3)
 
 
-def test_a_loose_bound_is_named():
+def test_a_bound_that_would_round_a_column_away_is_refused():
     three = Consortium(3, max_norm=3000)
-    with pytest.warns(SkghoflWarning, match="masking rounds its variance"):
+    with pytest.raises(ValueError, match="masking rounds its variance"):
         three.mask(["s0"])
+    assert not Path("s0").exists()
 
 
 def test_the_commands_run_a_study_with_shared_noise_and_an_absent_site(cli):
