@@ -63,7 +63,7 @@ def load_command(name: str) -> object:
         tune,
     )
     from skghofl._cli.console import reporting
-    from skghofl._cli.flags import with_flags
+    from skghofl._cli.options import with_flags
 
     commands: list[Callable[..., None]] = [
         *(demo.demo, init.init, inspect.inspect, export.export),

@@ -15,7 +15,6 @@ from skghofl._base.errors import InputError, SkghoflWarning, byte_size, file_siz
 from skghofl._base.types import IntArray
 from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
-from skghofl._cli.flags import flag
 from skghofl._features.embedder import MachineOptions
 from skghofl._features.timm_embedder import DEFAULT_MODEL
 from skghofl._heads.auto import AutoHeadClassifier
@@ -35,7 +34,7 @@ def demo(
         str, typer.Option(help="A timm model.", rich_help_panel="Encoder")
     ] = DEFAULT_MODEL,
     weights: opt.Weights = None,
-    device: Annotated[str, flag(MachineOptions, "device")] = "auto",
+    device: Annotated[str, opt.flag(MachineOptions, "device")] = "auto",
 ) -> None:
     """Run a whole study on bundled digit images, with nothing to prepare."""
     if keep is not None and keep.exists() and (keep.is_file() or any(keep.iterdir())):

@@ -9,7 +9,6 @@ from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
-from skghofl._cli.flags import Flags
 from skghofl._cli.roster import parse_sites, show_roster
 from skghofl._features.name_check import check_encoder_name
 from skghofl._io.atomic import check_destination
@@ -43,8 +42,8 @@ def init(
         ),
     ] = None,
     *,
-    reading: Annotated[opt.Given, Flags(ReadOptions, without=_NOT_FOR_DRAFTS)],
-    flags: Annotated[opt.Given, Flags(StudySettings)],
+    reading: Annotated[opt.Given, opt.Flags(ReadOptions, without=_NOT_FOR_DRAFTS)],
+    flags: Annotated[opt.Given, opt.Flags(StudySettings)],
 ) -> None:
     """As the coordinator: write a study file, which fixes the settings for every site."""
     check_destination(output)

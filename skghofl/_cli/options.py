@@ -1,19 +1,22 @@
-"""Options that several commands share."""
+"""The flags that commands share, and those that follow from a record's options."""
 
 import csv
+import functools
+import inspect
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
+from typer.models import OptionInfo
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError
-from skghofl._cli.flags import Flags, flag
+from skghofl._base.options import options_of
 from skghofl._features.embedder import MachineOptions, SiteOptions
 from skghofl._io.atomic import check_destination
 from skghofl._io.kinds import check_replaceable
@@ -21,8 +24,76 @@ from skghofl._io.source import ReadOptions
 from skghofl._stats.files import read_files
 from skghofl._study.study import Study
 
-privacy_option = partial(typer.Option, rich_help_panel="Privacy")
-align_option = partial(typer.Option, rich_help_panel="Alignment")
+_PANELS = {
+    "alignment": "Alignment",
+    "encoder": "Encoder",
+    "head": "Head (by default, as in Python)",
+    "feature_map": "Feature map (the same at every site)",
+    "privacy": "Privacy",
+    "tables": "Tables",
+}
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Annotates a command's parameter, which then gets the record's flags that have a value."""
+
+    record: type
+    without: tuple[str, ...] = ()
+
+    def parameters(self) -> list[inspect.Parameter]:
+        return [
+            _parameter(self.record, name)
+            for name in options_of(self.record)
+            if name not in self.without
+        ]
+
+
+def flag(record: type, name: str) -> OptionInfo:
+    """One option's ``typer.Option``, for a command that takes only some."""
+    declared = options_of(record)[name]
+    settings = {key: value for key, value in declared.metadata.items() if key != "type"}
+    panel = _PANELS.get(settings.pop("group"))
+    if int in (declared.type, *get_args(declared.type)):
+        settings.setdefault("min", 1)
+    names = [f"--{name.replace('_', '-')}"] if declared.default is False else []  # no --no-...
+    return typer.Option(*names, rich_help_panel=panel, **settings)
+
+
+def _parameter(record: type, name: str) -> inspect.Parameter:
+    declared = options_of(record)[name]
+    # None tells a flag that was left out from one that repeats the default.
+    default = (
+        None if "show_default" in declared.metadata or declared.default == () else declared.default
+    )
+    kind = declared.metadata.get("type", declared.type)
+    annotation = Annotated[kind | None if default is None else kind, flag(record, name)]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each `Flags` parameter as its flags, and hand the command a dict of them."""
+    groups: dict[str, list[inspect.Parameter]] = {}
+    shown: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(flags := next(reversed(get_args(parameter.annotation)), None), Flags):
+            groups[name] = flags.parameters()
+        shown += groups.get(name, [parameter])
+
+    @functools.wraps(command)
+    def run(**values: object) -> None:
+        for name, parameters in groups.items():
+            values[name] = given({each.name: values.pop(each.name) for each in parameters})
+        command(**values)
+
+    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    return run
+
+
+privacy_option = functools.partial(typer.Option, rich_help_panel="Privacy")
+align_option = functools.partial(typer.Option, rich_help_panel="Alignment")
 
 Input = Annotated[
     Path, typer.Argument(help="A folder of images, a table (CSV, Excel, Parquet) or an .npz.")

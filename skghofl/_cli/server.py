@@ -15,7 +15,6 @@ from skghofl._base.options import option
 from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
 from skghofl._cli.evaluate import Metric, show_scores
-from skghofl._cli.flags import Flags, flag
 from skghofl._evaluation.evaluation import Evaluation, read_evaluations
 from skghofl._evaluation.protect_sums import are_masked, open_masked
 from skghofl._evaluation.tables import coefficients_text
@@ -87,11 +86,11 @@ def fit(
     study: opt.StudyFile = None,
     relabel: opt.Relabel = None,
     keep: opt.Keep = None,
-    sketch: Annotated[int | None, flag(StudySettings, "sketch")] = None,
+    sketch: Annotated[int | None, opt.flag(StudySettings, "sketch")] = None,
     *,
-    params: Annotated[opt.Given, Flags(_HeadFlags)],
+    params: Annotated[opt.Given, opt.Flags(_HeadFlags)],
     align: Annotated[bool, opt.align_option("--align", help="Align the clients first.")] = False,
-    aligning: Annotated[opt.Given, Flags(_AlignerFlags)],
+    aligning: Annotated[opt.Given, opt.Flags(_AlignerFlags)],
     aligner: Annotated[
         Path | None, opt.align_option(help="The file from `align` that the sites already applied.")
     ] = None,
@@ -169,7 +168,7 @@ def align(
     ] = None,
     keep: opt.Keep = None,
     *,
-    aligning: Annotated[opt.Given, Flags(_AlignerFlags)],
+    aligning: Annotated[opt.Given, opt.Flags(_AlignerFlags)],
     client: opt.OnlyClient = None,
 ) -> None:
     """At the server: fit an aligner to send back to the sites. Uploads may be label-free."""
@@ -211,8 +210,8 @@ def merge(
     relabel: opt.Relabel = None,
     keep: opt.Keep = None,
     dtype: opt.Dtype = None,
-    epsilon: Annotated[float | None, flag(StudySettings, "epsilon")] = None,
-    delta: Annotated[float | None, flag(StudySettings, "delta")] = None,
+    epsilon: Annotated[float | None, opt.flag(StudySettings, "epsilon")] = None,
+    delta: Annotated[float | None, opt.flag(StudySettings, "delta")] = None,
     classes: opt.Classes = None,
 ) -> None:
     """At the server: check uploads or evaluations against each other, and put them in one file."""

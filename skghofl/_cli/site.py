@@ -10,7 +10,6 @@ import typer
 from skghofl._base.errors import InputError, byte_size, counted, file_size
 from skghofl._cli import options as opt
 from skghofl._cli.console import say
-from skghofl._cli.flags import Flags
 from skghofl._io.source import ReadOptions
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
@@ -34,8 +33,8 @@ from skghofl._study.trust import describe_masking
 _HEADER_BYTES = 900  # typical of a file's metadata, beside the names that it lists
 _STUDY_ONLY = ("kind", "secure_sum", "count_first", "quorum", "noise", "honest_sites")
 # Without a study, the range of the pixels is among the machine's flags.
-_Settings = Annotated[opt.Given, Flags(StudySettings, without=(*_STUDY_ONLY, "pixel_range"))]
-_Reading = Annotated[opt.Given, Flags(ReadOptions, without=("weight_column",))]
+_Settings = Annotated[opt.Given, opt.Flags(StudySettings, without=(*_STUDY_ONLY, "pixel_range"))]
+_Reading = Annotated[opt.Given, opt.Flags(ReadOptions, without=("weight_column",))]
 _Client = Annotated[
     str | None, typer.Option(help="Whose inputs these are; for an aligned or personalized model.")
 ]
@@ -50,7 +49,7 @@ def stats(
         bool, typer.Option("--check", help="Only check INPUT. Nothing is written or spent.")
     ] = False,
     *,
-    upload: Annotated[opt.Given, Flags(UploadOptions)],
+    upload: Annotated[opt.Given, opt.Flags(UploadOptions)],
     study: opt.StudyFile = None,
     settings: _Settings,
     classes: opt.Classes = None,

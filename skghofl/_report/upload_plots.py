@@ -64,10 +64,7 @@ def plot_contributions(stats: ClassStatistics | Federation, *, ax: "Axes | None"
     plot_site_differences : Draw how the sites' features differ.
     write_report : Put the plots on one page.
     """
-    return draw_contributions(_sites_of(stats), ax=ax)
-
-
-def draw_contributions(sites: Mapping[str, Summary], *, ax: "Axes | None") -> "Axes":
+    sites = _sites_of(stats)
     cells, names, ax = Cells.of(list(sites.values())), list(sites), axes(ax)
     rows = foremost(np.bincount(cells.sites, cells.counts))
     columns = foremost(np.bincount(cells.codes, cells.counts))
@@ -103,11 +100,7 @@ def plot_fisher_plane(stats: ClassStatistics | Federation, *, ax: "Axes | None" 
     plot_confusion : Draw which classes a model mixes up.
     write_report : Put the plots on one page.
     """
-    return draw_fisher_plane(_sites_of(stats), ax=ax)
-
-
-def draw_fisher_plane(by_site: Mapping[str, Summary], *, ax: "Axes | None") -> "Axes":
-    sites = [site.require("pooled", "The Fisher plane") for site in by_site.values()]
+    sites = [site.require("pooled", "The Fisher plane") for site in _sites_of(stats).values()]
     total = denoised(add(sites))
     if len(total.classes) < 2:
         raise InputError("The Fisher plane needs two classes or more. Give labelled statistics.")

@@ -12,13 +12,18 @@ from skghofl._base.types import FloatArray, PathLike
 from skghofl._evaluation.evaluation import Evaluation
 from skghofl._io.container import kind_of
 from skghofl._privacy.secure_sum import unmask
-from skghofl._report import upload_plots
 from skghofl._report.privacy_section import privacy_section
 from skghofl._report.section import Section, plot_height
 from skghofl._report.table_sections import imputed, table_sections
+from skghofl._report.upload_plots import (
+    draw_site_model,
+    plot_contributions,
+    plot_fisher_plane,
+    site_model,
+)
 from skghofl._spec.spec import field_name
 from skghofl._stats.denoising import as_fewer_rows
-from skghofl._stats.federation import Federation, uploads_of
+from skghofl._stats.federation import Federation, as_federation, uploads_of
 from skghofl._stats.files import each_file, lowest_moments
 from skghofl._stats.moments import covers, upload_bytes
 from skghofl._stats.screening import Finding, Screen
@@ -108,6 +113,10 @@ class _Sites:
         return sites.joined()
 
 
+def _federation(sites: Mapping[str, Summary]) -> Federation:
+    return as_federation(Uploads(map(Upload, sites, sites.values())))
+
+
 def _contributions(sites: Mapping[str, Summary], study: Study | None, level: str) -> Section:
     section, first = Section("Who contributed what?"), next(iter(sites.values()))
     names = Uploads.of(sites.values()).contributors
@@ -128,7 +137,7 @@ def _contributions(sites: Mapping[str, Summary], study: Study | None, level: str
     header = ["Site", "Rows", "Classes", "Upload"]
     if first.spec.targets is None:
         height = plot_height(len(sites))
-        section.plot("Rows of each class.", upload_plots.draw_contributions, sites, height=height)
+        section.plot("Rows of each class.", plot_contributions, _federation(sites), height=height)
     else:
         for row in (header, *rows):
             del row[2]
@@ -176,7 +185,7 @@ def _screening(sites: Mapping[str, Summary], findings: Sequence[Finding], level:
 def _classes(sites: Mapping[str, Summary]) -> Section:
     section = Section("How far apart are the classes?")
     caption = "The classes in the Fisher plane. A circle's radius is one deviation within a class."
-    section.plot(caption, upload_plots.draw_fisher_plane, imputed(sites), height=6)
+    section.plot(caption, plot_fisher_plane, _federation(imputed(sites)), height=6)
     section.say("Classes that overlap here may still lie apart in other directions.")
     return section
 
@@ -184,14 +193,14 @@ def _classes(sites: Mapping[str, Summary]) -> Section:
 def _differences(sites: Mapping[str, Summary], findings: Sequence[Finding]) -> Section:
     section = Section("Do the sites differ?")
     try:
-        model = upload_plots.site_model(imputed(sites))
+        model = site_model(imputed(sites))
     except InputError as reason:
         section.say(f"This cannot be judged. {reason}")
         return section
     section.say(_advice(model, has_odd_sites=bool(findings)), verdict=True)
     caption = "How far apart two sites see the same classes; two classes are typically 1 apart."
     height = plot_height(len(sites))
-    section.plot(caption, upload_plots.draw_site_model, model, list(sites), height=height)
+    section.plot(caption, draw_site_model, model, list(sites), height=height)
     return section
 
 

@@ -32,7 +32,7 @@ def test_the_structured_solution_is_the_dense_one(n_sites):
     change = Effects.of(cells, other).deviance - effects.deviance
     assert_allclose(change, dense(other)[1] - deviance, atol=1e-4)
     slopes = approx_fprime(np.log(variances), lambda v: Effects.of(cells, np.exp(v)).deviance)
-    assert_allclose(effects.slopes, slopes, atol=1e-4)
+    assert_allclose(effects.gradient, slopes, atol=1e-4)
 
 
 def test_the_variances_are_recovered():
