@@ -24,7 +24,6 @@ from skghofl._heads.personalized import PersonalizedClassifier
 from skghofl._heads.registry import HEADS, TARGET_HEADS, named_head
 from skghofl._heads.ridge import RidgeHeadRegressor
 from skghofl._io.container import kind_of
-from skghofl._model.aligner_step import AlignerStep
 from skghofl._model.chain import Chain, unwrapped
 from skghofl._model.fit import register
 from skghofl._model.model_file import aligned_chain, load_model, save_model
@@ -190,7 +189,7 @@ def align(
 
 def _make_aligner(flags: opt.Given, device: str = "cpu") -> Transformer:
     params = {name: opt.parse_value(text) for name, text in flags.items()}
-    return AlignerStep(OTAligner(device=device).set_params(**params))
+    return Chain.of(OTAligner(device=device).set_params(**params)).aligners[0]
 
 
 def _show_alignment(aligner: OTAligner) -> None:

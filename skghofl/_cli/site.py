@@ -186,7 +186,8 @@ def predict(
     if priors:
         if chain.head is None or not hasattr(chain.head.estimator, "with_priors"):
             raise InputError(f"{model} has no priors to change. Leave --priors out.")
-        chain.head.estimator = chain.head.estimator.with_priors(_read_priors(priors, output))
+        head = chain.head.estimator.with_priors(_read_priors(priors, output))
+        chain = chain.then(head=Chain.of(head).head)
     run = ModelRun(chain.model(), data, client)
     flags = {"probabilities": probabilities, "typicality": typicality, "reject": reject}
     tally = predict_to_csv(run, output, per_subject=per_subject, **flags)
