@@ -6,12 +6,14 @@ the features, and whatever adds or masks statistics serves them too.
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from skghofl._base.caller import setting
@@ -46,6 +48,13 @@ class Targets:
         check_choice("task", self.task, TASKS)
         if len({*map(folded, self.names)} - {""}) < len(self.names):
             raise InputError(f"The targets {listing(self.names)} need distinct names.")
+        if self.ranges is not None and self.names:
+            if len(self.ranges) not in (1, len(self.names)):
+                raise InputError(
+                    f"{setting('target_range')} needs one range, or one for each of "
+                    f"{listing(self.names)}."
+                )
+            object.__setattr__(self, "ranges", self.ranges * (len(self.names) // len(self.ranges)))
 
     @classmethod
     def recorded(cls, provenance: Mapping[str, str]) -> Self | None:
@@ -64,8 +73,32 @@ class Targets:
     def are_labels(self) -> bool:
         return self.task == "multilabel"
 
+    @property
+    def column_names(self) -> list[str]:
+        """Among the features' names, in statistics."""
+        return [f"target {name}" for name in self.names]
+
+    def level_for(self, level: str) -> str:
+        """All rows are in one class, whose own scatter is the pooled one."""
+        return "pooled" if level in ("compact", "full") else level
+
+    def clipped(self, values: FloatArray) -> FloatArray:
+        return values if self.ranges is None else values.clip(*np.transpose(self.ranges))
+
+    def renamed(self, mapping: Mapping[str, object]) -> Self:
+        return replace(self, names=tuple(as_name(mapping.get(name, name)) for name in self.names))
+
+    def _as_listed(self, header: Sequence[str]) -> list[str]:
+        """A header with each alias replaced by the target that it stands for."""
+        aliases = {folded(alias): name for alias, name in self.aliases.items()}
+        listed = [aliases.get(folded(column), column) for column in header]
+        if twice := [name for name in {*aliases.values()} if listed.count(name) > 1]:
+            raise InputError(f"Several columns stand for {listing(twice)}. Join them into one.")
+        return listed
+
     def among(self, names: Sequence[str] | None, width: int, of: str) -> tuple[Self, list[int]]:
         """These targets, with names, and their positions among the columns of an array."""
+        names = names and self._as_listed(names)
         if not self.names:
             usual = ["label"] if width == 1 else [*map(str, range(width))]
             named = replace(self, names=tuple(names if names and width > 1 else usual))
@@ -118,7 +151,7 @@ class Targets:
         self, header: Sequence[str], label: int | None
     ) -> tuple[list[int], Callable[[Sequence[str], Any, Any], list[float]]] | None:
         """The columns that hold them and what reads their cells; None if the table lacks them."""
-        found = [at for at in locate(self.names, header) if at is not None]
+        found = [at for at in locate(self.names, self._as_listed(header)) if at is not None]
         if self.are_labels and len(found) == len(self.names) and found != [label]:
             return found, self._flags
         if self.are_labels:
@@ -161,7 +194,16 @@ def task_in_words(task: str | None) -> str:
     return TASKS.get(task or "", "one class a row")
 
 
-def as_targets(task: Any, names: Any, aliases: Mapping[str, str] | None = None) -> Targets | None:
+def as_targets(
+    task: str | None,
+    names: Iterable[object] | None = None,
+    target_range: ArrayLike | None = None,
+    aliases: Mapping[str, str] | None = None,
+    relabel: Mapping[object, object] | None = None,
+) -> Targets | None:
+    """From a user's settings. A site's ``relabel`` applies before the study's ``aliases``."""
+    if target_range is not None and task != "regression":
+        raise InputError(f"{setting('target_range')} serves {setting('task', 'regression')} alone.")
     if task is None:
         if names:
             raise InputError(
@@ -169,4 +211,17 @@ def as_targets(task: Any, names: Any, aliases: Mapping[str, str] | None = None) 
             )
         return None
     names = [names] if isinstance(names, str) else () if names is None else names
-    return Targets(task, tuple(as_name(name).strip() for name in names), aliases or {})
+    known = dict(aliases or {})
+    known |= {
+        as_name(old): known.get(str(new), as_name(new)) for old, new in (relabel or {}).items()
+    }
+    ranges = None if target_range is None else _as_ranges(target_range)
+    return Targets(task, tuple(as_name(name).strip() for name in names), known, ranges)
+
+
+def _as_ranges(given: ArrayLike) -> tuple[tuple[float, float], ...]:
+    with suppress(TypeError, ValueError):
+        ranges = tuple((low, high) for low, high in np.atleast_2d(given).astype(float).tolist())
+        if all(0 < high - low < np.inf for low, high in ranges):
+            return ranges
+    raise InputError(f"{setting('target_range')} must be (low, high), not {given!r}.")

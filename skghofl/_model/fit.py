@@ -1,8 +1,8 @@
 """The work of the server: from statistics to a fitted model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from skghofl._align.aligner import ALIGNMENT_NEEDS
 from skghofl._base.caller import by_caller
@@ -11,9 +11,9 @@ from skghofl._heads.registry import HEAD_OF_TASK, named_head
 from skghofl._io.targets import TASKS
 from skghofl._model.chain import Chain
 from skghofl._model.target_step import TargetStep
-from skghofl._stats.federation import as_stats, uploads_of
+from skghofl._stats.federation import Statistics, as_stats, uploads_of
 from skghofl._stats.moments import covers
-from skghofl._stats.screening import screened
+from skghofl._stats.screening import check_sites, screened
 from skghofl._stats.step import Transformer
 from skghofl._stats.summary import Summary
 from skghofl._stats.targets import features_of
@@ -22,7 +22,7 @@ from skghofl._stats.uploads import Needs, Uploads
 Model = TypeVar("Model")
 
 
-def fit_from_stats(estimator: Model, stats: Any) -> Model:
+def fit_from_stats(estimator: Model, stats: Statistics, *, keep: Iterable[str] = ()) -> Model:
     """Fit a head, an aligner, or a Pipeline that ends in one, from statistics alone.
 
     A Pipeline begins with the steps that the sites ran, which the statistics' provenance
@@ -39,6 +39,8 @@ def fit_from_stats(estimator: Model, stats: Any) -> Model:
     stats : ClassStatistics or Federation
         The sites' statistics. Alignment, FedCOF and personalised heads read the sites apart, so
         give them a `Federation`.
+    keep : str or sequence of str, default=()
+        Sites to take in though their statistics stand out; see :doc:`/screening`.
 
     Returns
     -------
@@ -62,7 +64,8 @@ def fit_from_stats(estimator: Model, stats: Any) -> Model:
     learns = chain.columns or any(step.needed_moments != "means" for step in chain.steps)
     if not (chain.head or chain.aligners or learns):
         raise InputError(f"{estimator!r} has nothing to fit. End it with a head or an OTAligner.")
-    fit_chain(chain, uploads_of(stats))
+    check_sites(uploads := uploads_of(stats), keep)
+    fit_chain(chain, uploads)
     return estimator
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from skghofl._base.caller import called_from, setting
+from skghofl._base.caller import called_from
 from skghofl._base.errors import InputError, SkghoflWarning, listing, warn
 from skghofl._base.extras import require_extra
 from skghofl._base.progress import progress_bar
@@ -159,11 +159,6 @@ class _Sent:
     """A task for other machines. Dask would take a dataclass apart, and hash all that it holds."""
 
     def __init__(self, task: Task) -> None:
-        if task.subsets > 1:
-            raise InputError(
-                f"{setting('subsets')} draws in the order of the rows. Leave "
-                f"{setting('scheduler')} out."
-            )
         embedder = task.chain.embedder and task.chain.embedder.for_workers(task.spec)
         self.task = replace(task, chain=Chain(embedder, task.chain.steps))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from skghofl._base.caller import by_caller, current_caller, setting
+from skghofl._base.caller import current_caller, setting
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.options import check_options, option
 from skghofl._features.feature_map import linear_map
@@ -18,15 +18,16 @@ from skghofl._model.data import Data
 from skghofl._model.stream import Survey, unit_of
 from skghofl._privacy.cells import variables_of
 from skghofl._privacy.census import Census
-from skghofl._privacy.rules import Rules, Screened, check_can_be_protected, warn_of_alike_subjects
+from skghofl._privacy.rules import Rules, Screened
 from skghofl._site import cluster
 from skghofl._site.labels import check_labels, usual_spellings
 from skghofl._site.task import Outcome, Task
+from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Bound, Spec
 from skghofl._stats.coding import Coding
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.files import check_relabelling
-from skghofl._stats.moments import MAX_BYTES, Moments, check_size, covers
+from skghofl._stats.moments import MAX_BYTES, Moments, check_size
 from skghofl._stats.summarise import checked_rank
 from skghofl._stats.summary import Summary, add
 from skghofl._stats.uploads import Uploads
@@ -53,6 +54,16 @@ class UploadOptions:
     def __post_init__(self) -> None:
         check_options(self, UploadOptions)
 
+    @property
+    def features(self) -> set[Feature]:
+        return in_use(
+            {
+                Feature.SUBSETS: self.subsets > 1,
+                Feature.FOURTH_MOMENT: self.fourth_moment,
+                Feature.DASK: self.scheduler is not None,
+            }
+        )
+
 
 class SiteRun:
     """Every upload is made by one of these, checked and sized before any input is embedded."""
@@ -69,19 +80,22 @@ class SiteRun:
         declared: Spec | None = None,
     ) -> None:
         self.rank = checked_rank(level, rank)
-        check_can_be_protected(level, is_protected=rules.max_norm is not None)
-        chain, targets = chain.at_site(), rules.targets
-        rules = replace(rules, exact=upload.exact)
-        _check_reach(chain, data, level, targets)
+        chain, targets, rules = chain.at_site(), rules.targets, replace(rules, exact=upload.exact)
+        if targets is not None:
+            level, rank = targets.level_for(level), None
+        features = {
+            Feature.of_moments(level): True,
+            Feature.BOUND: rules.max_norm,
+            Feature.MIN_COUNT: rules.min_count,
+            Feature.TARGETS: targets,
+            Feature.LABEL_FREE: not data.options.labelled,
+            Feature.ALIGNER: chain.aligners,
+            Feature.DASK: cluster.is_dask(data.X),
+        }
+        check_combination(in_use(features) | upload.features)
+        _check_reach(chain, data, targets)
         contribution = Contribution.new(upload.client, upload.part)
         declared = Spec() if declared is None else declared
-        _check_rules(rules, chain, upload, labelled=data.options.labelled)
-        is_split = upload.subsets > 1 or upload.scheduler is not None or cluster.is_dask(data.X)
-        if upload.fourth_moment and (is_split or rules.max_norm or not covers(level, "pooled")):
-            raise InputError(
-                f"{setting('fourth_moment', True)} needs at least pooled moments of all the rows, "
-                "with no subsets, Dask or differential privacy. Leave it out."
-            )
         self._data, self._rules, self._scheduler = data, rules, upload.scheduler
         self.source: Source
         self._has_subjects = data.columns[2] is not None
@@ -144,6 +158,7 @@ class SiteRun:
             level=level,
             rank=rank,
             n_features=self.n_features,
+            is_table=is_table,
             variables=variables_of(coding, targets, names, range(first, self.n_features)),
             spec=spec,
             rules=rules,
@@ -195,7 +210,6 @@ class SiteRun:
         if len(survey.clients) > 1:
             clients = listing(sorted(survey.clients))
             warn(f"{name} has rows of the clients {clients}; they all go into one upload.")
-        warn_of_alike_subjects(name, screened.taken)
         screened.warn_of_cap()
         return survey
 
@@ -252,29 +266,11 @@ def _without_small_means(subsets: list[Summary], least: int) -> list[Summary]:
     return [add(joined[number]) for number in sorted(joined)]
 
 
-def _check_reach(chain: Chain, data: Data, level: str, targets: Targets | None) -> None:
+def _check_reach(chain: Chain, data: Data, targets: Targets | None) -> None:
     if cluster.is_dask(data.X) and (chain.columns or targets or data.options.holdout):
         raise InputError(
             "Listed columns, a task and holdout need a file or rows in memory, and no Dask "
             "collection. A file's work can still go to a scheduler."
-        )
-    if chain.columns and level == "compact":
-        raise InputError(
-            f"Gaps cannot be imputed exactly from {setting('moments', 'compact')}. Use 'pooled' "
-            "or 'full'."
-        )
-    if targets and (level != "pooled" or chain.aligners or not data.options.labelled):
-        raise InputError(
-            f"{setting('task')} needs labels, {setting('moments', 'pooled')} and no aligner."
-        )
-
-
-def _check_rules(rules: Rules, chain: Chain, upload: UploadOptions, *, labelled: bool) -> None:
-    if rules.max_norm is not None and (chain.aligners or not labelled):
-        server = by_caller(python="an OTAligner at the server", command="`fit --align`")
-        raise InputError(
-            "An aligner is fitted to the rows with no noise, so it cannot go with differential "
-            f"privacy. Collect labelled statistics without it; {server} can align noised ones."
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from skghofl._base.caller import Caller
-from skghofl._base.rows import UNLABELLED, Sample, joined_samples
+from skghofl._base.rows import UNLABELLED, Rows, Sample, joined_samples
 from skghofl._io.source import ReadOptions, Source
 from skghofl._model.chain import Chain
 from skghofl._model.stream import LeftOut, embedded
@@ -46,6 +46,7 @@ class Task:
     level: str
     rank: int | None
     n_features: int
+    is_table: bool
     variables: Sequence[Variable]  # the columns that are a table's, or targets
     spec: Spec
     rules: Rules
@@ -64,6 +65,10 @@ class Task:
             yield from outcome.guard.evened() if is_all else outcome.guard.thinned()
 
         return replace(outcome, summaries=self.summarised(samples()))
+
+    def watches_columns(self, rows: Rows) -> bool:
+        """Whether a wild value is looked for in each column, or only in a row's length."""
+        return self.is_table or rows.feature_names is not None
 
     def begun(self) -> Outcome:
         rank = checked_rank(self.level, self.rank)
@@ -104,13 +109,17 @@ class Task:
                 weights = None if batch.weights is None else batch.weights[kept]
                 labels = np.asarray(batch.labels)[kept] if self.reading.labelled else UNLABELLED
                 checked = read_bare_rows(mapped, first_row=start)
-                if self.rules.targets is not None and batch.targets is not None:
-                    checked = with_targets(checked, self.rules.targets, batch.targets[kept])
-                is_embedded = self.chain.embedder is not None
-                outcome.watch.add(checked, batch, kept, self.rules, is_embedded=is_embedded)
                 bounded = replace(checked, values=self.bound.transform(checked.values))
-                is_table = bool(self.variables) and not self.variables[0].columns[0]
-                outcome.census.add(batch, kept, None if is_table else checked.values)
+                outcome.watch.count_cut(checked.values, self.rules.max_norm)
+                if (targets := self.spec.targets) is not None and batch.targets is not None:
+                    values = batch.targets[kept]
+                    clipped = targets.clipped(values)
+                    outcome.watch.n_clipped += int((clipped != values).sum())
+                    checked, bounded = (
+                        with_targets(x, targets, clipped) for x in (checked, bounded)
+                    )
+                outcome.watch.add(checked, batch, kept, by_column=self.watches_columns(checked))
+                outcome.census.add(batch, kept, None if self.is_table else checked.values)
                 counted = kept if weights is None else kept[weights > 0]
                 subjects = (
                     None

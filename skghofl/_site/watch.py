@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from skghofl._base.caller import setting
-from skghofl._base.errors import counted, listing, warn
-from skghofl._base.rows import EMBEDDING_WIDTH, Rows
+from skghofl._base.errors import InputError, counted, listing, warn
+from skghofl._base.rows import Rows
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._io.source import Batch
 from skghofl._privacy.rules import Rules
@@ -56,32 +56,34 @@ class _Columns:
 @dataclass
 class Watch:
     n_rows: int = 0
-    n_cut: int = 0
+    n_cut: int = 0  # rows longer than the bound
+    n_clipped: int = 0  # targets outside their range
     weight: float = 0
     heaviest: tuple[float, str] = (0, "")
     is_table: bool = False
     overall: _Columns | None = None  # of a table's columns, or else of the rows' lengths
 
     @np.errstate(all="ignore")
-    def add(
-        self, rows: Rows, batch: Batch, kept: IntArray, rules: Rules, *, is_embedded: bool
-    ) -> None:
+    def count_cut(self, features: FloatArray, max_norm: float | None) -> None:
+        if max_norm is not None:
+            self.n_cut += int(np.sum(np.linalg.norm(features, axis=1) > 1.001 * max_norm))
+
+    @np.errstate(all="ignore")
+    def add(self, rows: Rows, batch: Batch, kept: IntArray, *, by_column: bool) -> None:
         weights = np.ones(len(kept)) if batch.weights is None else batch.weights[kept]
         if not (counts := weights > 0).any():
             return
         values = rows.values if counts.all() else rows.values[counts]
         names = np.asarray(batch.names)[kept[counts]]
-        lengths = np.sqrt(np.einsum("ij,ij->i", values, values, dtype=float))
-        is_narrow = values.shape[1] < EMBEDDING_WIDTH and not is_embedded
-        is_table = rows.feature_names is not None or is_narrow
+        if not by_column:
+            values = np.sqrt(np.einsum("ij,ij->i", values, values, dtype=float))[:, None]
         self.absorb(
             Watch(
                 n_rows=len(values),
-                n_cut=int(np.sum(lengths > 1.001 * (rules.max_norm or np.inf))),
                 weight=weights.sum(),
                 heaviest=(weights.max(), batch.names[kept[weights.argmax()]]),
-                is_table=is_table,
-                overall=_Columns.of(values if is_table else lengths[:, None], names),
+                is_table=by_column,
+                overall=_Columns.of(values, names),
             )
         )
 
@@ -90,11 +92,18 @@ class Watch:
         if other.overall is None:
             return
         self.n_rows, self.n_cut = self.n_rows + other.n_rows, self.n_cut + other.n_cut
+        self.n_clipped += other.n_clipped
         self.weight, self.heaviest = self.weight + other.weight, max(self.heaviest, other.heaviest)
         self.is_table, self.overall = other.is_table, other.overall.joined(self.overall)
 
     @np.errstate(all="ignore")
     def report(self, name: str, upload: Summary, rules: Rules) -> None:
+        if self.n_clipped > _MOST_CUT * self.n_rows:
+            raise InputError(
+                f"{counted(self.n_clipped, 'target')} in the {self.n_rows:,} rows of {name} lie "
+                f"outside {setting('target_range')}, and would be clipped to it. Check their unit, "
+                "or widen the range."
+            )
         if rules.max_norm is None:
             self._warn_of_weights(name)
             self._warn_of_wild_values(name, upload)

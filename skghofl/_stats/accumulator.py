@@ -15,15 +15,16 @@ from skghofl._base.errors import InputError
 from skghofl._base.kernels import using
 from skghofl._base.labels import check_listed
 from skghofl._base.params import check_choice, check_number
-from skghofl._base.rows import Rows, Sample, read_rows, remember_features
+from skghofl._base.rows import Rows, read_rows, remember_features
 from skghofl._base.types import AnyArray, FloatArray
+from skghofl._io.targets import as_targets
 from skghofl._spec.spec import Spec
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.lineage import spec_of
 from skghofl._stats.moments import LEVELS, MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics, starts_sum, summary_of
 from skghofl._stats.summarise import extend, summarise
-from skghofl._stats.summary import Summary
+from skghofl._stats.targets import features_of, sample_for
 
 
 class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
@@ -43,6 +44,8 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         ``"compact"`` or ``"full"``.
     rank : int, default=None
         The directions that ``"compact"`` keeps of each class; None is 32.
+    task : {"multilabel", "regression"}, default=None
+        What ``y`` holds, if not one class a row: an indicator matrix, or numbers.
     client : str, default=None
         Who contributes the rows. Without a name, a random id stands for the client.
     part : str, default=None
@@ -81,6 +84,7 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         moments: str = "pooled",
         *,
         rank: int | None = None,
+        task: str | None = None,
         client: str | None = None,
         part: str | None = None,
         provenance: Mapping[str, str] | None = None,
@@ -89,6 +93,7 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     ) -> None:
         self.moments = moments
         self.rank = rank
+        self.task = task
         self.client = client
         self.part = part
         self.provenance = provenance
@@ -118,19 +123,19 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         declared, seen = Spec.declared(self.provenance), spec_of(X)
         if declared.facts:  # the user vouches for any scaling
             seen = replace(seen, facts={k: v for k, v in seen.facts.items() if k != "scaling"})
-        spec = replace(
-            seen, facts={**seen.facts, **declared.facts}, steps=declared.steps + seen.steps
-        )
+        rows = read_rows(self, X, reset=True)
+        sample, targets = sample_for(as_targets(self.task), rows, y, sample_weight)
+        facts, steps = {**seen.facts, **declared.facts}, declared.steps + seen.steps
         with using(self.device):
             summary = summarise(
-                Sample.of(read_rows(self, X, reset=True), y, sample_weight),
+                sample,
                 self.moments,
                 contribution=Contribution.new(self.client, self.part),
-                spec=spec,
+                spec=replace(seen, facts=facts, steps=steps, targets=targets),
                 max_bytes=self.max_bytes,
                 rank=self.rank,
             )
-        return self._hold(summary)
+        return self._hold(ClassStatistics(summary))
 
     def partial_fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, classes: Any = None
@@ -161,9 +166,10 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
                 f"moments is now {self.moments!r}, but earlier rows were gathered with "
                 f"{self.stats_.moments!r}. Set it back, or start again with fit."
             )
-        sample = Sample.of(read_rows(self, X, reset=False), y, sample_weight)
+        earlier, rows = summary_of(self.stats_), read_rows(self, X, reset=False)
+        sample, _ = sample_for(earlier.spec.targets, rows, y, sample_weight)
         with using(self.device):
-            return self._hold(extend(summary_of(self.stats_), sample, self.max_bytes))
+            return self._hold(ClassStatistics(extend(earlier, sample, self.max_bytes)))
 
     def transform(self, X: Any) -> Any:
         """Return the rows unchanged; a ``client`` column becomes an index level.
@@ -213,9 +219,9 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         """
         return self.stats_.covariance(kind)
 
-    def _hold(self, summary: Summary) -> Self:
-        self.stats_ = ClassStatistics(summary)
-        remember_features(self, summary.n_features, summary.feature_names)
+    def _hold(self, stats: ClassStatistics) -> Self:
+        self.stats_ = stats
+        remember_features(self, *features_of(summary_of(stats)))
         return self
 
     def __add__(self, other: object) -> Self:
@@ -225,7 +231,7 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(other)
         total = self.stats_ + other.stats_
         both: Self = copy.copy(self).set_params(moments=total.moments)
-        return both._hold(summary_of(total))
+        return both._hold(total)
 
     def __radd__(self, other: object) -> Self:
         return copy.copy(self) if starts_sum(other) else NotImplemented

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from skghofl._base.caller import setting
@@ -49,23 +49,6 @@ class Contribution:
 
     def __str__(self) -> str:
         return self.name if self.part is None else f"{self.name} (part {self.part})"
-
-
-class _Joined(tuple[Contribution, ...]):
-    members: set[Contribution]
-
-
-def joined(groups: Sequence[tuple[Contribution, ...]]) -> tuple[Contribution, ...]:
-    """Each contribution once. A running sum hands its set on, and so is not hashed anew."""
-    first, *others = groups
-    members = vars(first).pop("members", ()) if isinstance(first, _Joined) else ()
-    if not members or len(members) != len(first):
-        first, members = tuple(dict.fromkeys(first)), set(first)
-    new = tuple(c for c in dict.fromkeys(c for own in others for c in own) if c not in members)
-    members.update(new)
-    total = _Joined(first + new)
-    total.members = members
-    return total
 
 
 def privacy_spent(contributions: Iterable[Contribution]) -> dict[str, tuple[float, float]]:

@@ -3,25 +3,26 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.clients import client_name
 from skghofl._base.errors import ArgumentError, InputError, listing
-from skghofl._base.rows import UNLABELLED, Sample
+from skghofl._base.rows import UNLABELLED
 from skghofl._base.types import PathLike, State
 from skghofl._io.container import check_version, read_file, write_file
+from skghofl._io.targets import as_targets
 from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import MAX_BYTES
-from skghofl._stats.screening import screen_of
+from skghofl._stats.screening import Finding, Screen
 from skghofl._stats.state import from_state, to_state, warn_of_small_classes
 from skghofl._stats.statistics import ClassStatistics, starts_sum, summary_of
 from skghofl._stats.summary import Summary, add
-from skghofl._stats.symptoms import Finding
+from skghofl._stats.targets import sample_for
 from skghofl._stats.uploads import Upload, Uploads
 
 _VERSION = 1
@@ -72,7 +73,7 @@ class Federation(Mapping[str, ClassStatistics]):
         self._parts = (earlier or {}).copy()  # they add when their client is looked up
         for client, summary in uploads:
             self._parts[str(client)] = [*self._parts.get(str(client), ()), summary]
-        self._ledgers = [ledger] if ledger else []  # for the next sum to take over
+        self._ledger = ledger
         if not self._parts:
             raise InputError("A federation needs the statistics of at least one client.")
         return self
@@ -88,6 +89,7 @@ class Federation(Mapping[str, ClassStatistics]):
         *,
         moments: str = "pooled",
         rank: int | None = None,
+        task: str | None = None,
         subsets: int = 1,
         sample_weight: Any = None,
         provenance: Mapping[str, str] | None = None,
@@ -106,6 +108,8 @@ class Federation(Mapping[str, ClassStatistics]):
             ``"compact"`` or ``"full"``.
         rank : int, default=None
             The directions that ``"compact"`` keeps of each class; None is 32.
+        task : {"multilabel", "regression"}, default=None
+            What ``y`` holds, if not one class a row: an indicator matrix, or numbers.
         subsets : int, default=1
             Each client uploads this many random subsets of its rows as parts, as
             `collect_subset_means` does for FedCOF.
@@ -121,9 +125,10 @@ class Federation(Mapping[str, ClassStatistics]):
         Federation
             Each client's statistics, by its id.
         """
-        sample = Sample.of(read_bare_rows(X), UNLABELLED if y is None else y, sample_weight)
-        declared = Spec.declared(provenance)
-        return as_federation(Uploads.of_sample(sample, moments, declared, subsets, max_bytes, rank))
+        labels = UNLABELLED if y is None and task is None else y
+        sample, targets = sample_for(as_targets(task), read_bare_rows(X), labels, sample_weight)
+        spec = replace(Spec.declared(provenance), targets=targets)
+        return as_federation(Uploads.of_sample(sample, moments, spec, subsets, max_bytes, rank))
 
     def merged(self) -> ClassStatistics:
         """Add up all the clients' statistics.
@@ -139,7 +144,7 @@ class Federation(Mapping[str, ClassStatistics]):
         """Tabulate the clients whose statistics stand out, as a mistake would make them.
 
         Each is compared with the others in its counts, its scale, each column's mean and spread,
-        and where its classes lie; see :doc:`/screening`. Fitting warns of the same clients.
+        and where its classes lie; see :doc:`/screening`. Fitting refuses the same clients.
 
         Returns
         -------
@@ -147,7 +152,7 @@ class Federation(Mapping[str, ClassStatistics]):
             One row for each odd ``site``: its ``symptom``, the ``columns`` that show it, what was
             ``found``, and the ``cure``. It is empty if none stands out.
         """
-        findings = screen_of(self._uploads()).findings()
+        findings = Screen([self._uploads()]).findings()
         return pd.DataFrame(findings, columns=Finding._fields).set_index("site")
 
     def without(self, *clients: Any) -> "Federation":
@@ -237,11 +242,10 @@ class Federation(Mapping[str, ClassStatistics]):
             other = Federation([other])
         if not isinstance(other, Federation):
             return NotImplemented
-        try:
-            ledger = self._ledgers.pop()
-        except IndexError:
-            ledger = Ledger()
-            ledger.admit_uploads(self._uploads())
+        if self._ledger is None:
+            (ledger := Ledger()).admit_uploads(self._uploads())
+        else:
+            ledger = self._ledger.copy()
         further = ledger.admit_uploads(uploads_of(other))
         ledger.check_labels()
         return Federation.__new__(Federation)._hold(further, self._parts, ledger)
@@ -253,6 +257,9 @@ class Federation(Mapping[str, ClassStatistics]):
 
     def __repr__(self) -> str:
         return f"<Federation of {listing(self)}>"
+
+
+Statistics: TypeAlias = ClassStatistics | Mapping[str, ClassStatistics] | StatsAccumulator
 
 
 def uploads_of(stats: object) -> Uploads:

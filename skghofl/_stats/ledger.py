@@ -1,29 +1,33 @@
 """The checks that stand between an upload and a sum."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
-from weakref import WeakKeyDictionary
 
 from skghofl._base.caller import by_caller, setting
 from skghofl._base.errors import InputError, listing
 from skghofl._base.labels import lookalikes
 from skghofl._base.names import locate
 from skghofl._stats.contribution import Contribution
-from skghofl._stats.summary import Summary, add
+from skghofl._stats.summary import Summary
 from skghofl._stats.uploads import Upload, Uploads
 
 
+@dataclass
 class Ledger:
     """Remembers what has joined a sum, and refuses what does not belong in it.
 
     It keeps no scatter, so any number of files can pass through it.
     """
 
-    def __init__(self) -> None:
-        self._first: tuple[str, Summary] | None = None
-        self._seen: dict[object, str] = {}
-        self._holders: dict[str, dict[int, str]] = {}
+    _first: tuple[str, Summary] | None = None
+    _seen: dict[object, str] = field(default_factory=dict)  # where each upload came from
+    _holders: dict[str, dict[int, str]] = field(default_factory=dict)  # of each label
+
+    def copy(self) -> "Ledger":
+        """A sum keeps its own, so adding an upload does not check all the earlier ones again."""
+        holders = {label: kinds.copy() for label, kinds in self._holders.items()}
+        return replace(self, _seen=self._seen.copy(), _holders=holders)
 
     def admit(self, group: Sequence[Summary]) -> list[Summary]:
         """Check summaries that agree among themselves; return them in the first one's columns."""
@@ -90,21 +94,6 @@ class Ledger:
             one, other = (name, first_name) if summary.labelled else (first_name, name)
             raise InputError(f"{one} has labels and {other} is label-free. Collect both alike.")
         return in_columns(summary, first.n_features, first.feature_names, first_name)
-
-
-_OF_SUMS: WeakKeyDictionary[Summary, Ledger] = WeakKeyDictionary()
-
-
-def checked_sum(one: Summary, other: Summary) -> Summary:
-    """A sum hands its ledger on to the next, so adding an upload does not check all again."""
-    if (ledger := _OF_SUMS.pop(one, None)) is None:
-        ledger = Ledger()
-        ledger.admit([one])
-    (other,) = ledger.admit([other])
-    ledger.check_labels()
-    total = add([one, other])
-    _OF_SUMS[total] = ledger
-    return total
 
 
 def in_columns(

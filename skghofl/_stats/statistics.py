@@ -16,9 +16,9 @@ from skghofl._spec.spec import Spec
 from skghofl._stats import covariances
 from skghofl._stats.contribution import Contribution, privacy_spent
 from skghofl._stats.from_arrays import moments_of
-from skghofl._stats.ledger import checked_sum
+from skghofl._stats.ledger import Ledger
 from skghofl._stats.state import from_state, to_state, warn_of_small_classes
-from skghofl._stats.summary import Summary
+from skghofl._stats.summary import Summary, add
 from skghofl._stats.uploads import Uploads
 
 
@@ -69,10 +69,10 @@ class ClassStatistics:
     (['cat', 'dog', 'fox'], [1.0, 8.0, 4.0])
     """
 
-    __slots__ = ("_summary",)
+    __slots__ = ("_ledger", "_summary")
 
-    def __init__(self, _summary: Summary) -> None:
-        self._summary = _summary
+    def __init__(self, _summary: Summary, _ledger: Ledger | None = None) -> None:
+        self._summary, self._ledger = _summary, _ledger
 
     @classmethod
     def from_arrays(
@@ -270,7 +270,13 @@ class ClassStatistics:
     def __add__(self, other: object) -> "ClassStatistics":
         if not isinstance(other, ClassStatistics):
             return NotImplemented
-        return ClassStatistics(checked_sum(self._summary, summary_of(other)))
+        if self._ledger is None:
+            (ledger := Ledger()).admit([self._summary])
+        else:
+            ledger = self._ledger.copy()
+        (addend,) = ledger.admit([summary_of(other)])
+        ledger.check_labels()
+        return ClassStatistics(add([self._summary, addend]), ledger)
 
     def __radd__(self, other: object) -> "ClassStatistics":
         return self if starts_sum(other) else NotImplemented

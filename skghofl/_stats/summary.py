@@ -9,10 +9,11 @@ import numpy as np
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError
 from skghofl._base.labels import renamed, unite
+from skghofl._base.names import as_name
 from skghofl._base.types import AnyArray
 from skghofl._spec.spec import Spec
 from skghofl._stats import moments as arithmetic
-from skghofl._stats.contribution import Contribution, joined
+from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import Moments, covers
 
 
@@ -48,6 +49,12 @@ class Summary:
         return self.moments.means.shape[1]
 
     @property
+    def labels(self) -> list[str]:
+        """The names of its classes, or of its targets."""
+        targets = self.spec.targets
+        return list(map(str, self.classes) if targets is None else targets.names)
+
+    @property
     def clients(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(c.name for c in self.contributions))
 
@@ -80,6 +87,11 @@ class Summary:
         return replace(self, moments=self.moments.reduced(level))
 
     def relabelled(self, mapping: Mapping[Any, Any]) -> "Summary":
+        if (targets := self.spec.targets) is not None:
+            targets = targets.renamed({as_name(old): new for old, new in mapping.items()})
+            names = self.feature_names
+            names = names and (*names[: -len(targets.names)], *targets.column_names)
+            return replace(self.with_spec(replace(self.spec, targets=targets)), feature_names=names)
         classes, codes = np.unique(renamed(self.classes, mapping), return_inverse=True)
         return replace(self, classes=classes, moments=arithmetic.merge([self.moments], codes))
 
@@ -89,10 +101,12 @@ def add(summaries: Sequence[Summary]) -> Summary:
     if len(summaries) == 1:
         return summaries[0]
     classes, codes = unite([summary.classes for summary in summaries])
+    # A site's subsets share one contribution.
+    contributions = {each.id: each for summary in summaries for each in summary.contributions}
     return replace(
         summaries[0],
         classes=classes,
         provenance=Spec.joint([summary.spec for summary in summaries]),
         moments=arithmetic.merge([summary.moments for summary in summaries], codes),
-        contributions=joined([summary.contributions for summary in summaries]),
+        contributions=tuple(contributions.values()),
     )

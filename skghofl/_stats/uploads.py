@@ -25,7 +25,6 @@ class Needs:
     class_variances: bool = False
     apart: bool = False  # each client's own, in place of their sum
     allow_sums: bool = False  # where they are apart, a sum of several counts as one client
-    allow_shifts: bool = False  # sites' features may differ, as an aligner will mend that
 
 
 class Upload(NamedTuple):

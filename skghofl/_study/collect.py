@@ -1,17 +1,18 @@
 """The work of a site: from inputs to the statistics that it uploads."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from skghofl._base.errors import listing, warn
 from skghofl._base.labels import as_relabelling
 from skghofl._base.params import check_flag, check_positive
 from skghofl._io.source import ReadOptions
-from skghofl._io.targets import as_targets
+from skghofl._io.targets import ALL_ROWS, as_targets
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data, column_for
 from skghofl._model.data_set import label_column
@@ -52,7 +53,8 @@ def collect_stats(
     relabel: Mapping[Any, Any] | None = None,
     public_steps: bool = False,
     task: str | None = None,
-    targets: Any = None,
+    targets: Sequence[str] | None = None,
+    target_range: ArrayLike | None = None,
     fourth_moment: bool = False,
     **read_options: Any,
 ) -> ClassStatistics:
@@ -119,6 +121,8 @@ def collect_stats(
         `MultiLabelHeadClassifier`, or numbers, for `RidgeHeadRegressor`.
     targets : sequence of str, default=None
         The names of those labels or numbers, by default the columns of ``y``; see :doc:`/targets`.
+    target_range : (low, high), or one such pair for each target, default=None
+        The public ends of the numbers to predict, which noise needs. Others are clipped to them.
     fourth_moment : bool, default=False
         Add one number to the upload, for `OTAligner`'s ``shrinkage="ledoit-wolf"``.
     **read_options : dict
@@ -157,13 +161,14 @@ def collect_stats(
     """
     reading = ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable))
     data = _data(reading, X, y, sample_weight, subjects, use_labels=use_labels)
+    mapping = as_relabelling(relabel)
     rules = Rules(
-        relabel=as_relabelling(relabel),
+        relabel={} if task else mapping,
         min_count=min_count,
         small_classes=small_classes,
         max_norm=max_norm,
         max_rows_per_subject=max_rows_per_subject,
-        targets=as_targets(task, targets),
+        targets=as_targets(task, targets, target_range, relabel=mapping),
         is_noised=max_norm is not None,
     )
     upload = UploadOptions(
@@ -192,7 +197,7 @@ def private_stats(
     X: Any,
     y: Any = None,
     *,
-    classes: Any,
+    classes: ArrayLike | None = None,
     epsilon: float,
     delta: float,
     max_norm: float = 1.0,
@@ -204,6 +209,9 @@ def private_stats(
     provenance: Mapping[str, str] | None = None,
     relabel: Mapping[Any, Any] | None = None,
     public_steps: bool = False,
+    task: str | None = None,
+    targets: Sequence[str] | None = None,
+    target_range: ArrayLike | None = None,
     **read_options: Any,
 ) -> ClassStatistics:
     """Collect statistics with (ε, δ)-differential privacy, for a site that trusts no one.
@@ -217,8 +225,9 @@ def private_stats(
         Whatever ``embed`` takes, or the path of a folder or file, as for `collect_stats`.
     y : array-like of shape (n_samples,), default=None
         The labels; by default, those that a path or a data set holds.
-    classes : array-like of shape (n_classes,)
-        The public list of labels. Never take it from the data, as that reveals who is in it.
+    classes : array-like of shape (n_classes,), default=None
+        The public list of labels, unless there is a ``task``. Never take it from the data, as that
+        reveals who is in it.
     epsilon : float
         The privacy budget, between 0 and 1000. A smaller one protects more, and takes more noise.
     delta : float
@@ -245,6 +254,12 @@ def private_stats(
         Declare that the other libraries' steps in ``embed`` learned nothing from private rows.
         A step that holds learned values is refused without this. An encoder's
         weights and a `FeatureMap`'s ``center`` must be public too, which nothing can check.
+    task : {"multilabel", "regression"}, default=None
+        What ``y`` holds, if not one class a row.
+    targets : sequence of str, default=None
+        The public names of those labels or numbers, by default the columns of ``y``.
+    target_range : (low, high), or one such pair for each target, default=None
+        The public ends of the numbers to predict, which noise needs. Others are clipped to them.
     **read_options : dict
         The keywords that `collect_stats` lists for reading a file, and its ``skip_unreadable``.
         Any other keyword is refused.
@@ -266,11 +281,13 @@ def private_stats(
     >>> stats.classes.tolist(), stats.privacy
     (['cat', 'dog'], {'oslo': (1.0, 1e-05)})
     """
-    reading, labels = ReadOptions.of(read_options), check_budget(classes, epsilon, delta)
+    reading, mapping = ReadOptions.of(read_options), as_relabelling(relabel)
+    labels = check_budget([ALL_ROWS] if task else classes, epsilon, delta)
     check_positive("max_norm", max_norm)
     data, upload = _data(reading, X, y, None, subjects), UploadOptions(client=client, part=part)
     rules = Rules(
-        relabel=as_relabelling(relabel),
+        relabel={} if task else mapping,
+        targets=as_targets(task, targets, target_range, relabel=mapping),
         max_norm=max_norm,
         max_rows_per_subject=max_rows_per_subject,
         is_noised=True,

@@ -27,13 +27,14 @@ from skghofl._model.embedder_step import EmbedderStep
 from skghofl._model.table_encoder import TableEncoder
 from skghofl._privacy.keys import fingerprint
 from skghofl._privacy.noising import USUAL_DELTA
-from skghofl._privacy.rules import Rules, check_can_be_protected
+from skghofl._privacy.rules import Rules
+from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Protection
 from skghofl._stats.moments import Level
 from skghofl._stats.step import Transformer
 from skghofl._stats.summarise import checked_rank
 from skghofl._study.presets import for_kind, preset_settings
-from skghofl._study.trust import check_trust
+from skghofl._study.trust import Trust
 
 _MAP_PARAMS = {"random_features": "n_random_features", "sketch": "n_components"}
 
@@ -117,6 +118,12 @@ class StudySettings:
         metavar="A,B,...",
         show_default="--classes, or the label column",
     )
+    target_range: Any = option(
+        None,
+        "The public ends of the numbers to predict, as noise needs. Others are clipped to them.",
+        type=tuple[float, float],
+        metavar="LOW HIGH",
+    )
     columns: Any = None
     labels: Any = ()
     sites: Any = ()
@@ -186,42 +193,34 @@ class StudySettings:
 
     def _settle_table(self) -> None:
         settled: dict[str, Any] = {}
-        if targets := as_targets(
-            self.task, self.targets or (self.task and [*_labels(self.labels)])
-        ):
+        labels = list(_labels(self.labels))
+        targets = as_targets(self.task, self.targets or (self.task and labels), self.target_range)
+        if targets is not None:
             settled["targets"] = list(targets.names) or None
-            if self.moments not in (None, "pooled"):
-                raise InputError(f"{setting('task')} needs {setting('moments', 'pooled')}.")
-            if strays := [label for label in _labels(self.labels) if label not in targets.names]:
+            settled["target_range"] = targets.ranges and [list(ends) for ends in targets.ranges]
+            settled["moments"] = targets.level_for(self.moments or "pooled")
+            if strays := [label for label in labels if label not in targets.names]:
                 raise InputError(f"The label {listing(strays)} is not among {setting('targets')}.")
         if self.columns is not None:
             schema = Schema(self.columns)
             kind = next(filter(schema.role, ("image", "text")), "features")
             settled |= {"columns": schema.settings, "kind": self.kind or kind}
-            if leaks := {*map(folded, schema.names)} & {
-                *map(folded, targets.names if targets else ())
-            }:
+            settled.setdefault("moments", self.moments or "pooled")  # and not a preset's
+            target_names = {folded(name) for name in targets.names} if targets else set()
+            if leaks := [name for name in schema.names if folded(name) in target_names]:
                 raise InputError(f"{listing(leaks)} is a target, so take it out of the columns.")
-            if self.moments == "compact":
-                raise InputError(f"Gaps cannot be imputed from {setting('moments', 'compact')}.")
-        if settled:  # a preset's compact moments serve neither
-            self.__dict__.update(settled, moments=self.moments or "pooled")
+        self.__dict__.update(settled)
 
     def _check_privacy(self) -> None:
-        rules_of(self)
-        check_trust(self)
         checked_rank(self.moments, self.rank)
-        check_can_be_protected(self.moments, is_protected=bool(self.secure_sum or self.max_norm))
+        check_combination(features_of_study(self))
+        rules_of(self)
+        Trust(len(self.sites), self.quorum, self.honest_sites, self.noise)
         if (self.secure_sum or self.epsilon is not None) and not public_classes(self):
             raise InputError(
                 "A secure sum and differential privacy need the public list of labels, since a "
                 "site's own would reveal which classes it holds. "
                 f"Give {by_caller(python='labels', command='--classes')}."
-            )
-        if self.count_first and (self.max_norm or self.moments == "means"):
-            raise InputError(
-                f"{setting('count_first')} does not go with noise, a bound on rows, or "
-                f"{setting('moments', 'means')}. Leave it out."
             )
         if self.epsilon is None:
             if self.delta is not None or self.noise is not None:
@@ -234,10 +233,6 @@ class StudySettings:
         check_positive("delta", self.delta, 1)
         if self.secure_sum:
             check_choice("noise", self.noise, ("server", "shared"))
-        if self.moments != "pooled":
-            raise InputError(
-                f"Differential privacy releases moments='pooled'. Leave {setting('moments')} out."
-            )
 
     @property
     def fingerprint(self) -> str:
@@ -268,6 +263,20 @@ def settings_for(study: StudySettings, group: str, kind: str) -> dict[str, Any]:
     return for_kind(study, kind, given)
 
 
+def features_of_study(study: StudySettings) -> set[Feature]:
+    return in_use(
+        {
+            Feature.of_moments(study.moments): True,
+            Feature.MASKS: study.secure_sum,
+            Feature.NOISE: study.epsilon,
+            Feature.BOUND: study.max_norm,
+            Feature.MIN_COUNT: study.min_count,
+            Feature.COUNT_FIRST: study.count_first,
+            Feature.TARGETS: study.task,
+        }
+    )
+
+
 def public_classes(study: StudySettings) -> list[str]:
     """Those that every masked upload lists."""
     return [ALL_ROWS] if study.task else sorted(study.labels)
@@ -275,10 +284,11 @@ def public_classes(study: StudySettings) -> list[str]:
 
 def rules_of(study: StudySettings, relabel: Any = None) -> Rules:
     public = {own: label for label, aliases in study.labels.items() for own in (label, *aliases)}
+    mapping = as_relabelling(relabel)
     return Rules(
-        relabel=as_relabelling(relabel),
+        relabel={} if study.task else mapping,
         public_labels=None if study.task else public or None,
-        targets=as_targets(study.task, study.targets, public),
+        targets=as_targets(study.task, study.targets, study.target_range, public, mapping),
         min_count=study.min_count,
         small_classes=study.small_classes or "drop",
         max_norm=study.max_norm,

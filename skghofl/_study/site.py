@@ -10,14 +10,14 @@ from skghofl._base.types import PathLike
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.model_file import aligned_chain, open_model
-from skghofl._privacy import windows
 from skghofl._privacy.masks import WORDS
 from skghofl._privacy.noising import check_budget, checked_for_noise
-from skghofl._privacy.rules import check_can_be_protected
+from skghofl._privacy.raw_sums import WINDOW_BYTES
 from skghofl._privacy.secure_sum import UploadSums
 from skghofl._privacy.site_ledger import lines_of
 from skghofl._privacy.sum_rule import COUNTS, Merge, as_counts, merged
 from skghofl._site.run import SiteRun, UploadOptions
+from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Bound, Spec
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import check_size
@@ -30,6 +30,7 @@ from skghofl._study.settings import (
     StudySettings,
     awaits_counts,
     embedder_of,
+    features_of_study,
     maps_of,
     protection_of,
     public_classes,
@@ -51,21 +52,12 @@ class Site:
     ledger: PathLike | None = None
 
     def __post_init__(self) -> None:
-        study = self.study
+        study, labelled = self.study, self.data.options.labelled
         check_site(study, self.upload.client)
-        if self.upload.subsets > 1 and (study.moments != "means" or study.secure_sum):
-            raise InputError(
-                f"{setting('subsets')} serves FedCOF, which reads plain means alone. It needs "
-                f"{setting('moments', 'means')}, and no secure sum."
-            )
+        chosen = in_use({Feature.LABEL_FREE: not labelled, Feature.ALIGNER: self.aligner})
+        check_combination(features_of_study(study) | self.upload.features | chosen)
         if study.noise in ("site", "shared"):
-            check_budget(study.labels, study.epsilon, study.delta)
-        if not self.data.options.labelled and (study.secure_sum or study.epsilon):
-            raise InputError(
-                "A label-free upload shows this site's own mean and covariance, which this study "
-                "protects. If all sites agree to show them, make it with no study, or under one "
-                "with neither masks nor noise."
-            )
+            check_budget(public_classes(study), study.epsilon, study.delta)
 
     @property
     def is_masked(self) -> bool:
@@ -74,7 +66,7 @@ class Site:
     @property
     def masked_itemsize(self) -> int:
         """About the bytes of a masked number."""
-        return windows.BYTES if self.study.max_norm else 4 * WORDS
+        return WINDOW_BYTES if self.study.max_norm and not self.study.task else 4 * WORDS
 
     def collect(self) -> Uploads:
         """What leaves as it is, or else what `mask` takes."""
@@ -224,11 +216,11 @@ def _checked_for_masks(study: StudySettings, uploads: Uploads) -> Summary:
             f"{summary.name} has noise, which a mask would hide from the heads. "
             "Mask it as collected."
         )
-    check_can_be_protected(summary.moments.level, is_protected=True)
+    check_combination({Feature.MASKS, Feature.of_moments(summary.moments.level)})
     summary = summary.require(study.moments, "The study")
     if study.noise != "shared":
         return summary
-    check_budget(study.labels, study.epsilon, study.delta)
+    check_budget(public_classes(study), study.epsilon, study.delta)
     cap = study.max_rows_per_subject
     if checked_for_noise(summary).spec.bound != Bound(study.max_norm or 1, cap):
         raise InputError(f"{summary.name} has other bounds than the study. Collect it again.")

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from skghofl._base.clients import client_name
 from skghofl._base.errors import InputError, listing
 from skghofl._base.labels import as_relabelling
@@ -84,6 +86,9 @@ class Study(StudySettings):
         What rows have, if not one class: several labels, or numbers; see :doc:`/targets`.
     targets : sequence of str, default=None
         The names of those labels or numbers; by default ``labels``, or the one label column.
+    target_range : (low, high), or one such pair for each target, default=None
+        The public ends of the numbers to predict, which differential privacy needs. Sites clip
+        the numbers to them.
     columns : mapping of str to mapping, default=None
         A table's columns, as `draft_columns` gives them; see :doc:`/tables`. Their aliases and
         codes for missing are not part of the fingerprint, nor are ranges that scale nothing.
@@ -301,6 +306,30 @@ class Study(StudySettings):
             ledger=ledger,
         )
         return as_stats(site.collect())
+
+    def check(self, X: Any, y: ArrayLike | None = None, *, client: object, **options: Any) -> int:
+        """At a site: raise and warn as `collect` would, but embed and release nothing.
+
+        Parameters
+        ----------
+        X : inputs, or path
+            As for `collect`.
+        y : array-like of shape (n_samples,), default=None
+            The labels; None for a path, which holds its own.
+        client : str
+            The site's name.
+        **options : dict
+            The keywords that `collect_stats` lists for reading a file, and ``subjects``.
+
+        Returns
+        -------
+        int
+            The number of inputs that were read.
+        """
+        subjects = options.pop("subjects", None)
+        data = Data(ReadOptions.of(options), X, y, None, subjects)
+        site = Site(study=self, data=data, upload=UploadOptions(client=client), machine={})
+        return site.check().survey.n_rows
 
     def mask(
         self,

@@ -54,7 +54,7 @@ def test_foreign_steps_are_told_apart_by_what_they_learned(data):
     assert (ours + collect_stats(PCA(2).fit(X), X, y)).counts.sum() == 120
     with pytest.raises(ValueError, match="PCA"):
         ours + collect_stats(PCA(2).fit(X[:30]), X, y)
-    doubled, squared = FunctionTransformer(lambda X: X * 2), FunctionTransformer(lambda X: X**2)
+    doubled, squared = FunctionTransformer(np.tanh), FunctionTransformer(np.square)
     with pytest.raises(ValueError, match="FunctionTransformer"):
         collect_stats(doubled, X, y) + collect_stats(squared, X, y)
 
