@@ -178,8 +178,8 @@ def align(
     elif aligning:
         raise InputError(f"{into} has its settings already. Give no others.")
     else:
-        model = load_model(into)
-        register(aligned_chain(model, into), read_files(files, ALIGNMENT_NEEDS, keep=keep or ()))
+        uploads = read_files(files, ALIGNMENT_NEEDS, keep=keep or (), allow_shifts=True)
+        register(aligned_chain(model := load_model(into), into), uploads)
     save_model(model, output, client=client)
     aligner = unwrapped(Chain.of(model).aligners[-1])
     clients = [client] if client else aligner.clients_

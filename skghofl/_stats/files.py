@@ -24,13 +24,14 @@ def read_files(
     relabel: Mapping[str, str] | None = None,
     check: Callable[[Summary], None] | None = None,
     keep: Iterable[object] = (),
+    allow_shifts: bool = False,
 ) -> Uploads:
     """Screen the files' clients, and keep them apart or else add them in constant memory."""
     files = each_file(paths, needs, relabel, check)
     if apart or (needs and needs.apart):
         allow_sums = needs is not None and needs.allow_sums
         uploads = Uploads(chain.from_iterable(files))
-        check_sites(uploads, keep)
+        check_sites(uploads, keep, allow_shifts=allow_shifts)
         return uploads.apart(allow_sums=allow_sums)
     total: list[Summary] = []
     screen = Screen()
@@ -55,7 +56,7 @@ def each_file(
         for summary in uploads.summaries:
             if check is not None:
                 check(summary)
-            labels.update(map(str, summary.classes))
+            labels.update(summary.labels)
         if needs is not None:
             uploads = uploads.require(needs)
         if relabel:

@@ -45,10 +45,15 @@ class Finding(NamedTuple):
     cure: str
 
 
-def check_sites(uploads: Uploads, keep: Iterable[object] = ()) -> None:
-    """Refuse a site that stands out or repeats another, unless ``keep`` names it."""
+def check_sites(
+    uploads: Uploads, keep: Iterable[object] = (), *, allow_shifts: bool = False
+) -> None:
+    """Refuse a site that stands out or repeats another, unless ``keep`` names it.
+
+    Before an aligner, ``allow_shifts`` lets columns' means differ. It mends no other symptom.
+    """
     if len(uploads) > 1:
-        Screen([uploads]).check(keep)
+        Screen([uploads]).check(keep, allow_shifts=allow_shifts)
 
 
 class Screen:
@@ -104,10 +109,13 @@ class Screen:
         self._compare_waiting()
         return self._findings
 
-    def check(self, keep: Iterable[object]) -> None:
-        """One site's wrong unit or labels can ruin the model for all, even after alignment."""
+    def check(self, keep: Iterable[object], *, allow_shifts: bool = False) -> None:
+        """One site's wrong unit or labels can ruin the model for all."""
         kept = set(map(client_name, [keep] if isinstance(keep, str) else keep))
-        if odd := [finding for finding in self.findings() if finding.site not in kept]:
+        odd = [finding for finding in self.findings() if finding.site not in kept]
+        if allow_shifts:
+            odd = [finding for finding in odd if finding.symptom != "column mean"]
+        if odd:
             texts = [f"The site {f.site!r} {f.found}. {f.cure}" for f in odd[:_MOST_DESCRIBED]]
             sites = listing(dict.fromkeys(finding.site for finding in odd))
             where = by_caller(python=", as in Study.fit or fit_from_stats", command="")

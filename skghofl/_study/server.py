@@ -29,7 +29,7 @@ from skghofl._stats.federation import as_stats, read_uploads, uploads_of
 from skghofl._stats.files import check_relabelling, lowest_moments, read_files
 from skghofl._stats.uploads import Needs, Uploads
 from skghofl._study.roster import admit, round_of, warn_of_absent
-from skghofl._study.settings import StudySettings, awaits_counts
+from skghofl._study.settings import StudySettings, awaits_counts, public_classes
 
 
 def as_paths(paths: object) -> list[PathLike]:
@@ -53,6 +53,7 @@ def gather(
     *,
     apart: bool = False,
     keep: Iterable[object] = (),
+    allow_shifts: bool = False,
 ) -> Uploads:
     """Check and read uploads, as their sum or each client's apart, as any study says."""
     if study is None:
@@ -61,7 +62,15 @@ def gather(
         opens_as_sum = study.secure_sum or study.noise == "server"
     if not opens_as_sum:
         check = None if study is None else partial(admit, study)
-        uploads = read_files(files, needs, apart=apart, relabel=relabel, check=check, keep=keep)
+        uploads = read_files(
+            files,
+            needs,
+            apart=apart,
+            relabel=relabel,
+            check=check,
+            keep=keep,
+            allow_shifts=allow_shifts,
+        )
         if study is not None:
             warn_of_absent(study, uploads)
         return uploads
@@ -76,7 +85,7 @@ def gather(
             f"one upload. Use {cure}."
         )
     total = _opened(files, None) if study is None else total_of(study, files, keep)
-    check_relabelling(relabel, set(map(str, total.first.classes)))
+    check_relabelling(relabel, set(total.first.labels))
     return total.map(lambda summary: summary.relabelled(relabel)) if relabel else total
 
 
@@ -96,7 +105,7 @@ def total_of(study: StudySettings, files: Sequence[PathLike], keep: Iterable[obj
             "none, so the server cannot add the study's. Have it collected again, without noise."
         )
     budget: dict[str, Any] = {"epsilon": study.epsilon, "delta": study.delta}
-    return uploads_of(add_noise(as_stats(total), classes=study.labels, **budget))
+    return uploads_of(add_noise(as_stats(total), classes=public_classes(study), **budget))
 
 
 def _opened(files: Sequence[PathLike], expected: Round | None) -> Uploads:
@@ -154,7 +163,7 @@ def fit_files(
     if at_server.head is not None:
         at_server = at_server.then(head=_head_for(at_server.head.estimator, files))
     needs = needs_of(at_server, lowest_moments(files))
-    uploads = gather(files, study, relabel, needs, keep=keep)
+    uploads = gather(files, study, relabel, needs, keep=keep, allow_shifts=bool(at_server.aligners))
     spec = uploads.spec
     if study is not None and study.columns is not None:  # a site's copy may lack a later alias
         spec = replace(spec, columns=(Schema(study.columns),))

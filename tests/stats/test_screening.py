@@ -15,6 +15,8 @@ from skghofl import (
     SkghoflWarning,
     Study,
     dirichlet_clients,
+    fit_from_stats,
+    load_model,
     with_clients,
     write_report,
 )
@@ -108,10 +110,24 @@ def test_every_command_refuses_an_odd_site_until_it_is_kept(cli, command):
     assert "site02' has" not in cli(*command.split(), "all", "--keep", "site02", "-o", "out")
 
 
+def test_a_shift_passes_where_an_aligner_mends_it(cli):
+    X, y, sites, _ = study_rows()
+    best = GaussianHeadClassifier().fit(X, y).score(X, y)
+    X.loc[sites == "site02", "a"] += 30
+    Federation.from_data(X := with_clients(X, sites), y).save("all")
+    assert "has a mean of" in cli("fit", "all", "-o", "m", status=1)
+    cli("align", "all", "-o", "aligner")
+    cli("fit", "all", "--align", "-o", "m")
+    assert load_model("m").score(X, y) > best - 0.02
+
+
 def test_a_head_refuses_odd_statistics_but_never_rows():
     federation = mistaken("grams", ["site02"])
     with pytest.raises(ValueError, match=r"'site02' has.*column 'weight'.*fit_from_stats"):
         GaussianHeadClassifier().fit_stats(federation)
+    with pytest.raises(ValueError, match="'site02' has"):
+        fit_from_stats(make_pipeline(OTAligner(), GaussianHeadClassifier()), federation)
+    fit_from_stats(GaussianHeadClassifier(), federation, keep="site02")
     X, y, sites, _ = study_rows()
     X.loc[sites == "site02", "weight"] *= 1000
     make_pipeline(OTAligner(), GaussianHeadClassifier()).fit(with_clients(X, sites), y)
