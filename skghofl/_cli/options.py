@@ -1,12 +1,9 @@
 """The flags that commands share, and those that follow from a record's options."""
 
-import csv
 import functools
 import inspect
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -17,6 +14,8 @@ from typer.models import OptionInfo
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError
 from skghofl._base.options import options_of
+from skghofl._base.values import parse_classes as parse_classes
+from skghofl._base.values import parse_value as parse_value
 from skghofl._features.embedder import MachineOptions, SiteOptions
 from skghofl._io.atomic import check_destination
 from skghofl._io.kinds import check_replaceable
@@ -132,11 +131,6 @@ Machine = Annotated[Given, Flags(SiteOptions)]
 Reading = Annotated[Given, Flags(ReadOptions)]
 
 
-def parse_classes(values: Sequence[str] | None) -> list[str]:
-    rows = csv.reader(values or (), skipinitialspace=True)
-    return [label.strip() for row in rows for label in row if label.strip()]
-
-
 def parse_settings(flags: Given, classes: Sequence[str] | None) -> Given:
     """The keywords of a `Study`, from its flags."""
     settings = dict(flags)
@@ -173,14 +167,6 @@ def parse_pairs(name: str, pairs: Sequence[str] | None, form: str) -> dict[str, 
 
 def parse_relabel(pairs: Sequence[str] | None) -> dict[str, str]:
     return parse_pairs("--relabel", pairs, "OLD=NEW")
-
-
-def parse_value(text: str) -> object:
-    """Read a number, ``none`` or JSON; the estimator judges anything else as text."""
-    for parse in (int, float, json.loads):
-        with suppress(ValueError):
-            return parse(text)
-    return {"none": None, "true": True, "false": False}.get(text.lower(), text)
 
 
 def check_output(output: Path, inputs: Iterable[Path | None], kind: str) -> None:

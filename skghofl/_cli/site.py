@@ -25,10 +25,10 @@ from skghofl._stats.federation import as_stats
 from skghofl._stats.files import read_files
 from skghofl._stats.moments import covers, upload_bytes
 from skghofl._stats.uploads import Needs
+from skghofl._study.roster import describe_masking
 from skghofl._study.settings import StudySettings
 from skghofl._study.site import Site
 from skghofl._study.study import Study
-from skghofl._study.trust import describe_masking
 
 _HEADER_BYTES = 900  # typical of a file's metadata, beside the names that it lists
 _STUDY_ONLY = ("kind", "secure_sum", "count_first", "quorum", "noise", "honest_sites")

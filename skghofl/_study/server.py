@@ -164,18 +164,24 @@ def fit_files(
         at_server = at_server.then(head=_head_for(at_server.head.estimator, files))
     needs = needs_of(at_server, lowest_moments(files))
     uploads = gather(files, study, relabel, needs, keep=keep, allow_shifts=bool(at_server.aligners))
+    at_sites, uploads = site_steps(uploads, study, aligner)
+    fit_chain(chain := at_sites.then(*at_server.steps, head=at_server.head), uploads)
+    return chain.model(), uploads
+
+
+def site_steps(
+    uploads: Uploads, study: StudySettings | None, aligner: PathLike | None
+) -> tuple[Chain, Uploads]:
+    """The steps that the sites ran, and the uploads as a model is to record them."""
     spec = uploads.spec
     if study is not None and study.columns is not None:  # a site's copy may lack a later alias
         spec = replace(spec, columns=(Schema(study.columns),))
     if spec.holdout:  # a head keeps the record of its first upload
         uploads = uploads.map(lambda part: part.with_spec(replace(part.spec, holdout=spec.holdout)))
     if aligner is None:
-        at_sites = Chain.recorded(spec)
-    else:
-        at_sites = aligned_chain(load_model(aligner), aligner)
-        if not any(map(at_sites.aligners[-1].matches, spec.steps)):
-            cure = by_caller(python="Study.collect with aligner", command="`stats --aligner`")
-            raise InputError(f"{files[0]} was not collected through {aligner}. Use {cure}.")
-    chain = at_sites.then(*at_server.steps, head=at_server.head)
-    fit_chain(chain, uploads)
-    return chain.model(), uploads
+        return Chain.recorded(spec), uploads
+    chain = aligned_chain(load_model(aligner), aligner)
+    if not any(map(chain.aligners[-1].matches, spec.steps)):
+        cure = by_caller(python="Study.collect with aligner", command="`stats --aligner`")
+        raise InputError(f"{uploads.first.name} was not collected through {aligner}. Use {cure}.")
+    return chain, uploads
