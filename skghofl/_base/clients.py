@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from skghofl._base.errors import InputError
 from skghofl._base.labels import marks_a_gap
 from skghofl._base.names import as_name
-from skghofl._base.types import AnyArray
+from skghofl._base.types import AnyArray, Inputs, RowIndex, RowsLike
 
 CLIENT = "client"
 _WHOLE_FLOAT = re.compile(r"^(\d+)\.0+$")
 
 
-def with_clients(X: Any, client_ids: Any) -> pd.DataFrame:
+def with_clients(X: Inputs, client_ids: ArrayLike) -> pd.DataFrame:
     """Attach to each row the client that holds it, to simulate a federation on pooled data.
 
     The ids become an index level named ``client``, so they pass through cross-validation
@@ -46,9 +47,7 @@ def with_clients(X: Any, client_ids: Any) -> pd.DataFrame:
     ['oslo', '3']
     """
     frame = _as_frame(X)
-    if np.ndim(client_ids) == 0:
-        client_ids = [client_ids] * len(frame)
-    ids = as_client_ids(client_ids)
+    ids = as_client_ids([client_ids] * len(frame) if np.ndim(client_ids) == 0 else client_ids)
     if len(ids) != len(frame):
         raise InputError(f"X has {len(frame)} rows but there are {len(ids)} client ids.")
     if CLIENT in frame.columns:
@@ -71,13 +70,13 @@ def _as_frame(X: Any) -> pd.DataFrame:
     return pd.DataFrame({"input": inputs})
 
 
-def _is_feature_row(item: Any) -> bool:
+def _is_feature_row(item: object) -> bool:
     if isinstance(item, list | tuple):
         return all(np.isscalar(value) for value in item)
     return getattr(item, "ndim", None) == 1
 
 
-def as_client_ids(values: Any) -> AnyArray:
+def as_client_ids(values: object) -> AnyArray:
     """Return ids as text, by position: a Series's own index is ignored."""
     ids = np.asarray(values, dtype=object)
     if ids.ndim != 1:
@@ -88,7 +87,7 @@ def as_client_ids(values: Any) -> AnyArray:
     return np.array([client_name(value) for value in distinct], dtype=object)[codes]
 
 
-def as_subjects(values: Any) -> AnyArray:
+def as_subjects(values: object) -> AnyArray:
     """Return subjects' ids as text; a missing one is empty."""
     codes, distinct = pd.factorize(np.asarray(values, dtype=object).ravel())
     # A column of whole numbers is written as 1001.0 once pandas has seen a gap in it.
@@ -107,9 +106,9 @@ def client_name(value: object) -> str:
     return name
 
 
-def has_clients(X: Any) -> bool:
-    is_table = isinstance(X, pd.DataFrame | pd.Series)
-    return CLIENT in list(getattr(X, "columns", ())) or (is_table and CLIENT in X.index.names)
+def has_clients(X: object) -> bool:
+    levels = X.index.names if isinstance(X, pd.DataFrame | pd.Series) else ()
+    return CLIENT in (*getattr(X, "columns", ()), *levels)
 
 
 def split_clients(X: Any) -> tuple[Any, AnyArray | None]:
@@ -124,7 +123,7 @@ def split_clients(X: Any) -> tuple[Any, AnyArray | None]:
     return X, None
 
 
-def declared_clients(X: Any) -> list[str]:
+def declared_clients(X: object) -> list[str]:
     """All that an index or a categorical column lists, also once slicing has taken their rows."""
     if not (isinstance(X, pd.DataFrame | pd.Series) and has_clients(X)):
         return []
@@ -137,18 +136,17 @@ def declared_clients(X: Any) -> list[str]:
     return [client_name(name) for name in names if str(name).strip()]
 
 
-def client_groups(ids: AnyArray | None) -> dict[str | None, Any]:
+def client_groups(ids: AnyArray | None) -> dict[str | None, RowIndex]:
     """Each client's row positions; rows without ids are the one client None."""
     if ids is None or not len(ids):
         return {None: slice(None)}
     return pd.Series(ids).groupby(ids).indices
 
 
-def keep_clients(rows: AnyArray, X: Any, names: Sequence[str] | None = None) -> Any:
+def keep_clients(rows: AnyArray, X: object, names: Sequence[str] | None = None) -> RowsLike:
     """Give transformed rows the client ids of their input, and any names that they keep."""
-    X, ids = split_clients(X)
-    is_table = isinstance(X, pd.DataFrame | pd.Series)
-    if ids is None and not (is_table and names):
+    table, ids = split_clients(X)
+    if ids is None and not (isinstance(table, pd.DataFrame | pd.Series) and names):
         return rows
     # Numbered columns are no feature names, so later steps take rows with or without ids.
-    return pd.DataFrame(rows, index=X.index, columns=names and list(names), copy=False)
+    return pd.DataFrame(rows, index=table.index, columns=names and list(names), copy=False)

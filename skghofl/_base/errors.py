@@ -1,6 +1,5 @@
 """Errors, warnings and the words that they share."""
 
-import inspect
 import os
 import warnings
 from collections.abc import Iterable
@@ -28,11 +27,7 @@ class SkghoflWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn, pointing at the nearest caller outside this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("skghofl."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, SkghoflWarning, stacklevel=level)
+    warnings.warn(message, SkghoflWarning, stacklevel=2)
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

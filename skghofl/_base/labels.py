@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,7 @@ from sklearn.utils.validation import column_or_1d
 
 from skghofl._base.errors import InputError, listing
 from skghofl._base.names import as_name, folded
-from skghofl._base.types import AnyArray, IntArray
+from skghofl._base.types import AnyArray, IntArray, Relabelling
 
 # What people, R, pandas and databases write for no value, and the errors of spreadsheets.
 _GAP = re.compile(
@@ -21,7 +20,7 @@ _GAP = re.compile(
 )
 
 
-def as_labels(y: Any) -> AnyArray:
+def as_labels(y: object) -> AnyArray:
     """Check labels, and return them as booleans, 64-bit integers or composed text."""
     if y is None:
         raise InputError("This method requires y to be passed, but the target y is None.")
@@ -61,7 +60,7 @@ def _as_integers(labels: AnyArray) -> IntArray:
     return whole
 
 
-def check_listed(y: Any, classes: Any) -> None:
+def check_listed(y: object, classes: object) -> None:
     """For the ``classes`` of ``partial_fit``, which may be None."""
     if classes is None:
         return
@@ -80,7 +79,7 @@ def unite(groups: Sequence[AnyArray]) -> tuple[AnyArray, IntArray]:
     return np.unique(np.concatenate(groups), return_inverse=True)
 
 
-def renamed(labels: AnyArray, mapping: Mapping[Any, Any]) -> AnyArray:
+def renamed(labels: AnyArray, mapping: Relabelling) -> AnyArray:
     """Replace the labels that the mapping names; keys compare as text."""
     by_name = {as_name(old): new for old, new in mapping.items()}
     return as_labels([by_name.get(str(label), label) for label in labels.tolist()])
@@ -130,7 +129,7 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"\d+|[^\W\d_]+", folded(spaced))
 
 
-def as_relabelling(relabel: Any) -> Mapping[Any, Any]:
+def as_relabelling(relabel: object) -> Relabelling:
     if not isinstance(relabel, Mapping | None):
         raise InputError(
             f"relabel must map old labels to new, as in {{'flu': 'influenza'}}, not {relabel!r}."

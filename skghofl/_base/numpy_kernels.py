@@ -1,9 +1,9 @@
 """The heavy linear algebra in NumPy."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy.linalg import get_blas_funcs, lapack
 
 from skghofl._base.linalg import whitener
@@ -57,7 +57,7 @@ class Kernels:
                 lapack.dtrtri(upper, overwrite_c=True)
         return whiteners
 
-    def distances(self, means: FloatArray, whiteners: FloatArray, dtype: Any) -> Distances:
+    def distances(self, means: FloatArray, whiteners: FloatArray, dtype: DTypeLike) -> Distances:
         """A function from rows to |W_c (x - m_c)|² for each class, computed in ``dtype``."""
         centre = means.mean(0)
         offsets, factors = (means - centre).astype(dtype), whiteners.astype(dtype, copy=False)

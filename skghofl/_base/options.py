@@ -12,7 +12,7 @@ from skghofl._base.errors import ArgumentError, InputError
 from skghofl._base.params import check_choice, check_count, check_flag
 
 
-def option(default: Any, help: str, group: str | None = None, **flag: Any) -> Any:
+def option(default: object, help: str, group: str | None = None, **flag: object) -> Any:
     """A field that users set. ``flag`` goes to ``typer.Option``, but for the ``type`` it parses."""
     return field(default=default, metadata={"help": help, "group": group, **flag})
 
@@ -21,7 +21,7 @@ def options_of(record: Any) -> dict[str, Field[Any]]:
     return {each.name: each for each in fields(record) if each.metadata}
 
 
-def check_options(holder: Any, record: Any) -> None:
+def check_options(holder: object, record: Any) -> None:
     """Hold the holder's values to the record's types: a choice, a flag, a count or text."""
     for name, declared in options_of(record).items():
         is_union = get_origin(declared.type) in (Union, UnionType)

@@ -8,13 +8,14 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from sklearn.base import BaseEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_array, validate_data
 
 from skghofl._base.clients import split_clients
 from skghofl._base.errors import InputError
 from skghofl._base.labels import as_labels
-from skghofl._base.types import AnyArray, FloatArray, IntArray
+from skghofl._base.types import AnyArray, FloatArray, IntArray, RowIndex
 
 EMBEDDING_WIDTH = 128  # rows at least this wide are taken for embeddings, narrower ones for tables
 UNLABELLED = object()  # in place of y, where rows are meant to have no labels
@@ -28,7 +29,7 @@ class Rows:
     feature_names: tuple[str, ...] | None
     clients: AnyArray | None
 
-    def take(self, index: Any) -> Self:
+    def take(self, index: RowIndex) -> Self:
         columns: Any = {k: v[index] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **columns)
 
@@ -42,7 +43,7 @@ class Sample(Rows):
     labelled: bool
 
     @classmethod
-    def of(cls, rows: Rows, y: Any, sample_weight: Any = None) -> Self:
+    def of(cls, rows: Rows, y: object, sample_weight: object = None) -> Self:
         labels, weights = read_targets(y, sample_weight, len(rows.values))
         sample = cls(**vars(rows), labels=labels, weights=weights, labelled=y is not UNLABELLED)
         return sample if weights.all() else sample.take(weights > 0)
@@ -58,14 +59,14 @@ def joined_samples(samples: Sequence[Sample]) -> Sample:
     return replace(samples[0], values=values, labels=labels, weights=weights, clients=None)
 
 
-def read_targets(y: Any, sample_weight: Any, n_rows: int) -> tuple[AnyArray, FloatArray]:
+def read_targets(y: object, sample_weight: object, n_rows: int) -> tuple[AnyArray, FloatArray]:
     labels = np.full(n_rows, "") if y is UNLABELLED else as_labels(y)
     if len(labels) != n_rows:
         raise InputError(f"X has {n_rows} rows but y has {len(labels)} labels. Give one a row.")
     return labels, read_weights(sample_weight, n_rows)
 
 
-def read_rows(estimator: Any, X: Any, *, reset: bool, first_row: int = 0) -> Rows:
+def read_rows(estimator: BaseEstimator, X: Any, *, reset: bool, first_row: int = 0) -> Rows:
     """Validate X, against the estimator's features unless ``reset``. The estimator is untouched."""
     X, clients = split_clients(X)
     # Statistics are dense, and a model that was fitted from them must take what TF-IDF gives.
@@ -110,7 +111,9 @@ def take_rows(X: Any, positions: IntArray) -> Any:
     return X[positions] if hasattr(X, "shape") else [X[i] for i in positions.tolist()]
 
 
-def remember_features(estimator: Any, n_features: int, names: Sequence[str] | None) -> None:
+def remember_features(
+    estimator: BaseEstimator, n_features: int, names: Sequence[str] | None
+) -> None:
     """Set the attributes against which scikit-learn checks later input."""
     estimator.n_features_in_ = n_features
     if names is None:
@@ -119,12 +122,12 @@ def remember_features(estimator: Any, n_features: int, names: Sequence[str] | No
         estimator.feature_names_in_ = np.array(names, dtype=object)
 
 
-def feature_names_of(estimator: Any) -> tuple[str, ...] | None:
+def feature_names_of(estimator: BaseEstimator) -> tuple[str, ...] | None:
     names = getattr(estimator, "feature_names_in_", None)
     return None if names is None else tuple(names)
 
 
-def read_weights(sample_weight: Any, n_rows: int) -> FloatArray:
+def read_weights(sample_weight: object, n_rows: int) -> FloatArray:
     if sample_weight is None:
         return np.ones(n_rows)
     if np.isscalar(sample_weight):

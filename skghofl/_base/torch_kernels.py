@@ -1,10 +1,10 @@
 """The heavy linear algebra in torch. Only an estimator with a ``device`` imports this module."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from skghofl._base.numpy_kernels import Distances, Kernels
@@ -68,7 +68,7 @@ class TorchKernels(Kernels):
             parts.append(self.get(inverses.contiguous()))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def distances(self, means: FloatArray, whiteners: FloatArray, dtype: Any) -> Distances:
+    def distances(self, means: FloatArray, whiteners: FloatArray, dtype: DTypeLike) -> Distances:
         kind = getattr(torch, np.dtype(dtype).name)
         centre, factors = self.put(means.mean(0)), self.put(whiteners)
         shifts = -(factors @ (self.put(means) - centre)[..., None])[..., 0].to(kind)

@@ -64,7 +64,7 @@ def fit_from_stats(estimator: Model, stats: Statistics, *, keep: Iterable[str] =
     learns = chain.columns or any(step.needed_moments != "means" for step in chain.steps)
     if not (chain.head or chain.aligners or learns):
         raise InputError(f"{estimator!r} has nothing to fit. End it with a head or an OTAligner.")
-    check_sites(uploads := uploads_of(stats), keep)
+    check_sites(uploads := uploads_of(stats), keep, allow_shifts=bool(chain.aligners))
     fit_chain(chain, uploads)
     return estimator
 

@@ -1,8 +1,9 @@
 """Saving and opening fitted models, with no pickle."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
@@ -30,7 +31,7 @@ _STORED: dict[str, Any] = {
 }
 
 
-def save_model(model: Any, path: PathLike, *, client: Any = None) -> None:
+def save_model(model: BaseEstimator, path: PathLike, *, client: object = None) -> None:
     """Write a fitted head or aligner, or a Pipeline that ends in one, whole or not at all.
 
     The file holds what prediction needs and no uploads. It names the encoder and the hash of
@@ -63,7 +64,7 @@ def save_model(model: Any, path: PathLike, *, client: Any = None) -> None:
     write_file(path, "model", state)
 
 
-def model_state(model: Any, client: Any) -> State:
+def model_state(model: BaseEstimator, client: object) -> State:
     chain = Chain.of(model)
     for _, step in named_steps(model):
         # A user's own head is judged by what it built.
@@ -98,11 +99,11 @@ def load_model(
     path: PathLike,
     *,
     weights: PathLike | None = None,
-    encoder: Any = None,
-    preprocess: Any = None,
+    encoder: Callable[..., object] | None = None,
+    preprocess: Callable[..., object] | None = None,
     device: str = "auto",
     cache: PathLike | None = None,
-) -> Any:
+) -> BaseEstimator:
     """Open a file written by `save_model` or ``skghofl fit``. No code in it is run.
 
     The encoder loads when it is first needed, and any weights but the sites' are refused.
@@ -138,7 +139,13 @@ def load_model(
     return on_machine(read_file(path, {"model": model_from_state}), path, own, device, cache)
 
 
-def on_machine(model: Any, path: object, own: Mapping[str, Any], device: str, cache: Any) -> Any:
+def on_machine(
+    model: BaseEstimator,
+    path: object,
+    own: Mapping[str, object],
+    device: str,
+    cache: PathLike | None,
+) -> BaseEstimator:
     for _, step in named_steps(model):
         if device != "auto" and "device" in step.estimator.get_params():
             step.estimator.set_params(device=device)
@@ -153,14 +160,14 @@ def on_machine(model: Any, path: object, own: Mapping[str, Any], device: str, ca
     return model
 
 
-def open_model(path: PathLike, machine: Mapping[str, Any]) -> Any:
+def open_model(path: PathLike, machine: Mapping[str, object]) -> BaseEstimator:
     """`load_model`, with any of the embedder's parameters that belong to this machine."""
     return set_machine(read_file(path, {"model": model_from_state}), path, machine)
 
 
-def set_machine(model: Any, path: object, machine: Mapping[str, Any]) -> Any:
+def set_machine(model: BaseEstimator, path: object, machine: Mapping[str, object]) -> BaseEstimator:
     own = {"weights": machine["weights"]} if machine.get("weights") is not None else {}
-    on_machine(model, path, own, machine.get("device", "auto"), None)
+    on_machine(model, path, own, str(machine.get("device", "auto")), None)
     embedder = Chain.of(model).embedder
     if machine.get("pixel_range") is not None and (embedder is None or embedder.kind != "image"):
         raise InputError(f"{path} takes no pictures. Leave {setting('pixel_range')} out.")
@@ -169,7 +176,7 @@ def set_machine(model: Any, path: object, machine: Mapping[str, Any]) -> Any:
     return model
 
 
-def aligned_chain(model: Any, path: PathLike) -> Chain:
+def aligned_chain(model: BaseEstimator, path: PathLike) -> Chain:
     """The steps before any head of an opened file, which must have an aligner."""
     if not (chain := Chain.of(model)).aligners:
         makers = by_caller(
@@ -179,7 +186,7 @@ def aligned_chain(model: Any, path: PathLike) -> Chain:
     return chain.then()
 
 
-def model_from_state(state: State) -> Any:
+def model_from_state(state: State) -> BaseEstimator:
     check_version(state["version"], _VERSION)
     steps = []
     for stored in state["steps"]:
@@ -200,9 +207,9 @@ def _check_chain(chain: Chain) -> None:
     """Each step must take what the one before it gives."""
     if chain.head is None and not chain.aligners:
         raise ValueError("it has no head or aligner")
-    width: Any = None
+    width: int | None = None
     for step in chain.on_rows:
         takes = width if step.input_width is None else step.input_width
         if width not in (None, takes):
             raise ValueError("its steps do not fit together")
-        width = step.output_width(takes)
+        width = takes and step.output_width(takes)

@@ -3,7 +3,6 @@
 import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -39,11 +38,11 @@ _PROBED_ROWS = 256
 class UploadOptions:
     """What each site decides for itself about its upload."""
 
-    client: Any = option(None, "This site's name; else a random id.", type=str)
-    part: Any = option(None, "A tag for a later upload of new rows.", type=str)
+    client: object = option(None, "This site's name; else a random id.", type=str)
+    part: object = option(None, "A tag for a later upload of new rows.", type=str)
     subsets: int = option(1, "For FedCOF: upload the means of this many random subsets.")
     fourth_moment: bool = option(False, "Add one number, for Ledoit-Wolf shrinkage in alignment.")
-    scheduler: Any = option(
+    scheduler: object = option(
         None, "Share the work out on this Dask cluster.", type=str, metavar="ADDRESS"
     )
     exact: bool = option(
@@ -81,8 +80,6 @@ class SiteRun:
     ) -> None:
         self.rank = checked_rank(level, rank)
         chain, targets, rules = chain.at_site(), rules.targets, replace(rules, exact=upload.exact)
-        if targets is not None:
-            level, rank = targets.level_for(level), None
         features = {
             Feature.of_moments(level): True,
             Feature.BOUND: rules.max_norm,
@@ -251,7 +248,7 @@ def _without_small_means(subsets: list[Summary], least: int) -> list[Summary]:
     """Where a subset has too few rows of a class, they join the subset that has the most."""
     if len(subsets) == 1 or not least:
         return subsets
-    cells: dict[Any, list[tuple[float, int, Summary]]] = defaultdict(list)
+    cells: dict[object, list[tuple[float, int, Summary]]] = defaultdict(list)
     for number, subset in enumerate(subsets):
         moments = subset.moments
         for c, label in enumerate(subset.classes.tolist()):

@@ -1,7 +1,7 @@
 """What a site can see in its rows and the server cannot: wild values, wild weights and cut rows."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -143,19 +143,14 @@ class Watch:
         if not is_wild.any():
             return
         columns, ends = np.nonzero(is_wild.T)
-        at = ends[0], columns[0]
-        where = (
-            f"in column {listing(_names(upload, is_wild.any(0)), 4)}"
-            if self.is_table
-            else "as a length"
+        at, names = (
+            (ends[0], columns[0]),
+            np.array(upload.feature_names or range(upload.n_features)),
         )
+        where = f"in column {listing(names[is_wild.any(0)], 4)}" if self.is_table else "as a length"
         warn(
             f"{name} has wild values {where}: {values[at]:.4g} in {counted(own.ties[at], 'row')}, "
             f"such as row {own.holders[at]}, where the rest have about "
             f"{values[at] - gaps[at]:.4g}. They would swamp the study's statistics. If they stand "
             "for missing values, mend or drop those rows."
         )
-
-
-def _names(upload: Summary, chosen: Any) -> AnyArray:
-    return np.array(upload.feature_names or range(upload.n_features))[chosen]

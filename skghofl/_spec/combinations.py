@@ -5,7 +5,7 @@ The refusals of a study and of a site, the tests of pairs and the manual's table
 what one row can change, and some heads need the sites apart.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class Feature(Enum):
     MASKS = "a secure sum", "secure_sum", True
     NOISE = "differential privacy", "epsilon", None
     BOUND = "a bound on rows", "max_norm", None
-    MIN_COUNT = "a least count", "min_count", None
+    MIN_COUNT = "a count for the disclosure guard", "min_count", None
     COUNT_FIRST = "an exchange of counts", "count_first", True
     MEANS = "means alone", "moments", "means"
     DIAG = "variances alone", "moments", "diag"
@@ -111,6 +111,6 @@ def check_combination(features: Collection[Feature]) -> None:
             raise InputError(f"{pair[0].upper()}{pair[1:]} {reason} {cure}")
 
 
-def in_use(features: dict[Feature, object]) -> set[Feature]:
+def in_use(features: Mapping[Feature, object]) -> set[Feature]:
     """Those whose value is set."""
     return {feature for feature, value in features.items() if value}

@@ -4,8 +4,9 @@ import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -16,7 +17,7 @@ from skghofl._base.kernels import using
 from skghofl._base.labels import check_listed
 from skghofl._base.params import check_choice, check_number
 from skghofl._base.rows import Rows, read_rows, remember_features
-from skghofl._base.types import AnyArray, FloatArray
+from skghofl._base.types import AnyArray, FloatArray, RowsLike
 from skghofl._io.targets import as_targets
 from skghofl._spec.spec import Spec
 from skghofl._stats.contribution import Contribution
@@ -100,7 +101,7 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.max_bytes = max_bytes
         self.device = device
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Gather the statistics of these rows alone, and forget any earlier ones.
 
         Parameters
@@ -138,7 +139,12 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return self._hold(ClassStatistics(summary))
 
     def partial_fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, classes: Any = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        classes: ArrayLike | None = None,
     ) -> Self:
         """Add rows, which may bring new classes. After an error nothing has changed.
 
@@ -171,7 +177,7 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         with using(self.device):
             return self._hold(ClassStatistics(extend(earlier, sample, self.max_bytes)))
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: ArrayLike) -> RowsLike:
         """Return the rows unchanged; a ``client`` column becomes an index level.
 
         Parameters
@@ -243,6 +249,6 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return tags
 
 
-def read_bare_rows(X: Any, *, first_row: int = 0) -> Rows:
+def read_bare_rows(X: ArrayLike, *, first_row: int = 0) -> Rows:
     """Validate rows as a new accumulator would, where there is no estimator to hold them to."""
     return read_rows(StatsAccumulator(), X, reset=True, first_row=first_row)

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
 import pandas as pd
+from numpy.typing import ArrayLike, DTypeLike
 from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.clients import client_name
 from skghofl._base.errors import ArgumentError, InputError, listing
 from skghofl._base.rows import UNLABELLED
-from skghofl._base.types import PathLike, State
+from skghofl._base.types import PathLike, Relabelling, State
 from skghofl._io.container import check_version, read_file, write_file
 from skghofl._io.targets import as_targets
 from skghofl._spec.spec import Spec
@@ -84,14 +85,14 @@ class Federation(Mapping[str, ClassStatistics]):
     @classmethod
     def from_data(
         cls,
-        X: Any,
-        y: Any,
+        X: ArrayLike,
+        y: ArrayLike | None,
         *,
         moments: str = "pooled",
         rank: int | None = None,
         task: str | None = None,
         subsets: int = 1,
-        sample_weight: Any = None,
+        sample_weight: ArrayLike | None = None,
         provenance: Mapping[str, str] | None = None,
         max_bytes: float = MAX_BYTES,
     ) -> "Federation":
@@ -155,7 +156,7 @@ class Federation(Mapping[str, ClassStatistics]):
         findings = Screen([self._uploads()]).findings()
         return pd.DataFrame(findings, columns=Finding._fields).set_index("site")
 
-    def without(self, *clients: Any) -> "Federation":
+    def without(self, *clients: object) -> "Federation":
         """Leave some clients out, as if they had never joined.
 
         Parameters
@@ -173,7 +174,7 @@ class Federation(Mapping[str, ClassStatistics]):
             raise InputError(f"{listing(unknown)} is not among the clients: {listing(self)}.")
         return as_federation(Uploads(own for own in self._uploads() if own.client not in names))
 
-    def relabel(self, mapping: Mapping[Any, Any]) -> "Federation":
+    def relabel(self, mapping: Relabelling) -> "Federation":
         """Apply `ClassStatistics.relabel` at every client.
 
         Parameters
@@ -188,7 +189,9 @@ class Federation(Mapping[str, ClassStatistics]):
         """
         return as_federation(self._uploads().map(lambda summary: summary.relabelled(mapping)))
 
-    def save(self, path: PathLike, *, dtype: Any = None, warn_small_classes: bool = True) -> None:
+    def save(
+        self, path: PathLike, *, dtype: DTypeLike | None = None, warn_small_classes: bool = True
+    ) -> None:
         """Write all the uploads to one file, whole or not at all.
 
         Parameters
@@ -225,7 +228,7 @@ class Federation(Mapping[str, ClassStatistics]):
         """
         return as_federation(read_uploads(path))
 
-    def __getitem__(self, client: Any) -> ClassStatistics:
+    def __getitem__(self, client: object) -> ClassStatistics:
         try:
             return ClassStatistics(add(self._parts[client_name(client)]))
         except InputError:

@@ -1,7 +1,5 @@
 """The one fourth moment that Ledoit and Wolf's shrinkage needs, gathered in a single pass."""
 
-from typing import Any
-
 import numpy as np
 
 from skghofl._base.types import FloatArray
@@ -13,12 +11,12 @@ class FourthMoment:
     """Its sums are about the first rows' mean, so that an offset costs no digits."""
 
     def __init__(self) -> None:
-        self._centre: Any = None
-        self._third: Any = 0.0
+        self._centre: FloatArray = np.zeros(0)
+        self._third: FloatArray | float = 0.0
         self._fourth = 0.0
 
     def add(self, rows: FloatArray, weights: FloatArray) -> None:
-        if self._centre is None:
+        if not self._centre.size:
             self._centre = np.average(rows, 0, weights.astype(np.float64))
         squares = np.square(gaps := rows - self._centre).sum(1)
         self._third += (weights * squares) @ gaps

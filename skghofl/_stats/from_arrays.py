@@ -1,8 +1,7 @@
 """Moments from the counts, means and covariances that another program worked out."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skghofl._base.errors import InputError
 from skghofl._base.params import check_choice
@@ -12,7 +11,9 @@ from skghofl._stats.moments import Moments
 _ROUNDING = 1e-4  # of a correlation; arrays may have been through float32
 
 
-def moments_of(order: IntArray, counts: Any, means: Any, covariance: Any, kind: str) -> Moments:
+def moments_of(
+    order: IntArray, counts: ArrayLike, means: ArrayLike, covariance: ArrayLike | None, kind: str
+) -> Moments:
     """The inverse of `ClassStatistics.covariance`, with the classes put in this order."""
     check_choice("kind", kind, ("pooled", "full", "diag", "total"))
     n_classes, size = len(order), max(np.shape(means)[-1:] or (1,))
@@ -39,7 +40,7 @@ def moments_of(order: IntArray, counts: Any, means: Any, covariance: Any, kind: 
     return Moments.from_pooled(counts, means, _definite(within, whole))
 
 
-def _checked(name: str, values: Any, *shape: int) -> FloatArray:
+def _checked(name: str, values: ArrayLike, *shape: int) -> FloatArray:
     array = np.asarray(values, np.float64)
     if array.shape != shape or not np.isfinite(array).all():
         raise InputError(f"{name} must be finite and of shape {shape}. It has {array.shape}.")

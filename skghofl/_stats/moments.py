@@ -178,7 +178,7 @@ class Moments:
     def is_table(self) -> bool:  # TRANSITIONAL
         return self.means.shape[1] < EMBEDDING_WIDTH or bool(self.indicators.any())
 
-    def triangles(self, level: str, index: Any = ()) -> FloatArray:
+    def triangles(self, level: str, index: int | BoolArray | tuple[()] = ()) -> FloatArray:
         """The lower triangles of the pooled or the full scatter, or of one class's."""
         return vars(self)[level].packed(index)
 

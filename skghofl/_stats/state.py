@@ -1,9 +1,9 @@
 """A summary as a file stores it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from skghofl._base.caller import by_caller, setting
 from skghofl._base.errors import InputError, listing, warn
@@ -22,7 +22,7 @@ DTYPES = ("float64", "float32", "float16")
 _VERSION = 3
 
 
-def to_state(summary: Summary, dtype: Any = None) -> State:
+def to_state(summary: Summary, dtype: DTypeLike | None = None) -> State:
     moments, level = summary.moments, summary.moments.level
     # Filling in missing values would magnify the rounding.
     is_narrow = dtype is None and level == "compact" and not summary.spec.columns

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from skghofl._base.errors import InputError
 from skghofl._base.labels import as_labels
 from skghofl._base.params import check_choice
-from skghofl._base.types import AnyArray, FloatArray, PathLike
+from skghofl._base.types import AnyArray, FloatArray, PathLike, Relabelling
 from skghofl._io.container import read_file, write_file
 from skghofl._spec.spec import Spec
 from skghofl._stats import covariances
@@ -77,13 +77,13 @@ class ClassStatistics:
     @classmethod
     def from_arrays(
         cls,
-        classes: Any,
-        counts: Any,
-        means: Any,
-        covariance: Any = None,
+        classes: Sequence[object] | AnyArray,
+        counts: ArrayLike,
+        means: ArrayLike,
+        covariance: ArrayLike | None = None,
         *,
         kind: str = "pooled",
-        client: Any = None,
+        client: object = None,
         feature_names: Sequence[str] | None = None,
         provenance: Mapping[str, str] | None = None,
     ) -> "ClassStatistics":
@@ -215,7 +215,7 @@ class ClassStatistics:
             "total": covariances.total_covariance,
         }[kind](moments)
 
-    def relabel(self, mapping: Mapping[Any, Any]) -> "ClassStatistics":
+    def relabel(self, mapping: Relabelling) -> "ClassStatistics":
         """Rename classes; those that end up with one name are merged.
 
         Parameters
@@ -231,7 +231,9 @@ class ClassStatistics:
         """
         return ClassStatistics(self._summary.relabelled(mapping))
 
-    def save(self, path: PathLike, *, dtype: Any = None, warn_small_classes: bool = True) -> None:
+    def save(
+        self, path: PathLike, *, dtype: DTypeLike | None = None, warn_small_classes: bool = True
+    ) -> None:
         """Write a versioned, checksummed file, whole or not at all.
 
         Parameters

@@ -1,6 +1,6 @@
 """Moments with their labels and origin, and the rules for adding them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from skghofl._base.caller import setting
 from skghofl._base.errors import InputError
 from skghofl._base.labels import renamed, unite
 from skghofl._base.names import as_name
-from skghofl._base.types import AnyArray
+from skghofl._base.types import AnyArray, Relabelling
 from skghofl._spec.spec import Spec
 from skghofl._stats import moments as arithmetic
 from skghofl._stats.contribution import Contribution
@@ -86,7 +86,7 @@ class Summary:
             )
         return replace(self, moments=self.moments.reduced(level))
 
-    def relabelled(self, mapping: Mapping[Any, Any]) -> "Summary":
+    def relabelled(self, mapping: Relabelling) -> "Summary":
         if (targets := self.spec.targets) is not None:
             targets = targets.renamed({as_name(old): new for old, new in mapping.items()})
             names = self.feature_names

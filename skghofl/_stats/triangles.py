@@ -1,9 +1,7 @@
 """Symmetric matrices that take half the memory until something needs them whole."""
 
-from typing import Any
-
 from skghofl._base.linalg import pack_triangle, unpack_triangle
-from skghofl._base.types import FloatArray
+from skghofl._base.types import BoolArray, FloatArray
 
 
 class Triangles:
@@ -12,7 +10,7 @@ class Triangles:
     def __init__(self, array: FloatArray, *, is_packed: bool = True) -> None:
         self._held = array, is_packed
 
-    def packed(self, index: Any = ()) -> FloatArray:
+    def packed(self, index: int | BoolArray | tuple[()] = ()) -> FloatArray:
         array, is_packed = self._held
         return array[index] if is_packed else pack_triangle(array[index])
 

@@ -1,62 +1,61 @@
 """The work of a site: from inputs to the statistics that it uploads."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 
 from skghofl._base.errors import listing, warn
-from skghofl._base.labels import as_relabelling
 from skghofl._base.params import check_flag, check_positive
+from skghofl._base.types import Inputs, Relabelling
 from skghofl._io.source import ReadOptions
-from skghofl._io.targets import ALL_ROWS, as_targets
+from skghofl._io.targets import ALL_ROWS
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data, column_for
 from skghofl._model.data_set import label_column
 from skghofl._model.foreign import no_transformer
 from skghofl._model.records import Records, as_records
 from skghofl._privacy.noising import check_budget
-from skghofl._privacy.rules import Rules
-from skghofl._site.run import SiteRun, UploadOptions
-from skghofl._spec.spec import Spec
+from skghofl._site.run import UploadOptions
 from skghofl._stats.federation import Federation, as_federation
 from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._study.settings import StudySettings
-from skghofl._study.site import release, upload_exit
+from skghofl._study.site import Site
 
 
 def collect_stats(
-    embed: Any,
-    X: Any,
-    y: Any = None,
+    embed: BaseEstimator | None,
+    X: Inputs,
+    y: ArrayLike | None = None,
     *,
-    client: Any = None,
-    part: Any = None,
+    client: object = None,
+    part: object = None,
     moments: str = "pooled",
     rank: int | None = None,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     provenance: Mapping[str, str] | None = None,
     use_labels: bool = True,
     skip_unreadable: bool = False,
     max_bytes: float = MAX_BYTES,
-    subjects: Any = None,
+    subjects: ArrayLike | None = None,
     min_count: int | None = None,
     small_classes: str = "drop",
     exact: bool = False,
     max_norm: float | None = None,
     max_rows_per_subject: int | None = None,
-    scheduler: Any = None,
-    relabel: Mapping[Any, Any] | None = None,
+    scheduler: object = None,
+    relabel: Relabelling | None = None,
     public_steps: bool = False,
     task: str | None = None,
     targets: Sequence[str] | None = None,
     target_range: ArrayLike | None = None,
     fourth_moment: bool = False,
-    **read_options: Any,
+    **read_options: object,
 ) -> ClassStatistics:
     """Stream a site's data through an embedder into statistics that record how they were made.
 
@@ -161,15 +160,16 @@ def collect_stats(
     """
     reading = ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable))
     data = _data(reading, X, y, sample_weight, subjects, use_labels=use_labels)
-    mapping = as_relabelling(relabel)
-    rules = Rules(
-        relabel={} if task else mapping,
+    study = StudySettings.of_keywords(
+        moments=moments,
+        rank=rank,
         min_count=min_count,
         small_classes=small_classes,
         max_norm=max_norm,
         max_rows_per_subject=max_rows_per_subject,
-        targets=as_targets(task, targets, target_range, relabel=mapping),
-        is_noised=max_norm is not None,
+        task=task,
+        targets=targets,
+        target_range=target_range,
     )
     upload = UploadOptions(
         client=client,
@@ -179,40 +179,37 @@ def collect_stats(
         exact=exact,
         max_bytes=max_bytes,
     )
-    chain = _site_chain(embed, max_norm, public_steps)
-    (way := upload_exit(StudySettings(id=""), upload, labelled=data.options.labelled)).check()
-    run = SiteRun(
-        chain,
-        data,
-        upload,
-        level=moments,
-        rank=rank,
-        rules=rules,
-        declared=Spec.declared(provenance),
+    site = Site(
+        study=study,
+        data=data,
+        upload=upload,
+        relabel=relabel,
+        steps=_site_chain(embed, max_norm, public_steps),
+        provenance=provenance,
     )
-    return ClassStatistics(release(way, run.run(), exact=exact).total())
+    return ClassStatistics(site.collect().total())
 
 
 def private_stats(
-    X: Any,
-    y: Any = None,
+    X: Inputs,
+    y: ArrayLike | None = None,
     *,
-    classes: ArrayLike | None = None,
+    classes: Collection[object] | None = None,
     epsilon: float,
     delta: float,
     max_norm: float = 1.0,
-    subjects: Any = None,
+    subjects: ArrayLike | None = None,
     max_rows_per_subject: int | None = None,
-    embed: Any = None,
-    client: Any = None,
-    part: Any = None,
+    embed: BaseEstimator | None = None,
+    client: object = None,
+    part: object = None,
     provenance: Mapping[str, str] | None = None,
-    relabel: Mapping[Any, Any] | None = None,
+    relabel: Relabelling | None = None,
     public_steps: bool = False,
     task: str | None = None,
     targets: Sequence[str] | None = None,
     target_range: ArrayLike | None = None,
-    **read_options: Any,
+    **read_options: object,
 ) -> ClassStatistics:
     """Collect statistics with (ε, δ)-differential privacy, for a site that trusts no one.
 
@@ -281,40 +278,44 @@ def private_stats(
     >>> stats.classes.tolist(), stats.privacy
     (['cat', 'dog'], {'oslo': (1.0, 1e-05)})
     """
-    reading, mapping = ReadOptions.of(read_options), as_relabelling(relabel)
     labels = check_budget([ALL_ROWS] if task else classes, epsilon, delta)
     check_positive("max_norm", max_norm)
-    data, upload = _data(reading, X, y, None, subjects), UploadOptions(client=client, part=part)
-    rules = Rules(
-        relabel={} if task else mapping,
-        targets=as_targets(task, targets, target_range, relabel=mapping),
+    study = StudySettings.of_keywords(
+        labels=() if task else labels.tolist(),
+        epsilon=epsilon,
+        delta=delta,
         max_norm=max_norm,
         max_rows_per_subject=max_rows_per_subject,
-        is_noised=True,
+        task=task,
+        targets=targets,
+        target_range=target_range,
     )
-    study = StudySettings(id="", labels=labels.tolist(), epsilon=epsilon, delta=delta)
-    (way := upload_exit(study, upload, labelled=data.options.labelled)).check()
-    chain = _site_chain(embed, max_norm, public_steps)
-    run = SiteRun(
-        chain, data, upload, level="pooled", rules=rules, declared=Spec.declared(provenance)
+    site = Site(
+        study=study,
+        data=_data(ReadOptions.of(read_options), X, y, None, subjects),
+        upload=UploadOptions(client=client, part=part),
+        relabel=relabel,
+        steps=_site_chain(embed, max_norm, public_steps),
+        provenance=provenance,
+        classes=labels.tolist(),
     )
-    return ClassStatistics(release(way, run.run(), exact=False, classes=labels).total())
+    return ClassStatistics(site.collect().total())
 
 
 def collect_subset_means(
-    embed: Any,
-    X: Any,
-    y: Any = None,
+    embed: BaseEstimator | None,
+    X: Inputs,
+    y: ArrayLike | None = None,
     *,
     subsets: int,
-    client: Any = None,
-    part: Any = None,
-    sample_weight: Any = None,
+    client: object = None,
+    part: object = None,
+    sample_weight: ArrayLike | None = None,
     provenance: Mapping[str, str] | None = None,
     skip_unreadable: bool = False,
-    relabel: Mapping[Any, Any] | None = None,
+    relabel: Relabelling | None = None,
     exact: bool = False,
-    **read_options: Any,
+    **read_options: object,
 ) -> Federation:
     """Collect the class means of several random subsets of a site's rows, for FedCOF.
 
@@ -360,26 +361,19 @@ def collect_subset_means(
     FedCOFClassifier : The head that estimates covariances from these means.
     collect_stats : Collect one set of statistics of all the rows.
     """
-    data = Data(
-        ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable)), X, y, sample_weight
+    reading = ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable))
+    site = Site(
+        study=StudySettings.of_keywords(moments="means"),
+        data=Data(reading, X, y, sample_weight),
+        upload=UploadOptions(client=client, part=part, subsets=subsets, exact=exact),
+        relabel=relabel,
+        steps=_site_chain(embed),
+        provenance=provenance,
     )
-    upload, rules = (
-        UploadOptions(client=client, part=part, subsets=subsets, exact=exact),
-        Rules(as_relabelling(relabel)),
-    )
-    (way := upload_exit(StudySettings(id=""), upload, labelled=True)).check()
-    run = SiteRun(
-        _site_chain(embed),
-        data,
-        upload,
-        level="means",
-        rules=rules,
-        declared=Spec.declared(provenance),
-    )
-    return as_federation(release(way, run.run(), exact=exact))
+    return as_federation(site.collect())
 
 
-def _holds_labels(X: Any, reading: ReadOptions) -> bool:
+def _holds_labels(X: Inputs, reading: ReadOptions) -> bool:
     if isinstance(X, pd.DataFrame):
         return column_for(X, "label", reading) is not None
     if not isinstance(X, Records):
@@ -392,14 +386,16 @@ def _holds_labels(X: Any, reading: ReadOptions) -> bool:
     return bool(found)
 
 
-def _data(reading: ReadOptions, X: Any, y: Any, *columns: Any, use_labels: bool = True) -> Data:
+def _data(reading: ReadOptions, X: Inputs, y: Any, *columns: Any, use_labels: bool = True) -> Data:
     X = as_records(X, wants_labels=use_labels and y is None)
     if not use_labels or (y is None and not _holds_labels(X, reading)):
         reading = replace(reading, labels="ignored")
     return Data(reading, X, y, *columns)
 
 
-def _site_chain(embed: Any, max_norm: float | None = None, public_steps: bool = False) -> Chain:
+def _site_chain(
+    embed: BaseEstimator | None, max_norm: float | None = None, public_steps: bool = False
+) -> Chain:
     check_flag("public_steps", public_steps)
     chain = Chain.of(embed)
     if chain.head is not None:

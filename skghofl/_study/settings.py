@@ -5,7 +5,7 @@ import json
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -33,7 +33,7 @@ from skghofl._spec.spec import Protection
 from skghofl._stats.moments import Level
 from skghofl._stats.step import Transformer
 from skghofl._stats.summarise import checked_rank
-from skghofl._study.presets import for_kind, preset_settings
+from skghofl._study.presets import Preset
 from skghofl._study.trust import Trust
 
 _MAP_PARAMS = {"random_features": "n_random_features", "sketch": "n_components"}
@@ -124,6 +124,7 @@ class StudySettings:
         type=tuple[float, float],
         metavar="LOW HIGH",
     )
+    holdout: float | None = None  # `init` takes it from the flag that a site would have
     columns: Any = None
     labels: Any = ()
     sites: Any = ()
@@ -160,13 +161,21 @@ class StudySettings:
         None, "Cap each subject's rows, to protect whole subjects.", "privacy"
     )
 
+    @classmethod
+    def of_keywords(cls, **settings: Any) -> Self:
+        """Those of one call that has no study, and so leaves no fingerprint."""
+        return cls(id="", **settings)
+
     def __post_init__(self) -> None:
         check_options(self, StudySettings)
         if self.noise == "shared" or self.quorum is not None or self.count_first:
             self.__dict__["secure_sum"] = True
         self._settle_table()
-        self.__dict__.update(preset_settings(self))
-        settled: dict[str, Any] = {"labels": _labels(self.labels), "sites": as_roster(self.sites)}
+        self.__dict__.update(_preset_of(self).additions(vars(self)))
+        settled: dict[str, object] = {
+            "labels": _labels(self.labels),
+            "sites": as_roster(self.sites),
+        }
         settled["moments"] = "pooled" if self.moments is None else self.moments
         if (pixel_range := as_pixel_range(self.pixel_range)) is not None:
             settled["pixel_range"] = pixel_range
@@ -185,6 +194,8 @@ class StudySettings:
             if not isinstance(getattr(self, name), str | None):
                 raise InputError(f"{name} must be text, not {getattr(self, name)!r}.")
         check_count("round", self.round)
+        if self.holdout is not None:
+            check_positive(setting("holdout"), self.holdout, 1)
         FeatureMap(**_map_params(settings_for(self, "feature_map", "image"))).checked_params()
         if self.kind is not None:
             embedder_of(self, self.kind, {})
@@ -192,13 +203,13 @@ class StudySettings:
         self._check_privacy()
 
     def _settle_table(self) -> None:
-        settled: dict[str, Any] = {}
+        settled: dict[str, object] = {}
         labels = list(_labels(self.labels))
         targets = as_targets(self.task, self.targets or (self.task and labels), self.target_range)
         if targets is not None:
             settled["targets"] = list(targets.names) or None
             settled["target_range"] = targets.ranges and [list(ends) for ends in targets.ranges]
-            settled["moments"] = targets.level_for(self.moments or "pooled")
+            settled |= {"moments": targets.level_for(self.moments or "pooled"), "rank": None}
             if strays := [label for label in labels if label not in targets.names]:
                 raise InputError(f"The label {listing(strays)} is not among {setting('targets')}.")
         if self.columns is not None:
@@ -251,6 +262,11 @@ class StudySettings:
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+def _preset_of(study: StudySettings) -> Preset:
+    is_noised = study.epsilon is not None or study.max_norm is not None
+    return Preset(study.preset, is_noised, study.secure_sum)
+
+
 def section(group: str | None) -> list[str]:
     return [
         name for name, own in options_of(StudySettings).items() if own.metadata["group"] == group
@@ -260,7 +276,7 @@ def section(group: str | None) -> list[str]:
 def settings_for(study: StudySettings, group: str, kind: str) -> dict[str, Any]:
     """Those of a section that are set, with a preset's as they are for this kind of input."""
     given = {name: value for name in section(group) if (value := getattr(study, name)) is not None}
-    return for_kind(study, kind, given)
+    return _preset_of(study).for_kind(kind, given)
 
 
 def features_of_study(study: StudySettings) -> set[Feature]:
@@ -282,7 +298,7 @@ def public_classes(study: StudySettings) -> list[str]:
     return [ALL_ROWS] if study.task else sorted(study.labels)
 
 
-def rules_of(study: StudySettings, relabel: Any = None) -> Rules:
+def rules_of(study: StudySettings, relabel: object = None) -> Rules:
     public = {own: label for label, aliases in study.labels.items() for own in (label, *aliases)}
     mapping = as_relabelling(relabel)
     return Rules(
@@ -313,11 +329,13 @@ def protection_of(study: StudySettings, *, exact: bool) -> Protection:
     )
 
 
-def _merges(rare: Any) -> list[list[Any]]:
-    is_list = isinstance(rare, list) and all(isinstance(own, list | tuple) for own in rare)
-    if not is_list or any(len(own) != 3 or not all(map(np.isscalar, own)) for own in rare):
+def _merges(rare: object) -> list[list[object]]:
+    def is_merge(entry: object) -> bool:
+        return isinstance(entry, list | tuple) and len(entry) == 3 and all(map(np.isscalar, entry))
+
+    if not (isinstance(rare, list) and all(map(is_merge, rare))):
         raise InputError("rare must list a column, a value and what that becomes, for each merge.")
-    return [list(own) for own in rare]
+    return [list(entry) for entry in rare]
 
 
 def _map_params(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -345,7 +363,9 @@ def _columns_of(study: StudySettings, kind: str, mapping: list[str]) -> Transfor
     return Chain.of(TableEncoder(study.columns, max_norm=study.max_norm)).at_site().steps[0]
 
 
-def embedder_of(study: StudySettings, kind: str, machine: Mapping[str, Any]) -> EmbedderStep | None:
+def embedder_of(
+    study: StudySettings, kind: str, machine: Mapping[str, object]
+) -> EmbedderStep | None:
     """A setting that would do nothing is refused, lest a user think that it did something."""
     given = {name: value for name, value in settings_for(study, "encoder", kind).items() if value}
     given.pop("kind", None)
@@ -366,7 +386,7 @@ def embedder_of(study: StudySettings, kind: str, machine: Mapping[str, Any]) -> 
     return EmbedderStep(embedder(**{params[name]: given[name] for name in given}, **machine))
 
 
-def _pairs(name: str, entries: Any, empty: Any) -> list[tuple[Any, Any]]:
+def _pairs(name: str, entries: object, empty: object) -> list[tuple[object, object]]:
     if isinstance(entries, Mapping):
         return list(entries.items())
     if isinstance(entries, str) or not isinstance(entries, Iterable):
@@ -374,7 +394,7 @@ def _pairs(name: str, entries: Any, empty: Any) -> list[tuple[Any, Any]]:
     return [(entry, empty) for entry in entries]
 
 
-def _labels(labels: Any) -> dict[str, list[str]]:
+def _labels(labels: object) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     owners: dict[str, str] = {}
     for label, aliases in _pairs("labels", labels, ()):
@@ -387,7 +407,7 @@ def _labels(labels: Any) -> dict[str, list[str]]:
     return found
 
 
-def as_roster(sites: Any) -> dict[str, str]:
+def as_roster(sites: object) -> dict[str, str]:
     found = {client_name(site): str(key).strip() for site, key in _pairs("sites", sites, "")}
     holders: dict[str, str] = {}
     for site, key in found.items():

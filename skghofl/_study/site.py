@@ -1,12 +1,12 @@
 """A site's upload as a study's settings say: for `Study.collect`, the command and Flower."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError
-from skghofl._base.types import PathLike
+from skghofl._base.types import PathLike, Relabelling
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.model_file import aligned_chain, open_model
@@ -18,7 +18,7 @@ from skghofl._privacy.site_ledger import lines_of
 from skghofl._privacy.sum_rule import COUNTS, Merge, as_counts, merged
 from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._spec.combinations import Feature, check_combination, in_use
-from skghofl._spec.spec import Bound, Spec
+from skghofl._spec.spec import Bound, Protection, Spec
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import check_size
 from skghofl._stats.summary import Summary
@@ -46,14 +46,25 @@ class Site:
     study: StudySettings
     data: Data
     upload: UploadOptions
-    machine: Mapping[str, Any]  # parameters of the embedder
-    relabel: Mapping[Any, Any] | None = None
+    machine: Mapping[str, object] = field(default_factory=dict)  # parameters of the embedder
+    relabel: Relabelling | None = None
     aligner: PathLike | None = None
     ledger: PathLike | None = None
+    # Without a study's file, a caller in Python gives these.
+    steps: Chain | None = None
+    provenance: Mapping[str, str] | None = None
+    classes: Sequence[object] | None = None  # the public labels, in the caller's own type
 
     def __post_init__(self) -> None:
         study, labelled = self.study, self.data.options.labelled
         check_site(study, self.upload.client)
+        if study.holdout is not None:
+            if self.data.options.holdout not in (None, study.holdout):
+                raise InputError(
+                    f"The study holds out a share of {study.holdout:g} at every site. Leave "
+                    f"{setting('holdout')} out."
+                )
+            self.data.options = replace(self.data.options, holdout=study.holdout)
         chosen = in_use({Feature.LABEL_FREE: not labelled, Feature.ALIGNER: self.aligner})
         check_combination(features_of_study(study) | self.upload.features | chosen)
         if study.noise in ("site", "shared"):
@@ -77,7 +88,7 @@ class Site:
             self.study, options, labelled=self.data.options.labelled, ledger=self.ledger
         )
         way.check()
-        return release(way, self._gathered(None), exact=options.exact)
+        return release(way, self._gathered(None), exact=options.exact, classes=self.classes)
 
     def _gathered(self, announce: Callable[[SiteRun], None] | None) -> Uploads:
         """Survey the inputs, show that to ``announce``, and gather them."""
@@ -94,9 +105,12 @@ class Site:
         return run
 
     def _surveyed(self) -> SiteRun:
-        study, chain = self.study, self._chain()
-        facts: dict[str, str] = {}
-        if chain.embedder is None:  # an embedder would record how the rows were made
+        study, chain = self.study, self.steps or self._chain()
+        declared, rules = Spec.declared(self.provenance), rules_of(study, self.relabel)
+        facts, protection = dict(declared.facts), protection_of(study, exact=self.upload.exact)
+        if self.steps is not None:
+            rules, protection = replace(rules, public_labels=None), Protection()
+        elif chain.embedder is None:  # an embedder would record how the rows were made
             facts |= chain.aligners[0].spec.facts if chain.aligners else {}
             if encoder := settings_for(study, "encoder", "features").get("encoder"):
                 facts["encoder"] = encoder
@@ -108,8 +122,8 @@ class Site:
             self.upload,
             level=study.moments,
             rank=study.rank,
-            rules=rules_of(study, self.relabel),
-            declared=Spec(facts=facts, protection=protection_of(study, exact=self.upload.exact)),
+            rules=rules,
+            declared=replace(declared, facts=facts, protection=protection),
         )
         if self.is_masked:
             shape = len(public_classes(study)), run.n_features
@@ -175,7 +189,12 @@ def upload_exit(
 
 
 def release(
-    way: Exit, uploads: Uploads, *, exact: bool, classes: Any = None, **storing: Any
+    way: Exit,
+    uploads: Uploads,
+    *,
+    exact: bool,
+    classes: Sequence[object] | None = None,
+    **storing: Any,
 ) -> Uploads:
     study, counts = way.study, None
     if study.secure_sum:

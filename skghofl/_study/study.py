@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 
 from skghofl._base.clients import client_name
 from skghofl._base.errors import InputError, listing
 from skghofl._base.labels import as_relabelling
 from skghofl._base.options import options_of, refuse_unknown
-from skghofl._base.types import PathLike
+from skghofl._base.types import Inputs, PathLike, Relabelling
 from skghofl._features.registry import EMBEDDERS
 from skghofl._heads.registry import named_head
 from skghofl._io.source import ReadOptions
@@ -18,7 +19,7 @@ from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._privacy.masked import LEAST_SITES, call_roll
 from skghofl._site.run import UploadOptions
-from skghofl._stats.federation import as_stats, uploads_of
+from skghofl._stats.federation import Federation, as_stats, uploads_of
 from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._study import study_file
@@ -89,6 +90,8 @@ class Study(StudySettings):
     target_range : (low, high), or one such pair for each target, default=None
         The public ends of the numbers to predict, which differential privacy needs. Sites clip
         the numbers to them.
+    holdout : float, default=None
+        A share of the subjects that every site leaves out of its upload, for `evaluate`.
     columns : mapping of str to mapping, default=None
         A table's columns, as `draft_columns` gives them; see :doc:`/tables`. Their aliases and
         codes for missing are not part of the fingerprint, nor are ranges that scale nothing.
@@ -176,7 +179,11 @@ class Study(StudySettings):
         study_file.write_settings(path, vars(self))
 
     def next_round(
-        self, *, add: Any = (), remove: Iterable[str] = (), counts: Sequence[PathLike] = ()
+        self,
+        *,
+        add: Iterable[str] | Mapping[str, str] = (),
+        remove: Iterable[str] = (),
+        counts: Sequence[PathLike] = (),
     ) -> "Study":
         """Start a round with new masks, and with sites joining or leaving the roster.
 
@@ -210,16 +217,16 @@ class Study(StudySettings):
 
     def collect(
         self,
-        X: Any,
-        y: Any = None,
+        X: Inputs,
+        y: ArrayLike | None = None,
         *,
-        client: Any,
-        part: Any = None,
-        sample_weight: Any = None,
-        subjects: Any = None,
+        client: object,
+        part: object = None,
+        sample_weight: ArrayLike | None = None,
+        subjects: ArrayLike | None = None,
         skip_unreadable: bool = False,
-        scheduler: Any = None,
-        relabel: Mapping[Any, Any] | None = None,
+        scheduler: object = None,
+        relabel: Relabelling | None = None,
         use_labels: bool = True,
         subsets: int = 1,
         aligner: PathLike | None = None,
@@ -227,8 +234,8 @@ class Study(StudySettings):
         ledger: PathLike | None = None,
         fourth_moment: bool = False,
         exact: bool = False,
-        **options: Any,
-    ) -> Any:
+        **options: object,
+    ) -> ClassStatistics | Federation:
         """At a site: `collect_stats` as the study says, with noise if sites add it.
 
         For a secure sum, go on to `mask`.
@@ -307,7 +314,9 @@ class Study(StudySettings):
         )
         return as_stats(site.collect())
 
-    def check(self, X: Any, y: ArrayLike | None = None, *, client: object, **options: Any) -> int:
+    def check(
+        self, X: Inputs, y: ArrayLike | None = None, *, client: object, **options: Any
+    ) -> int:
         """At a site: raise and warn as `collect` would, but embed and release nothing.
 
         Parameters
@@ -328,7 +337,7 @@ class Study(StudySettings):
         """
         subjects = options.pop("subjects", None)
         data = Data(ReadOptions.of(options), X, y, None, subjects)
-        site = Site(study=self, data=data, upload=UploadOptions(client=client), machine={})
+        site = Site(study=self, data=data, upload=UploadOptions(client=client))
         return site.check().survey.n_rows
 
     def mask(
@@ -425,12 +434,12 @@ class Study(StudySettings):
     def fit(
         self,
         paths: Sequence[PathLike],
-        head: Any = "auto",
+        head: str | BaseEstimator = "auto",
         *,
-        relabel: Mapping[Any, Any] | None = None,
+        relabel: Relabelling | None = None,
         aligner: PathLike | None = None,
         keep: Sequence[str] = (),
-    ) -> Any:
+    ) -> BaseEstimator:
         """At the server: build a model from the sites' files, as ``skghofl fit --study`` does.
 
         The files are checked, unmasked and noised as by `total`. Where the server adds the noise,

@@ -16,7 +16,7 @@ from skghofl._study.settings import section
 _VERSION = 1
 _MAX_BYTES = 2**22
 _TITLE = "A skghofl study. Every site needs the same copy of this file."
-_TOP = ("name", "id", "round", "rare", *section(None))
+_TOP = ("name", "id", "round", "rare", "holdout", *section(None))
 _SECTIONS = {name: section(name) for name in ("encoder", "feature_map", "privacy")}
 _COLUMNS_HELP = (
     "A type is number, category, label, subject, image, text or ignore.",

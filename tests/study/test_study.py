@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from skghofl import ClassStatistics, FeatureMap, Study, load_model
+from skghofl import ClassStatistics, FeatureMap, Study, evaluate, load_model
 from tests.helpers import TINY, write_images
 
 
@@ -93,3 +93,28 @@ def test_a_public_centre_reaches_the_model(cli, data):
         load_model("m")[0].transform(X), FeatureMap(normalize=True).transform(unit - unit.mean(0))
     )
     assert_allclose(FeatureMap(center="row").transform(X).mean(1), 0, atol=1e-12)
+
+
+def test_the_study_holds_out_its_share_at_every_site(tmp_path):
+    rng = np.random.default_rng(0)
+    X, y, subjects = rng.normal(size=(400, 2)), np.arange(400) % 2, np.arange(400)
+    Study(holdout=0.25).save(tmp_path / "study.toml")
+    study = Study.load(tmp_path / "study.toml")
+    stats = study.collect(X, y, subjects=subjects, client="oslo")
+    stats.save(tmp_path / "oslo.stats")
+    scores = evaluate(
+        study.fit([tmp_path / "oslo.stats"]), X, y, subjects=subjects, holdout=0.25
+    ).scores()
+    assert stats.counts.sum() == pytest.approx(300, abs=25)
+    assert scores["rows"].iloc[0] == 400 - stats.counts.sum()
+    with pytest.raises(ValueError, match=r"share of 0\.25 at every site"):
+        study.collect(X, y, subjects=subjects, client="oslo", holdout=0.5)
+
+
+def test_a_site_checks_its_rows_and_releases_nothing(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("SKGHOFL_LEDGER", str(tmp_path / "ledger"))
+    X, y = data
+    assert Study(labels=np.unique(y)).check(X, y, client="oslo") == len(y)
+    with pytest.raises(ValueError, match="public labels"):
+        Study(labels=["other"]).check(X, y, client="oslo")
+    assert not list(tmp_path.iterdir())
