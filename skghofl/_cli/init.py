@@ -41,6 +41,10 @@ def init(
             metavar="EXAMPLE", help="Draft the columns from this table.", rich_help_panel="Tables"
         ),
     ] = None,
+    holdout: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Every site keeps this share back, for `evaluate`."),
+    ] = None,
     *,
     reading: Annotated[opt.Given, opt.Flags(ReadOptions, without=_NOT_FOR_DRAFTS)],
     flags: Annotated[opt.Given, opt.Flags(StudySettings)],
@@ -49,7 +53,7 @@ def init(
     check_destination(output)
     if output.exists():
         raise InputError(f"{output} exists, and uploads may rest on it. Give -o another name.")
-    settings = opt.parse_settings(flags, classes)
+    settings = opt.parse_settings(flags, classes) | {"holdout": holdout}
     if columns_from is not None:
         targets = settings.get("targets") or (settings.get("labels") if "task" in flags else ())
         settings["columns"] = draft_columns(columns_from, targets=targets, **reading)

@@ -145,3 +145,11 @@ def test_letter_case_makes_no_class():
     with pytest.warns(SkghoflWarning, match="count as"):
         found = sk.collect_stats(None, spelled)
     assert_same_stats(found, sk.collect_stats(None, table))
+
+
+def test_a_study_from_init_holds_rows_out_at_every_site(cli):
+    cli("init", "--holdout", 0.3)
+    upload(cli, "a", patients(0), "--study", "study.toml")
+    upload(cli, "b", patients(0), "--holdout", 0.3)
+    assert_same_stats(sk.ClassStatistics.load("a"), sk.ClassStatistics.load("b"))
+    assert sk.ClassStatistics.load("a").counts.sum() < 240
