@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -18,10 +18,10 @@ from skghofl._base.labels import as_labels
 from skghofl._base.names import as_name
 from skghofl._base.rows import check_finite, read_weights
 from skghofl._base.types import AnyArray
-from skghofl._io.source import Batch, ReadOptions, Source
-from skghofl._io.targets import ALL_ROWS, Targets
+from skghofl._io.source import Batch, ReadOptions, Source, row_names
+from skghofl._io.targets import ALL_ROWS
 
-_KNOWN = ("X", "y", "sample_weight", "client", "subject")
+_ONE_A_ROW = ("y", "sample_weight", "client", "subject")
 
 
 class ArrayFile(Source):
@@ -32,106 +32,113 @@ class ArrayFile(Source):
     def __init__(self, path: Path, options: ReadOptions) -> None:
         if options.columns is not None:
             raise InputError(f"{path} has no named columns, which are needed here. Give a table.")
-        self._path = path
-        self._drop = options.drop_incomplete
+        self._path, self._drop_incomplete = path, options.drop_incomplete
         with self._open() as archive:
-            names = [name.removesuffix(".npy") for name in archive.namelist()]
-            wanted = options.targets if options.labelled else None
-            self._y = "Y" if options.targets and "Y" in names else "y"
-            needed = ("X", self._y) if options.labelled else ("X",)
-            if missing := [name for name in needed if name not in names]:
+            self._headers = {
+                name.removesuffix(".npy"): _header(archive.open(name))
+                for name in archive.namelist()
+            }
+        names = [name for name in self._headers if name not in options.ignore]
+        self._y = "Y" if options.targets and "Y" in names else "y"
+        if missing := [n for n in ["X", self._y][: 1 + options.labelled] if n not in names]:
+            raise InputError(
+                f"{path} has no array {listing(missing)}, only {listing(names)}. "
+                "Write it with numpy.savez(path, X=features, y=labels)."
+            )
+        if len(shape := self._shape("X", is_numeric=True)) != 2 or not shape[1]:
+            raise InputError(f"X in {path} has shape {shape}. It must be rows by features.")
+        self._n_rows, self.n_features = shape
+        of_targets = ("y", "Y", "labels") if options.targets else ()
+        self._columns = [name for name in _ONE_A_ROW if name in names and name not in of_targets]
+        for name in self._columns:
+            shape = self._shape(name, is_numeric=name == "sample_weight")
+            if shape not in ((self._n_rows,), (self._n_rows, 1)):
                 raise InputError(
-                    f"{path} has no array {listing(missing)}, only {listing(names)}. "
-                    "Write it with numpy.savez(path, X=features, y=labels)."
-                )
-            self._names = [name for name in _KNOWN if name in names]
-            if options.targets:
-                self._names = [name for name in self._names if name != "y"]
-            shapes = {name: self._shape(archive, name) for name in self._names}
-            if wanted:
-                self._find_targets(archive, wanted, shapes["X"][:1], is_named="labels" in names)
-        if len(shapes["X"]) != 2 or not shapes["X"][1]:
-            raise InputError(f"X in {path} has shape {shapes['X']}. It must be rows by features.")
-        self._n_rows = shapes["X"][0]
-        self.n_features: int | None = shapes["X"][1]
-        for name in self._names[1:]:
-            if shapes[name] not in ((self._n_rows,), (self._n_rows, 1)):
-                raise InputError(
-                    f"{name} in {path} has shape {shapes[name]}. "
+                    f"{name} in {path} has shape {shape}. "
                     f"It must hold one value for each of the {self._n_rows} rows of X."
                 )
-        known = (*_KNOWN, "name", *options.ignore, *(("Y", "labels") if options.targets else ()))
-        if unused := [name for name in names if name not in known]:
-            warn(f"Every row of {path} is used, and its arrays {listing(unused)} are not read.")
+        if options.targets and options.labelled:
+            self.targets, self._order = options.targets.among(
+                *self._target_names(is_named="labels" in names), f"{self._y} in {path}"
+            )
+        self._check_unread([n for n in names if n not in ("X", "name", *_ONE_A_ROW, *of_targets)])
 
-    def _find_targets(
-        self, archive: zipfile.ZipFile, wanted: Targets, rows: tuple[int, ...], *, is_named: bool
-    ) -> None:
-        shape, of = self._shape(archive, self._y, numeric=True), f"{self._y} in {self._path}"
-        if shape[:1] != rows or len(shape) > 2 or 0 in shape[1:]:
-            raise InputError(f"{of} has shape {shape}. It must have a row for each of X.")
-        width, names = math.prod(shape[1:]), None
-        if is_named:
-            if self._shape(archive, "labels") != (width,):
+    def _target_names(self, *, is_named: bool) -> tuple[list[str] | None, int]:
+        shape = self._shape(self._y, is_numeric=True)
+        if shape[:1] != (self._n_rows,) or len(shape) > 2 or 0 in shape[1:]:
+            raise InputError(
+                f"{self._y} in {self._path} has shape {shape}. It must have a row for each of X."
+            )
+        width = math.prod(shape[1:])
+        if not is_named:
+            return None, width
+        if self._shape("labels", is_numeric=False) != (width,):
+            raise InputError(f"labels in {self._path} must name the {width} columns of {self._y}.")
+        with self._open() as archive:
+            return [*map(as_name, next(_blocks(archive, "labels", width)).tolist())], width
+
+    def _check_unread(self, names: list[str]) -> None:
+        """A mask, a list of positions or a name for each row may be meant to choose among them."""
+        for name in names:
+            shape, _, dtype = self._headers[name]
+            if shape and (shape[0] == self._n_rows or dtype.kind in "biu"):
                 raise InputError(
-                    f"labels in {self._path} must name the {width} columns of {self._y}."
+                    f"{self._path} has the array {name!r}, which is not read, so every row would "
+                    "be used. If it marks rows for training or testing, save those rows alone. If "
+                    f"not, leave it out with {setting('ignore', name)}."
                 )
-            names = [*map(as_name, next(_blocks(archive, "labels", width)).tolist())]
-        self.targets, self._order = wanted.among(names, width, of)
+        if names:
+            warn(
+                f"Every row of {self._path} is used, and its arrays {listing(names)} are not read."
+            )
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
-        names = [name for name in self._names if name != "X" or not survey]
-        names += [self._y] if self.targets else []
+        names = [*self._columns, *([] if survey else ["X"]), *([self._y] if self.targets else [])]
         with self._open() as archive:
             streams = {name: _blocks(archive, name, size) for name in names}
             for start in range(0, self._n_rows, size):
-                yield self._batch(start, size, {name: next(streams[name]) for name in names})
+                rows = range(start, min(start + size, self._n_rows))
+                yield self._batch(rows, {name: next(streams[name]) for name in names})
 
-    def _batch(self, start: int, size: int, blocks: dict[str, AnyArray]) -> Batch:
-        n_rows = min(size, self._n_rows - start)
-        rows, dropped = blocks.get("X"), {}
-        if rows is not None and self._drop:
-            for position in np.flatnonzero(~np.isfinite(rows).all(1)).tolist():
-                dropped[position] = f"row {start + position} of {self._path}: NaN or infinity"
-            rows = np.nan_to_num(rows)  # a dropped row may still serve to probe the width
-        elif rows is not None:
+    def _batch(self, rows: range, blocks: dict[str, AnyArray]) -> Batch:
+        X, targets, dropped = blocks.pop("X", None), None, {}
+        if X is not None and self._drop_incomplete:
+            for at in np.flatnonzero(~np.isfinite(X).all(1)).tolist():
+                dropped[at] = f"row {rows[at]} of {self._path}: NaN or infinity"
+            X = np.nan_to_num(X)  # a dropped row may still serve to probe the width
+        elif X is not None:
             try:
-                check_finite(rows, first_row=start, of=f"X in {self._path}")
+                check_finite(X, first_row=rows.start, of=f"X in {self._path}")
             except InputError as error:
                 cure = f"{setting('drop_incomplete', True)} drops such rows."
                 raise InputError(f"{error} {cure}") from None
-        targets = None
         if self.targets:
-            targets = blocks.pop(self._y).reshape(n_rows, -1)[:, self._order].astype(np.float64)
-            self.targets.checked(targets, f"{self._y} in {self._path}", start)
-            blocks["y"] = np.full(n_rows, ALL_ROWS)
+            targets = blocks.pop(self._y).reshape(len(rows), -1)[:, self._order].astype(np.float64)
+            self.targets.checked(targets, f"{self._y} in {self._path}", rows.start)
+            blocks["y"] = np.full(len(rows), ALL_ROWS)
         y, weights, clients, subjects = (
-            blocks[n].ravel() if n in blocks else None for n in _KNOWN[1:]
+            blocks[name].ravel() if name in blocks else None for name in _ONE_A_ROW
         )
         try:
             return Batch(
-                [str(row) for row in range(start, start + n_rows)],
-                rows,
+                row_names(rows),
+                X,
                 None if y is None else as_labels(y),
-                None if weights is None else read_weights(weights, n_rows),
+                None if weights is None else read_weights(weights, len(rows)),
                 None if clients is None else as_client_ids(clients),
                 dropped,
                 None if subjects is None else as_subjects(subjects),
                 targets=targets,
             )
         except InputError as error:
-            raise InputError(f"{self._path}, counting rows from {start}: {error}") from None
+            raise InputError(f"{self._path}, counting rows from {rows.start}: {error}") from None
 
-    def _shape(
-        self, archive: zipfile.ZipFile, name: str, *, numeric: bool = False
-    ) -> tuple[int, ...]:
-        with archive.open(f"{name}.npy") as member:
-            shape, _, dtype = _header(member)
-        numeric |= name in ("X", "sample_weight")
-        if dtype.kind not in ("biuf" if numeric else "biufUS"):
+    def _shape(self, name: str, *, is_numeric: bool) -> tuple[int, ...]:
+        shape, _, dtype = self._headers[name]
+        if dtype.kind not in ("biuf" if is_numeric else "biufUS"):
             raise InputError(
                 f"{name} in {self._path} has type {dtype}, which is not read (objects would need "
-                f"pickle). Save it as {name}.astype({'float' if numeric else 'str'})."
+                f"pickle). Save it as {name}.astype({'float' if is_numeric else 'str'})."
             )
         return shape
 
@@ -148,7 +155,8 @@ class ArrayFile(Source):
             ) from error
 
 
-def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
+    """The shape, whether it is stored by column, and the type."""
     is_first_version = npy.read_magic(member) == (1, 0)
     return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(member)
 

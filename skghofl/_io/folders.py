@@ -1,15 +1,16 @@
 """A folder of images, with a subfolder for each class."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from skghofl._base.errors import InputError
+from skghofl._base.errors import InputError, counted, listing, warn
 from skghofl._base.labels import as_labels
 from skghofl._io.dicom import DICOM_SUFFIXES, is_dicom, patients
-from skghofl._io.folder_audit import FolderAudit
 from skghofl._io.source import Batch, ReadOptions, Source
 from skghofl._io.targets import TASKS
 
@@ -23,6 +24,14 @@ IMAGE_SUFFIXES = {
 VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd")
 IS_A_VOLUME = "is a volume, and only single pictures are read; export the slices that you need"
 _CLUTTER = frozenset({"DICOMDIR", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"})
+_NOTES = re.compile(r"thumbs\.db|desktop\.ini|readme|licen[cs]e|.*\.(txt|md)", re.IGNORECASE)
+_MASK = re.compile(
+    r"(?<![a-z])(masks?|seg|segmentations?|gt|ground[ _-]?truths?|anno|annotations?)(?![a-z])",
+    re.IGNORECASE,
+)
+_MOST_SUFFIXES = 6
+
+_Parts = tuple[str, ...]  # of a path within the folder
 
 
 class ImageFolder(Source):
@@ -32,19 +41,19 @@ class ImageFolder(Source):
     n_features: int | None = None
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        if options.columns or (options.targets and options.labelled):
-            wanted = "columns" if options.columns else TASKS[options.targets.task]
+        targets = options.targets if options.labelled else None
+        if wanted := "columns" if options.columns else targets and TASKS[targets.task]:
             raise InputError(
                 f"{path} holds pictures alone, with no {wanted}. Give a table with a path column."
             )
         self._root = path
         self._labelled = options.labelled
-        self._ordered = options.labels == "optional"
+        # Statistics do not depend on order, and sorting would hold a whole folder's names.
+        self._is_for_answers = options.labels == "optional"
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
-        # Statistics do not depend on order, and sorting would hold a whole folder's names.
-        audit = FolderAudit()
-        files = self._files(audit)
+        walk = _Walk(self._root, ordered=self._is_for_answers)
+        files = walk.files()
         while chunk := list(islice(files, size)):
             paths = [path for path, _ in chunk]
             yield Batch(
@@ -54,18 +63,14 @@ class ImageFolder(Source):
                 subjects=patients(paths) if self._has_patients else None,
             )
         if survey:
-            audit.say(self._root, labelled=self._labelled)
-
-    def _files(self, audit: FolderAudit) -> Iterator[tuple[str, tuple[str, ...]]]:
-        if self._root.is_file():
-            return iter([(str(self._root), (self._root.name,))])
-        return _walk(str(self._root), (), frozenset(), audit, ordered=self._ordered)
+            walk.report(labelled=self._labelled)
+            walk.check_masks(may_stay=self._is_for_answers)
 
     @cached_property
     def _has_patients(self) -> bool:
-        return any(is_dicom(path) for path, _ in self._files(FolderAudit()))
+        return any(is_dicom(path) for path, _ in _Walk(self._root, ordered=False).files())
 
-    def _label(self, path: str, parts: tuple[str, ...]) -> str:
+    def _label(self, path: str, parts: _Parts) -> str:
         if len(parts) == 1:
             if self._labelled:
                 raise InputError(
@@ -81,32 +86,90 @@ class ImageFolder(Source):
             ) from None
 
 
-def _walk(
-    folder: str,
-    parts: tuple[str, ...],
-    ancestors: frozenset[str],
-    audit: FolderAudit,
-    *,
-    ordered: bool,
-) -> Iterator[tuple[str, tuple[str, ...]]]:
-    real = os.path.realpath(folder)
-    if real in ancestors:  # a link back to a folder that is being read
-        return
-    with os.scandir(folder) as scan:
-        for entry in sorted(scan, key=lambda entry: entry.name) if ordered else scan:
-            if entry.name.startswith(".") or entry.name in _CLUTTER:
-                continue
-            here = (*parts, entry.name)
-            suffix = os.path.splitext(entry.name)[1].lower()
-            if entry.is_dir():
-                audit.entered(here)
-                yield from _walk(entry.path, here, ancestors | {real}, audit, ordered=ordered)
-            elif suffix in IMAGE_SUFFIXES or is_dicom(entry.path):
-                audit.taken(here)
-                yield entry.path, here
-            elif not suffix and not os.path.exists(entry.path):
-                raise InputError(f"{entry.path} is a link to nothing. Mend or remove it.")
-            elif entry.name.lower().endswith(VOLUME_SUFFIXES):
-                audit.passed_over(here, "volumes")
-            else:
-                audit.passed_over(here, suffix)
+class _Walk:
+    """One walk through class folders. It counts what it passes over, and what may be a mask."""
+
+    def __init__(self, root: Path, *, ordered: bool) -> None:
+        self._root, self._ordered = root, ordered
+        self._pictures, self._masks, self._others = Counter[str](), Counter[str](), Counter[str]()
+        self._first_mask: dict[str, str] = {}
+        self._first_other = ""
+
+    def files(self) -> Iterator[tuple[str, _Parts]]:
+        if self._root.is_file():
+            return iter([(str(self._root), (self._root.name,))])
+        return self._below(str(self._root), (), frozenset())
+
+    def _below(
+        self, folder: str, parts: _Parts, ancestors: frozenset[str]
+    ) -> Iterator[tuple[str, _Parts]]:
+        if (real := os.path.realpath(folder)) in ancestors:  # a link back to a folder being read
+            return
+        with os.scandir(folder) as scan:
+            for entry in sorted(scan, key=lambda entry: entry.name) if self._ordered else scan:
+                if entry.name.startswith(".") or entry.name in _CLUTTER:
+                    continue
+                here, suffix = (*parts, entry.name), os.path.splitext(entry.name)[1].lower()
+                if entry.is_dir():
+                    self._pictures[here[0]] += 0
+                    yield from self._below(entry.path, here, ancestors | {real})
+                elif suffix in IMAGE_SUFFIXES or is_dicom(entry.path):
+                    self._count_picture(here)
+                    yield entry.path, here
+                elif not suffix and not os.path.exists(entry.path):
+                    raise InputError(f"{entry.path} is a link to nothing. Fix or remove it.")
+                elif not _NOTES.fullmatch(entry.name):
+                    is_volume = entry.name.lower().endswith(VOLUME_SUFFIXES)
+                    self._count_other(here, "volumes" if is_volume else suffix or "no suffix")
+
+    def _count_picture(self, parts: _Parts) -> None:
+        label, *rest = parts if len(parts) > 1 else ("", *parts)
+        self._pictures[label] += 1
+        if _MASK.search("/".join(rest)) and not _MASK.search(label):  # as in a class "with_mask"
+            self._masks[label] += 1
+            self._first_mask.setdefault(label, "/".join(parts))
+
+    def _count_other(self, parts: _Parts, kind: str) -> None:
+        has_room = kind in self._others or len(self._others) < _MOST_SUFFIXES
+        self._others[kind if has_room else "others"] += 1
+        self._first_other = self._first_other or "/".join(parts)
+
+    def report(self, *, labelled: bool) -> None:
+        if self._others["volumes"] and not self._pictures.total():
+            raise InputError(
+                f"{self._root} holds volumes, and only single pictures are read. Export the slices "
+                "that you need."
+            )
+        if self._others:
+            kinds = ", ".join(f"{suffix}: {count:,}" for suffix, count in self._others.items())
+            warn(
+                f"Passed over {counted(self._others.total(), 'file')} in {self._root} with no "
+                f"suffix of a picture that is read ({kinds}), such as {self._first_other!r}. "
+                "Convert any pictures among them, such as camera raw, to PNG or TIFF."
+            )
+        if empty := sorted(label for label, count in self._pictures.items() if not count):
+            warn(
+                f"Passed over {counted(len(empty), 'folder')} in {self._root} with no picture that "
+                f"is read: {listing(empty)}." + (" No class is made of those." if labelled else "")
+            )
+
+    def check_masks(self, *, may_stay: bool) -> None:
+        """A mask spoils statistics and scores. Among predictions, it only adds a row."""
+        # Where all of a class's names match, the word is more likely its subject.
+        counts = {
+            self._first_mask[label]: count
+            for label, count in self._masks.items()
+            if count < self._pictures[label]
+        }
+        if any(label.lower() in ("image", "images", "img", "imgs") for label in self._pictures):
+            counts |= {label: n for label, n in self._pictures.items() if _MASK.fullmatch(label)}
+        if not (count := sum(counts.values())):
+            return
+        message = (
+            f"{self._root} has {counted(count, 'picture')} named like a segmentation mask, such as "
+            f"{next(iter(counts))!r}, which would count as pictures of a class. If they are masks, "
+            "move them out. If not, give a CSV of the pictures, with path and label columns."
+        )
+        if not may_stay:
+            raise InputError(message)
+        warn(message)

@@ -1,266 +1,241 @@
-"""The records of a CSV file: decoding, the header line, the separator and quotation marks."""
+"""A data set, a loader or any iterable, as one record a row."""
 
-import codecs
-import csv
-import gzip
-import io
-import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+import pickle
+import tempfile
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Set as AbstractSet
+from dataclasses import replace
 from functools import cached_property
-from itertools import islice, tee
-from pathlib import Path
+from itertools import repeat
+from numbers import Number
+from typing import Any, TypeAlias
 
-import webencodings
+import numpy as np
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.names import as_name
+from skghofl._base.errors import InputError, listing
+from skghofl._base.names import locate
+from skghofl._io.source import ReadOptions
 
-_SEPARATORS = ",;\t|"
-_OFTEN_UNQUOTED = "\t|"  # rare in texts, so many programs write them with no quoting at all
-_SPACED_NAMES = re.compile(r'("[^"]*" )+"[^"]*"\s*')  # the header of R's write.table
-_ROW_NAME = re.compile(r"\d+|[^\W\d][\w-]*\d[\w-]*")  # 17 or TCGA-02-0001, and no word or file
-_ESCAPED_CELL = re.compile(r'"[^"]*(""[^"]*)+"')
-MAX_TITLE_LINES = 100
-_MAX_LINE = 2**24  # characters
+INPUT, LABEL = "input", "label"  # the fields of a pair
+_SPOOL_BYTES = 2**26  # more than this goes to the disk
+_MOST_AXES = {"features": 1, "text": 0, "image": 3}  # of one input
+
+Record: TypeAlias = dict[str, Any]
+
+
+class _Columns(Record):
+    """A record that is known to be a batch, as a DataFrame is."""
+
+
+def as_records(X: object, *, wants_labels: bool) -> object:
+    """Wrap X if it is a data set. A path, an array, a table or a list of inputs stays as it is."""
+    if isinstance(X, Mapping) and any(map(_is_hugging_face, X.values())):
+        raise InputError(f"X has the splits {listing(X)}. Give one, as in X[{next(iter(X))!r}].")
+    if isinstance(X, list | tuple):
+        is_data_set = wants_labels and X and isinstance(X[0], Mapping | tuple)
+        return Records(X) if is_data_set and len(_fields(X[0])) > 1 else X
+    if isinstance(X, str | bytes | Mapping | AbstractSet):
+        return X
+    is_readable = isinstance(X, Iterable) or hasattr(X, "__getitem__")
+    return Records(X) if _is_hugging_face(X) or (is_readable and not hasattr(X, "shape")) else X
 
 
 class Records:
-    """A CSV file, given its first lines from the header on."""
+    """Rows that can be read any number of times. Items may be single rows, or batches."""
 
-    unit, decimal = "line", None  # what messages call a row; the mark, where a format fixes it
-
-    def __init__(
-        self, path: Path, encoding: str, separator: str, n_title_lines: int, head: Sequence[str]
-    ) -> None:
-        self._path, self._encoding, self._n_title_lines = path, encoding, n_title_lines
-        self.separator = separator
-        self._is_quoted = head[0].startswith('"') and head[0].rstrip().endswith('"')
-        self._names, *rows = _leniently(_doubled(head) if self._is_quoted else head, separator)
-        self._said: set[str] = set()
-        names = [*map(_bare, self._names)]
-        self.sample = [row for row in rows if any(row) and [*map(_bare, row)] != names]
-        self.header = [""] * self._has_row_names(head) + _as_header(self._names)
-
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        """Yield each row that is not blank, with the number of its first line."""
-        width = len(self.header)
-        # One cell tells most rows from a repeated header. A header of numbers could be a row.
-        worded = [at for at, name in enumerate(self.header) if name[:1].isalpha()]
-        telling = worded[-1] if worded and width > 1 else None
-        names = set(map(_bare, self._names))
-        for line, cells in self._rows():
-            is_odd = len(cells) != width
-            if is_odd or (telling is not None and _bare(cells[telling]) in names):
-                if not any(map(str.strip, cells)) or self._repeats_header(line, cells):
-                    continue
-                if is_odd:
-                    raise self._ragged(line, len(cells))
-            if cells[0].strip() or any(map(str.strip, cells)):
-                yield line, cells
-
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        lines, behind = tee(self._from_header())
-        csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE))  # a long text is one cell
-        reader = csv.reader(lines, delimiter=self.separator, strict=True, skipinitialspace=True)
-        n_read, width = 0, len(self.header)
-        while True:
-            cells, problem = [], None
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                problem = str(error)
-            line, n_lines = self._n_title_lines + n_read + 1, reader.line_num - n_read
-            if n_read and n_lines == 1 and len(cells) == width:
-                next(behind)
-                yield line, cells
-            else:
-                raw = list(islice(behind, n_lines))
-                if n_read:
-                    yield from enumerate(self._reread(line, raw, cells, problem), line)
-                elif problem:
-                    raise self._misquoted(line, problem)
-            n_read += n_lines
-
-    def _reread(
-        self, line: int, raw: list[str], cells: list[str], problem: str | None
-    ) -> list[list[str]]:
-        """The rows in lines that did not read as one line of the header's width."""
-        is_sound = len(cells) == len(self.header)  # a cell of several lines, or swallowed rows
-        if self._is_quoted and not is_sound:
-            with suppress(csv.Error):
-                return list(csv.reader(_doubled(raw), delimiter=self.separator, strict=True))
-        if any('"' in text for text in raw) and all(map(self._is_row, raw)):
-            may_be_unquoted = self.separator in _OFTEN_UNQUOTED
-            seems_unquoted = is_sound and len(cells) > 1 and self._has_a_row_a_line
-            if may_be_unquoted and (seems_unquoted or not is_sound):
-                self._say_once(
-                    "unquoted",
-                    f"{self._path}, line {line}: a quotation mark that encloses no cell is kept "
-                    "as text, and each line is a row.",
-                )
-                return [self._split(text) for text in raw]
-            if may_be_unquoted or seems_unquoted:
-                self._doubt(line, len(raw))
-        if problem:
-            raise self._misquoted(line, problem)
-        return [cells]
+    def __init__(self, items: Any) -> None:
+        self._items: Any = _Spool(items) if isinstance(items, Iterator) else items
+        self._sampler = getattr(items, "batch_sampler", None)  # a loader's, if it makes batches
+        self._is_loaders_iterator = type(items).__name__.endswith("DataLoaderIter")
 
     @cached_property
-    def _has_a_row_a_line(self) -> bool:
-        """Whether nothing in the whole file shows that its writer quoted cells."""
-        return not self._is_quoted and all(
-            self._is_row(text) and not any(map(_ESCAPED_CELL.fullmatch, self._split(text)))
-            for text in self._from_header()
+    def first(self) -> Record:
+        """The first item, which shows the fields."""
+        for item in self._each():
+            return _fields(item)
+        raise InputError("X holds no rows. Check that it is the right input, and not used up.")
+
+    @property
+    def header(self) -> list[str]:
+        return list(self.first)
+
+    @property
+    def gives_bare_pictures(self) -> bool:
+        """A bare string may be a path or a text, so of those only a column's name tells."""
+        first = self.first.get(INPUT)
+        return hasattr(first, "getbands") or getattr(first, "ndim", 0) >= 3
+
+    def holds_numbers(self, column: str) -> bool:
+        """Whether its first cell is a number or a vector; not texts, nor a pair's further parts."""
+        cell = self.first[column]
+        return (
+            not isinstance(cell, tuple)
+            and np.size(cell) > 0
+            and np.asarray(cell).dtype.kind in "biuf"
         )
 
-    def _is_row(self, text: str) -> bool:
-        return text.count(self.separator) == len(self.header) - 1 or not text.strip()
+    def options_for(self, options: ReadOptions) -> ReadOptions:
+        """Have the columns found under the names that data sets use, beside those of a table."""
 
-    def _split(self, text: str) -> list[str]:
-        return text.rstrip("\r\n").split(self.separator)
-
-    def _from_header(self) -> Iterator[str]:
-        return islice(_lines(self._path, self._encoding), self._n_title_lines, None)
-
-    def _has_row_names(self, head: Sequence[str]) -> bool:
-        """R's write.table starts each row with a name, for which the header has no cell."""
-        rows = self.sample[: max(len(self.sample) - 1, 2)]  # the last may be cut short
-        widths = [len(row) - len(self._names) for row in rows]
-        if widths[:1] != [1] or 0 in widths or not any(row[-1].strip() for row in rows):
-            return False
-        firsts = [row[0] for row in rows]
-        if len(set(firsts)) < len(firsts):
-            return False
-        if self._is_quoted:
-            return head[1].startswith('"')
-        # Between commas, the further cell may as well come from a decimal comma.
-        if self.separator == "," or len(firsts) < 2 or not all(map(_ROW_NAME.fullmatch, firsts)):
-            return False
-        warn(
-            f"The rows of {self._path} have one cell more than its header, so the first is taken "
-            "for a row name, as R writes it. If it is none, complete the header."
-        )
-        return True
-
-    def _repeats_header(self, line: int, cells: list[str]) -> bool:
-        """Files that were joined end to end keep their headers, and any byte-order marks."""
-        found, names = [*map(_bare, cells)], [*map(_bare, self._names)]
-        if sorted(found) != sorted(names):
-            return False
-        if found != names:
-            raise InputError(
-                f"{self._path}, line {line}: the header is repeated with its columns in another "
-                "order. Put the rows below it in the first order, and remove the line."
+        def found(*usual: str) -> str | None:
+            return next(
+                (self.header[at] for at in locate(usual, self.header) if at is not None), None
             )
-        self._say_once("header", f"{self._path} repeats its header, first in line {line}: skipped.")
+
+        label = options.label_column or (options.columns and options.columns.role("label"))
+        options = replace(
+            options, label_column=options.label_column or found(label or LABEL, "labels")
+        )
+        if options.kind in (None, "image") and not (options.path_column or options.text_column):
+            return replace(options, path_column=found("image", "img"))
+        return options
+
+    @property
+    def keeps_order(self) -> bool:
+        if not hasattr(self._items, "batch_sampler") or hasattr(self._items.dataset, "__iter__"):
+            return not self._is_loaders_iterator  # which does not tell
+        sampler = self._items.sampler if self._sampler is None else self._sampler
+        sampler = getattr(sampler, "sampler", sampler)
+        return type(sampler).__name__ == "SequentialSampler" or isinstance(sampler, Sequence)
+
+    def class_names(self, column: str) -> Sequence[str] | None:
+        """What the data set calls its classes, whose numbers differ where a site lacks one."""
+        return _class_names(self._items, column)
+
+    def rows(self, kind: str, telling: str) -> Iterator[Record]:
+        """An item is a batch if its ``telling`` field is more than one input of this kind."""
+        for fields in map(_fields, self._each()):
+            if fields.keys() != self.first.keys():
+                raise InputError(
+                    f"X has items with {listing(self.first)}, and others with {listing(fields)}. "
+                    "Give them all the same."
+                )
+            is_known = self._sampler is not None or isinstance(fields, _Columns)
+            if is_known or _is_batch(fields[telling], kind):
+                yield from _unbatched(fields)
+            else:
+                yield fields
+
+    def without_inputs(self, kind: str, telling: str, names: Collection[str]) -> Iterable[Record]:
+        """Only these fields, with no picture decoded where the data set allows that."""
+        X = self._items
+        if _is_hugging_face(X) and names and getattr(X, "format", {}).get("type", "") is None:
+            return X.select_columns(list(names))  # it has no transform that reads the others
+        is_indexed = hasattr(X, "__len__") and not isinstance(X, Iterable)
+        if is_indexed and not names and not _is_batch(self.first[telling], kind):
+            return repeat({}, len(X))
+        if type(X).__name__ == "ImageFolder" and X.target_transform is None:
+            return ({LABEL: label} for _, label in X.samples)
+        return ({name: row[name] for name in names} for row in self.rows(kind, telling))
+
+    def _each(self) -> Iterator[object]:
+        if isinstance(self._items, Iterable) or not hasattr(self._items, "__len__"):
+            return iter(self._items)
+        return (self._items[position] for position in range(len(self._items)))
+
+
+class _Spool:
+    """Keeps what an iterator has given, as a run reads its rows more than once."""
+
+    def __init__(self, items: Iterator[object]) -> None:
+        self._items, self._end = items, 0
+        self._file = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def __iter__(self) -> Iterator[Record]:
+        position = 0
+        while position < self._end or self._take_one():
+            self._file.seek(position)
+            fields = pickle.load(self._file)
+            position = self._file.tell()
+            yield fields
+
+    def _take_one(self) -> bool:
+        for item in self._items:
+            self._file.seek(self._end)
+            pickle.dump(_fields(item), self._file)
+            self._end = self._file.tell()
+            return True
+        return False
+
+
+def _fields(item: Any) -> Record:
+    if hasattr(item, "columns"):
+        return _Columns({str(name): item[name].to_numpy() for name in item.columns})
+    if isinstance(item, _Columns):
+        return item
+    if isinstance(item, Mapping):
+        return {str(name): _plain(value) for name, value in item.items()}
+    if not _has_parts(item):
+        return {INPUT: _plain(item)}
+    first, *rest = map(_plain, item)
+    # Of several further values, there is no telling which is the label.
+    return {INPUT: first} | ({LABEL: rest[0] if len(rest) == 1 else tuple(rest)} if rest else {})
+
+
+def _has_parts(item: object) -> bool:
+    """An input with what is known of it; not a row of numbers, nor a list of inputs."""
+    if not isinstance(item, list | tuple) or not item or isinstance(item[0], Number):
+        return False
+    if isinstance(item, tuple):
+        return len(item) == 2 or not isinstance(item[0], str)
+    if isinstance(item[0], tuple):  # as a loader collates texts
         return True
-
-    def _doubt(self, line: int, n_lines: int) -> None:
-        self._say_once(
-            "quoted",
-            f"{self._path}, lines {line} to {line + n_lines - 1}: quotation marks make these one "
-            "row, though each looks like a row. If they are, put quotes around each text, and "
-            "double the marks within it.",
-        )
-
-    def _say_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            warn(message)
-
-    def _misquoted(self, line: int, problem: str) -> InputError:
-        return InputError(f"{self._path}, line {line}: {problem}. Check its quotes.")
-
-    def _ragged(self, line: int, n_cells: int) -> InputError:
-        hint = ""
-        if n_cells > len(self.header) and all(len(row) == n_cells for row in self.sample[:2]):
-            hint = " If each row starts with a row name, start the header with a separator."
-        return InputError(
-            f"{self._path}, line {line}: {n_cells} cells, but the header has {len(self.header)}. "
-            "Mend or remove the line, and put quotes around any cell that holds a "
-            f"{self.separator!r}.{hint}"
-        )
+    if hasattr(item[0], "detach") and (len(item) == 1 or (len(item) == 2 and np.ndim(item[0]) < 3)):
+        return True  # and as it collates lone tensors, or features with a vector of targets
+    return len({(isinstance(part, Number), getattr(part, "ndim", None)) for part in item}) > 1
 
 
-def _leniently(lines: Sequence[str], separator: str) -> Iterator[list[str]]:
-    with suppress(csv.Error):
-        yield from csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _plain(value: Any) -> Any:
+    """A tensor as an array; a slice of one would be pickled with all that it is a slice of."""
+    if not hasattr(value, "detach"):
+        return value
+    if value.ndim >= 3:  # as a tensor, a picture is known to have its channels first
+        return value.detach().cpu().clone()
+    is_narrow = value.is_floating_point() and value.itemsize < 4  # NumPy lacks bfloat16
+    return (value.float() if is_narrow else value).numpy(force=True)[()]
 
 
-def _doubled(lines: Sequence[str]) -> list[str]:
-    """R puts a backslash before a quotation mark in a text, where others double the mark."""
-    return [text.replace('\\"', '""') for text in lines]
+def _is_batch(value: object, kind: str) -> bool:
+    if isinstance(value, list | tuple):
+        return kind != "features" or not (value and isinstance(value[0], Number))
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OU":
+        return value.ndim > 0
+    return getattr(value, "ndim", 0) > _MOST_AXES[kind]
 
 
-def _bare(cell: str) -> str:
-    return cell.strip(' "\ufeff').casefold()
-
-
-def _as_header(cells: Sequence[str]) -> list[str]:
-    return [as_name(cell.strip()) for cell in cells]
-
-
-def find_header(
-    path: Path, encoding: str, known: Callable[[Sequence[str]], float], wanted: str
-) -> Records:
-    """Find the first line with the most known columns; that line fixes the separator."""
-    head = list(islice(_lines(path, encoding), MAX_TITLE_LINES))
-    # A header of one column fits any separator, so the suffix decides.
-    usual = "\t" if path.name.lower().removesuffix(".gz").endswith((".tsv", ".tab")) else ","
-    ranked = []
-    for start, text in enumerate(head):
-        for separator in _SEPARATORS + " " * bool(_SPACED_NAMES.fullmatch(text)):
-            header = _as_header(next(_leniently(head[start:], separator), []))
-            if n_known := known(header):
-                ranked.append(((n_known, -start, len(header), separator == usual), separator))
-    if ranked:
-        (_, before, _, _), separator = max(ranked, key=lambda each: each[0])
-        return Records(path, encoding, separator, -before, head[-before:])
-    first = next((line.strip() for line in head if line.strip()), None)
-    if first is None:
-        raise InputError(f"{path} is empty. Export the table again.")
-    if "\0" in first:
+def _unbatched(fields: Record) -> Iterator[Record]:
+    sizes = {-1 if np.isscalar(v) or v is None else len(v) for v in fields.values()}
+    if len(sizes) > 1 or -1 in sizes:
         raise InputError(
-            f"{path} is not {encoding} text. Export it as CSV, or give {setting('encoding')}."
+            f"X gives a batch whose {listing(fields)} are not one of each a row. Give (inputs, "
+            "labels) of equal length, with each row's features in one array."
         )
-    raise InputError(f"{path} has no header with {wanted}. It begins {listing([first[:80]])}.")
+    for values in zip(*fields.values(), strict=True):
+        yield dict(zip(fields, map(_plain, values), strict=True))
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
-    try:
-        "".encode(encoding)
-    except (LookupError, UnicodeError):
+def _is_hugging_face(X: object) -> bool:
+    return hasattr(type(X), "column_names") and hasattr(type(X), "features")
+
+
+def _class_names(X: Any, column: str) -> Sequence[str] | None:
+    if _is_hugging_face(X):
+        feature = (X.features or {}).get(column)
+        return getattr(getattr(feature, "feature", feature), "names", None)  # or of a list of them
+    if column != LABEL:
+        return None
+    if (numbers := getattr(X, "class_to_idx", None)) is not None:
+        is_in_order = sorted(numbers.values()) == list(range(len(numbers)))
+        is_as_given = getattr(X, "target_transform", None) is None
+        return sorted(numbers, key=numbers.get) if is_in_order and is_as_given else None
+    if type(X).__name__ == "Subset" or hasattr(X, "batch_sampler"):
+        return _class_names(X.dataset, column)
+    first, *others = [_class_names(part, column) for part in getattr(X, "datasets", ())] or [None]
+    if any(other != first for other in others):
         raise InputError(
-            f"{setting('encoding', encoding)} is unknown. Try cp1252 or utf-16."
-        ) from None
-    codec = webencodings.Encoding(encoding, codecs.lookup(encoding))
-    partial = ""
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        try:
-            chunks, _ = webencodings.iter_decode(
-                iter(lambda: file.read(2**16), b""), codec, "strict"
-            )
-            for chunk in chunks:
-                *whole, partial = io.StringIO(partial + chunk, newline="").readlines()
-                yield from whole
-                if len(partial) > _MAX_LINE:
-                    raise InputError(
-                        f"{path} has a line of over {_MAX_LINE:,} characters. Is it a CSV?"
-                    )
-        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-            raise InputError(
-                f"{path} is damaged, or is not gzip ({error}). Copy it again."
-            ) from error
-        except UnicodeError as error:
-            raise InputError(
-                f"{path} is not valid {encoding} text. Name its encoding with "
-                f"{setting('encoding')} (often cp1252, from Excel on Windows), or export it as "
-                "CSV in UTF-8."
-            ) from error
-    if partial:
-        yield partial
+            "X joins data sets that number their classes differently. Collect each by itself, "
+            "and add the statistics."
+        )
+    return first

@@ -5,14 +5,16 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from skghofl._base.caller import setting
 from skghofl._base.clients import CLIENT
@@ -20,34 +22,27 @@ from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.labels import as_number, marks_a_gap
 from skghofl._base.names import as_name, folded, locate
 from skghofl._base.params import check_flag
-from skghofl._base.types import AnyArray
+from skghofl._base.types import AnyArray, FloatArray
+from skghofl._io.numbers import CellError, CellReader
 
-_KEYS = {
+ColumnSettings: TypeAlias = dict[str, object]  # as a study's file has them
+
+_KEYS = {  # that each type may have
     "number": ("range", "unit", "missing", "flag_gaps"),
     "category": ("categories", "missing", "others_missing", "flag_gaps"),
+    **dict.fromkeys(("label", "subject", "image", "text"), ()),
+    "target": ("missing",),
+    "ignore": (),
 }
-_TARGET_KEYS = {"target": ("missing",)}
-_ROLES = ("label", "subject", "image", "text")
 WITH_UNIT = re.compile(r"([-+\u2212]?[\d.,]*\d)\s*([^\d\s.,:/+-][^\d]*\d?)")
 _HEADED_UNIT = re.compile(r"(.*?)\s*[(\[](.+)[)\]]")
 _MOST_FEATURES = 20_000  # their scatter then takes 3 GiB
-_COMMON_ROWS = 10  # an unknown category of so many would be a loss as a gap
-
-
-class CellError(InputError):
-    """What is wrong with a cell. Whoever reads it knows where it stands."""
 
 
 def spelling(value: object) -> str | float:
     """Equal for spellings that differ in case, spacing or a number's form, such as 1 and 1.0."""
     number = as_number(text := folded(str(value)).replace("\N{MINUS SIGN}", "-"))
     return text if number is None else number
-
-
-def plain_number(text: str) -> float:
-    if "," in text or (number := as_number(text)) is None:
-        raise CellError(f"{text[:40]!r} is not a number. Mend it, or list it as missing.")
-    return number
 
 
 @dataclass(frozen=True)
@@ -62,15 +57,11 @@ class Column:
     others_missing: bool = False  # as a draft lists no category of very few subjects
 
     @classmethod
-    def of(cls, name: str, given: Any) -> Self:
+    def of(cls, name: str, given: object) -> Self:
         given = {"type": given} if isinstance(given, str) else given
-        kind, types = (
-            isinstance(given, Mapping) and given.get("type"),
-            (*_KEYS, *_ROLES, *_TARGET_KEYS, "ignore"),
-        )
-        if kind not in types:
-            raise InputError(f"The column {name!r} needs a type: {', '.join(types)}.")
-        known = ("type", *(_KEYS | _TARGET_KEYS).get(kind, ()))
+        if not isinstance(given, Mapping) or (kind := str(given.get("type"))) not in _KEYS:
+            raise InputError(f"The column {name!r} needs a type: {', '.join(_KEYS)}.")
+        known = ("type", *_KEYS[kind])
         if strays := [key for key in given if key not in known]:
             raise InputError(
                 f"The column {name!r} has {listing(strays)}, but its type takes {', '.join(known)}."
@@ -80,10 +71,10 @@ class Column:
             categories = dict.fromkeys(_texts(name, "categories", categories), ())
         column = cls(
             name,
-            str(kind),
+            kind,
             _range(name, given.get("range")),
             given.get("unit") and as_name(given["unit"]),
-            {as_name(key): _texts(name, "aliases", own) for key, own in categories.items()},
+            {as_name(key): _texts(name, "aliases", texts) for key, texts in categories.items()},
             _texts(name, "missing", given.get("missing", ())),
             given.get("flag_gaps", True),
             given.get("others_missing", False),
@@ -108,10 +99,9 @@ class Column:
         return " ".join(filter(None, parts))
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """As the study's file has them."""
+    def settings(self) -> ColumnSettings:
         aliased = {name: list(aliases) for name, aliases in self.categories.items()}
-        found = {
+        found: ColumnSettings = {
             "type": self.type,
             "range": self.range
             and [int(e) if e % 1 == 0 and abs(e) < 1e15 else e for e in self.range],
@@ -126,7 +116,7 @@ class Column:
     @cached_property
     def _spellings(self) -> list[tuple[str, str | None]]:
         """Each listed text with its category, or with None for a gap."""
-        named = [(text, name) for name, own in self.categories.items() for text in (name, *own)]
+        named = [(text, name) for name, more in self.categories.items() for text in (name, *more)]
         return [*named, *((code, None) for code in self.missing)]
 
     @cached_property
@@ -136,49 +126,49 @@ class Column:
             meanings.setdefault(spelling(text), set()).add(meaning)
         return meanings
 
-    def read(self, cells: Any, number: Callable[[str, int], float], where: Any) -> Any:
-        """Numbers with NaN for a gap, or a Categorical. ``where`` names a position in an error."""
+    def read(
+        self, cells: AnyArray, lines: Sequence[int], reader: CellReader
+    ) -> "FloatArray | pd.Categorical":
+        """Numbers with NaN for a gap, or a Categorical. The reader is told of any fault."""
         if self.type == "number" and cells.dtype.kind in "biuf" and not self.missing:
             low, high = self.range or (-sys.float_info.max, sys.float_info.max)
             if not (((numbers := cells.astype(np.float64)) < low) | (numbers > high)).any():
                 return numbers
         codes, distinct = pd.factorize(cells)
         firsts = np.flatnonzero(~pd.Series(codes).duplicated() & (codes >= 0)).tolist()
-        values: list[Any] = []
         sizes = np.bincount(codes[codes >= 0]).tolist()
-        for cell, position, n_rows in zip(distinct.tolist(), firsts, sizes, strict=True):
+        values: list[str | float | None] = []
+        for cell, first, n_rows in zip(distinct.tolist(), firsts, sizes, strict=True):
             try:
-                if self.type == "category":
-                    values.append(self._category(as_name(cell).strip(), n_rows))
+                if self.type == "number":
+                    values.append(self._number(cell, lines[first], reader))
                 else:
-                    values.append(self._number(cell, number, position))
+                    values.append(
+                        self._category(as_name(cell).strip(), lines[first], n_rows, reader)
+                    )
             except CellError as error:
-                raise InputError(f"{where(position)}, column {self.name!r}: {error}") from None
+                reader.refuse(lines[first], self.name, str(error), n_rows)
+                values.append(None)
         if self.type == "number":
-            return np.array([*values, np.nan])[codes]
+            return np.array([*values, None], np.float64)[codes]
         names = pd.Index(list(self.categories))
         return pd.Categorical.from_codes(np.append(names.get_indexer(values), -1)[codes], names)
 
-    def _category(self, text: str, n_rows: int) -> str | None:
+    def _category(self, text: str, line: int, n_rows: int, reader: CellReader) -> str | None:
         meanings = self._meanings.get(spelling(text), set())
         if len(meanings) > 1:
             meanings = {meaning for listed, meaning in self._spellings if listed == text}
-        if meanings:
-            return next(iter(meanings))
-        if is_gap(text):
-            return None
-        if self.others_missing and n_rows < _COMMON_ROWS:
-            warn(
-                f"{text[:40]!r} is none of the categories of {self.name!r}, so it counts as a gap. "
-                "If it names no one, have it listed as a category or an alias."
+        if meanings or is_gap(text):
+            return next(iter(meanings), None)
+        if not self.others_missing:
+            raise CellError(
+                f"{text[:40]!r} is none of {listing(self.categories)}. Fix it, or have it listed "
+                "as a category, an alias or a code for missing."
             )
-            return None
-        raise CellError(
-            f"{text[:40]!r} is none of {listing(self.categories)}. Mend it, or have it listed as a "
-            "category, an alias or a code for missing."
-        )
+        reader.count_unknown(line, self.name, text, n_rows)
+        return None
 
-    def _number(self, cell: Any, number: Callable[[str, int], float], position: int) -> float:
+    def _number(self, cell: object, line: int, reader: CellReader) -> float:
         if self.missing and spelling(cell) in self._meanings:
             return math.nan
         if isinstance(cell, Real | np.bool_):
@@ -190,10 +180,13 @@ class Column:
                 if spelling(found[2]) != spelling(self.unit):
                     raise CellError(f"{text[:40]!r} is not in {self.unit}. Convert it.")
                 text = found[1]
-            value = number(text, position)
-        low, high = self.range or (-math.inf, math.inf)
+            value = reader.number(text, line, self.name)
         if not math.isfinite(value):
-            raise CellError("infinity is no value. Mend it, or empty the cell.")
+            raise CellError(
+                f"{str(cell).strip()[:40]!r} is not a number. Write it plainly, with no thousands "
+                "marks or other unit; if it stands for a gap, have it listed as missing."
+            )
+        low, high = self.range or (-math.inf, math.inf)
         if not low <= value <= high:
             raise CellError(
                 f"{value:.10g} is outside {low:g} to {high:g}{f' {self.unit}' if self.unit else ''}"
@@ -211,14 +204,14 @@ def is_gap(text: str) -> bool:
 class Schema:
     """All of a study's columns. The numbers and categories among them are its features."""
 
-    def __init__(self, columns: Any) -> None:
+    def __init__(self, columns: object) -> None:
         if not isinstance(columns, Mapping):
             raise InputError(
                 "columns must map names to settings, as in {'age': {'type': 'number'}}, not "
                 f"{columns!r:.60}."
             )
-        self.columns = [Column.of(as_name(name).strip(), own) for name, own in columns.items()]
-        self.features = [column for column in self.columns if column.type in _KEYS]
+        self.columns = [Column.of(as_name(name).strip(), given) for name, given in columns.items()]
+        self.features = [column for column in self.columns if column.type in ("number", "category")]
         self.names = [column.name for column in self.features]
         if not self.features:
             raise InputError("No column is a number or a category, so there are no features.")
@@ -238,7 +231,7 @@ class Schema:
         return json.dumps(self.settings)
 
     @property
-    def settings(self) -> dict[str, dict[str, Any]]:
+    def settings(self) -> dict[str, ColumnSettings]:
         return {column.name: column.settings for column in self.columns}
 
     def digest(self, *, with_ranges: bool) -> str:
@@ -262,26 +255,33 @@ class Schema:
     def role(self, kind: str) -> str | None:
         return next((column.name for column in self.columns if column.type == kind), None)
 
-    def find(self, name: object, header: Sequence[str], others: Iterable[str]) -> list[int | None]:
+    def find(
+        self, name: object, header: Sequence[str], others: Iterable[str], needed: Collection[str]
+    ) -> list[int | None]:
         """Each feature's position in a header, where ``others`` are the names of no feature."""
-        header, others = [*map(self._as_listed, header)], {*map(folded, others)}
-        for column in self.features:
-            if sum(folded(own) == folded(column.name) for own in header) > 1:
-                raise InputError(f"{name} has several {column.name!r} columns. Rename them.")
-        found = locate(self.names, header)
-        known = {"", CLIENT, *others, *(folded(column.name) for column in self.columns)}
-        strays = [own for own in header if folded(own) not in known]
-        absent = [own for own, at in zip(self.names, found, strict=True) if at is None]
+        listed, others = {folded(column.name) for column in self.columns}, {*map(folded, others)}
+        header = [head if folded(head) in listed else self._as_listed(head) for head in header]
+        counts = Counter(map(folded, header))
+        if repeated := [feature for feature in self.names if counts[folded(feature)] > 1]:
+            raise InputError(f"{name} has several {listing(repeated)} columns. Rename them.")
+        found, known = locate(self.names, header), {"", CLIENT, *others, *listed}
+        strays = [head for head in header if folded(head) not in known]
+        absent = [feature for feature, at in zip(self.names, found, strict=True) if at is None]
         if len(absent) == len(found):
             raise InputError(f"{name} has none of the columns {listing(absent)}.")
-        if ignored := [own for own in absent if folded(own) in others]:
+        if ignored := [feature for feature in absent if folded(feature) in others]:
             warn(f"The listed column {listing(ignored)} is left out, so it is a gap in every row.")
-        absent = [own for own in absent if own not in ignored]
+        absent = [feature for feature in absent if feature not in ignored]
         if absent and strays:
             raise InputError(
                 f"{name} lacks the column {listing(absent)}, and has the unknown {listing(strays)}"
                 ". If that is the same, give it the listed name and unit; if not, leave it out "
                 f"({setting('ignore', strays[0])} for a file)."
+            )
+        if wanted := [feature for feature in absent if feature in needed]:
+            raise InputError(
+                f"{name} has no column {listing(wanted)}, which the model uses. Add it, with empty "
+                "cells if its values are unknown."
             )
         if absent:
             warn(f"{name} has no column {listing(absent)}, which counts as a gap in every row.")
@@ -291,8 +291,6 @@ class Schema:
 
     def _as_listed(self, name: str) -> str:
         """The feature that a header names with spaces for underscores, or with its unit."""
-        if folded(name) in (folded(column.name) for column in self.columns):
-            return name
         found = _HEADED_UNIT.fullmatch(name)
         for column in self.features:
             has_unit = found and column.unit and spelling(found[2]) == spelling(column.unit)
@@ -300,53 +298,72 @@ class Schema:
                 return column.name
         return name
 
-    def read(self, X: Any, others: Iterable[str] = ()) -> pd.DataFrame:
+    def read(
+        self,
+        X: pd.DataFrame,
+        others: Iterable[str] = (),
+        needed: Collection[str] = (),
+        *,
+        needs_values: bool = False,
+    ) -> pd.DataFrame:
         """Check a table that is in memory, and return its features, cleaned."""
         if not hasattr(X, "columns"):
             raise InputError(f"X must be a table with the columns {listing(self.names)}.")
-        header = list(X.columns)
-        found = self.find("X", [as_name(name).strip() for name in header], ["label", *others])
-        cells = [None if at is None else _cells(X[header[at]]) for at in found]
-        return self.table(
-            cells, len(X), lambda _: lambda text, _: plain_number(text), "Row {} of X".format
-        )
+        header, reader = list(X.columns), CellReader("X")
+        found = self.find("X", [as_name(h).strip() for h in header], ["label", *others], needed)
+        columns = [None if at is None else X[header[at]] for at in found]
+        table = self.table(columns, range(len(X)), reader, needs_values=needs_values)
+        reader.finish(len(X))
+        return table
 
     def gaps(self) -> pd.DataFrame:
         """One row that has no value."""
-        return self.table([None] * len(self.features), 1, lambda _: None, None)
+        return self.table([None] * len(self.features), [0], CellReader("X"))
 
     def table(
-        self, cells: Sequence[AnyArray | None], n_rows: int, numbers: Any, where: Any
+        self,
+        columns: Sequence[ArrayLike | None],
+        lines: Sequence[int],
+        reader: CellReader,
+        *,
+        needs_values: bool = False,
     ) -> pd.DataFrame:
         """From each feature's cells, or None for a column that is absent."""
-        gaps = np.full(n_rows, np.nan)
-        return pd.DataFrame(
+        gaps = np.full(len(lines), np.nan)
+        table = pd.DataFrame(
             {
-                column.name: column.read(gaps if own is None else own, numbers(column), where)
-                for column, own in zip(self.features, cells, strict=True)
+                column.name: column.read(gaps if cells is None else _plain(cells), lines, reader)
+                for column, cells in zip(self.features, columns, strict=True)
             }
         )
+        if needs_values and not reader.has_faults:  # a wrong cell looks like a gap here
+            for row in np.flatnonzero(table.isna().all(axis=1)).tolist():
+                reader.lacks(lines[row], "", "no column has a value to predict from")
+        return table
 
 
 def _spaced(name: str) -> str:
     return folded(name.replace("_", " "))
 
 
-def _cells(column: Any) -> AnyArray:
-    cells = np.asarray(column)
+def _plain(column: ArrayLike) -> AnyArray:
+    cells = np.asarray(column, object if isinstance(column, list) else None)
     return cells.astype(str) if cells.dtype.kind in "mM" else cells  # else nanoseconds
 
 
-def _texts(name: str, key: str, values: Any) -> list[str]:
+def _texts(name: str, key: str, values: object) -> list[str]:
     if not isinstance(values, list | tuple) or not all(np.isscalar(value) for value in values):
         raise InputError(f"The column {name!r} needs a list as its {key}, not {values!r:.60}.")
     return [as_name(value).strip() for value in values]
 
 
-def _range(name: str, ends: Any) -> tuple[float, float] | None:
+def _range(name: str, ends: object) -> tuple[float, float] | None:
     if ends is None:
         return None
-    is_pair = isinstance(ends, list | tuple) and [isinstance(e, Real) for e in ends] == [True] * 2
-    if not (is_pair and -1e300 < ends[0] < ends[1] < 1e300):
+    if not (
+        isinstance(ends, list | tuple)
+        and [isinstance(end, Real) for end in ends] == [True, True]
+        and -1e300 < ends[0] < ends[1] < 1e300
+    ):
         raise InputError(f"The range of {name!r} must be [least, most], not {ends!r:.60}.")
     return float(ends[0]), float(ends[1])

@@ -1,17 +1,22 @@
-"""What every reader of a site's data offers."""
+"""What every reader of a site's data offers, and the holding out of some of its subjects."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Protocol, Self
 
 import numpy as np
+import pandas as pd
 
 from skghofl._base.caller import setting
-from skghofl._base.names import as_name
+from skghofl._base.errors import InputError
+from skghofl._base.names import as_name, folded
 from skghofl._base.options import check_options, option, options_of, refuse_unknown
 from skghofl._base.params import check_positive
 from skghofl._base.rows import take_rows
 from skghofl._base.types import AnyArray, FloatArray, IntArray
+from skghofl._io.schema import Schema
+from skghofl._io.targets import Targets
 
 
 @dataclass(frozen=True)
@@ -19,13 +24,13 @@ class Batch:
     """Consecutive rows. One that cannot be used keeps its place, and is listed in ``dropped``."""
 
     names: Sequence[str]  # what the predictions file calls each row
-    inputs: Any  # a list of images or texts, or rows of features; None in a survey
+    inputs: Any  # whatever the model's first step takes; a survey may have None
     labels: AnyArray | None = None
     weights: FloatArray | None = None
     clients: AnyArray | None = None
     dropped: dict[int, str] = field(default_factory=dict)  # the reason; empty if it is by rule
     subjects: AnyArray | None = None
-    table: Any = None  # the features among a study's columns, checked; in a survey too
+    table: pd.DataFrame | None = None  # the features among a study's columns; in a survey too
     targets: FloatArray | None = None  # (n, T), in place of classes
 
     @property
@@ -33,32 +38,36 @@ class Batch:
         return np.delete(np.arange(len(self.names)), list(self.dropped))
 
     def take(self, rows: IntArray) -> "Batch":
-        columns: dict[str, Any] = {
-            name: None if values is None else take_rows(values, rows)
-            for name, values in vars(self).items()
-            if name != "dropped"
-        }
-        kept = enumerate(rows.tolist()) if self.dropped else ()
-        dropped = {new: self.dropped[old] for new, old in kept if old in self.dropped}
-        return replace(self, **columns, dropped=dropped)
+        columns = {each.name: getattr(self, each.name) for each in fields(self)}
+        reasons = columns.pop("dropped")
+        taken = {name: take_rows(v, rows) for name, v in columns.items() if v is not None}
+        kept = np.flatnonzero(np.isin(rows, list(reasons))).tolist()
+        return replace(self, **taken, dropped={new: reasons[rows[new]] for new in kept})
 
     def split(self, size: int) -> Iterator["Batch"]:
         for start in range(0, len(self.names), size):
             yield self.take(np.arange(start, min(start + size, len(self.names))))
 
-    def table_at(self, rows: IntArray) -> Any:
+    def table_at(self, rows: IntArray) -> pd.DataFrame | None:
         return None if self.table is None else self.table.iloc[rows]
+
+
+def row_names(rows: Iterable[int]) -> list[str]:
+    """Rows that have no path go by their number, from 0."""
+    return [str(row) for row in rows]
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     """How to read an input. The first group is what a fitted model expects of it."""
 
-    labels: str = "required"  # or "optional", or "ignored"
+    labels: Literal["required", "optional", "ignored"] = "required"
     kind: str | None = None  # "image", "text" or "features"; None goes by the input
     feature_names: Sequence[str] | None = None
-    columns: Any = None  # a `Schema`
-    targets: Any = None  # `Targets`
+    columns: Schema | None = None
+    needed_columns: Sequence[str] = ()  # any other listed one that is absent is all gaps
+    needs_values: bool = False  # a row with none in the listed columns is incomplete
+    targets: Targets | None = None
 
     skip_unreadable: bool = option(False, "Skip, list and count unreadable images.", "encoder")
     label_column: str | None = option(None, "The column of labels, if not `label`.", "tables")
@@ -100,6 +109,17 @@ class ReadOptions:
     def labelled(self) -> bool:
         return self.labels == "required"
 
+    @property
+    def named_columns(self) -> dict[str, str | None]:
+        """The column that an option names for each role."""
+        return {
+            "label": self.label_column,
+            "weight": self.weight_column,
+            "subject": self.subject_column,
+            "image": self.path_column,
+            "text": self.text_column,
+        }
+
 
 class Source(Protocol):
     """Data that can be streamed more than once."""
@@ -107,8 +127,54 @@ class Source(Protocol):
     kind: str
     n_features: int | None  # of features, before any step
     feature_names: Sequence[str] | None = None  # where a file names them
-    targets: Any = None  # the `Targets` that its batches hold, with their names
+    targets: Targets | None = None  # those that its batches hold, with their names
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
         """Stream the rows; a survey needs no inputs, only their number and labels."""
         ...
+
+
+class Side(Source):
+    """The rows of the subjects that are held out, or those of all the others."""
+
+    def __init__(
+        self, source: Source, name: str, share: float, *, is_held_out: bool, is_part: bool = False
+    ) -> None:
+        self._source, self._name, self._share = source, name, share
+        self._is_held_out, self._may_be_empty = is_held_out, is_part
+        self.kind, self.n_features = source.kind, source.n_features
+        self.feature_names, self.targets = source.feature_names, source.targets
+
+    def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
+        n_rows = 0
+        for batch in self._source.batches(size, survey=survey):
+            is_held = np.array([_place(subject) < self._share for subject in self._subjects(batch)])
+            if len(rows := np.flatnonzero(is_held == self._is_held_out)):
+                n_rows += len(rows)
+                yield batch.take(rows)
+        if not (n_rows or self._may_be_empty):
+            amount = "none" if self._is_held_out else "all"
+            raise InputError(
+                f"{setting('holdout', self._share)} holds out {amount} of the subjects of "
+                f"{self._name}. Check that their ids differ, or change the share."
+            )
+
+    def _subjects(self, batch: Batch) -> list[str]:
+        if batch.subjects is None:
+            # A picture's path is its own for good, but a row's number is not.
+            if self.kind == "image" and not batch.names[0].isdigit():
+                return [name.replace("\\", "/") for name in batch.names]
+            raise InputError(
+                f"{self._name} names no subjects, so none can be held out. Give a table with a "
+                f"`subject` column ({setting('subject_column')}), or subjects in Python."
+            )
+        if nameless := [row for row in batch.usable.tolist() if not batch.subjects[row]]:
+            row = batch.names[nameless[0]]
+            raise InputError(f"Row {row} of {self._name} has no subject. Fill it in, or drop it.")
+        return batch.subjects.tolist()
+
+
+def _place(subject: str) -> float:
+    """A subject's place from 0 to 1. Changing this would leak held-out rows into training."""
+    digest = hashlib.sha256(folded(subject).encode(errors="surrogateescape")).digest()
+    return int.from_bytes(digest[:8], "big") / 2**64

@@ -86,13 +86,15 @@ def embedded(
 ) -> Iterator[tuple[Batch, IntArray, Any]]:
     """Yield each batch, the positions of its usable rows, and those rows as features."""
     size = (
-        embedder.batch_size if embedder else max(_VALUES_PER_BATCH // (source.n_features or 512), 1)
+        embedder.inputs_per_batch()
+        if embedder
+        else max(_VALUES_PER_BATCH // (source.n_features or 512), 1)
     )
     usable = map(_usable, source.batches(size))
     stream: Iterator[tuple[Any, Any, dict[int, str]]] = (
         ((tag, rows, {}) for tag, rows in usable)
         if embedder is None
-        else embedder.embed_all(usable, n_rows)
+        else embedder.embed_all(usable)
     )
     running = nullcontext() if embedder is None else embedder.running()
     show = embedder.estimator.progress if embedder else "auto"

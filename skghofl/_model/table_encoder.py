@@ -1,32 +1,46 @@
-"""A table with gaps and categories as rows of features."""
+"""A table with gaps and categories as rows of features. Sites code it, and the server imputes."""
 
-import os
-from itertools import islice
-from pathlib import Path
-from typing import Any, Self
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin, clone
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from skghofl._base.clients import keep_clients, split_clients
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.names import as_name, locate
+from skghofl._base.names import locate
 from skghofl._base.params import check_positive
-from skghofl._base.rows import feature_names_of, read_weights, remember_features
-from skghofl._io.draft import draft, draft_column
-from skghofl._io.inputs import check_is_file
-from skghofl._io.schema import Schema
-from skghofl._io.source import ReadOptions
-from skghofl._io.tables import open_records
+from skghofl._base.rows import read_weights, remember_features
+from skghofl._base.types import AnyArray, ClientIds, RowsLike, State
+from skghofl._io.container import check_version, stored_array
+from skghofl._io.draft import draft_column
+from skghofl._io.draft import draft_columns as draft_columns  # TRANSITIONAL
+from skghofl._io.roles import INPUT_NAMES
+from skghofl._io.schema import ColumnSettings, Schema
+from skghofl._io.sheets import as_texts
+from skghofl._spec.records import CodingRecord, StepRecord, TransformRecord
+from skghofl._spec.spec import Spec
 from skghofl._stats.coding import Coding, Imputation
+from skghofl._stats.denoising import denoised
+from skghofl._stats.lineage import spec_of
+from skghofl._stats.moments import Moments
+from skghofl._stats.step import Transformer
+from skghofl._stats.summary import Summary, add
+from skghofl._stats.targets import remade
+from skghofl._stats.uploads import Uploads
 
-_MOST_CELLS = 2**23  # of an example; a draft needs no more
+_VERSION = 3
 
 
-class TableEncoder(TransformerMixin, BaseEstimator):
+class TableEncoder(Transformer, TransformerMixin, BaseEstimator):
     """Check a table against its columns' rules, code its categories and fill in its gaps.
 
     A gap gets the column's mean over all rows, or its categories' shares, and each column that
@@ -75,14 +89,20 @@ class TableEncoder(TransformerMixin, BaseEstimator):
     2  60.0    0.5             0.0             1.0
     """
 
+    step_name, keeps_variances = "columns", True
+
     def __init__(
-        self, columns: Any = None, *, embed: Any = None, max_norm: float | None = None
+        self,
+        columns: Mapping[str, object] | None = None,
+        *,
+        embed: BaseEstimator | None = None,
+        max_norm: float | None = None,
     ) -> None:
         self.columns = columns
         self.embed = embed
         self.max_norm = max_norm
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
         """Learn what to fill the gaps with.
 
         Parameters
@@ -101,27 +121,28 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         """
         if self.columns is None and self.embed is not None:
             raise InputError("Beside embed, give the columns, such as those of draft_columns.")
-        X = split_clients(X)[0] if self.columns is not None else self._as_table(X, reset=True)
-        schema = Schema(_found(X) if self.columns is None else self.columns)
-        table, n_embedded = self._read(schema, X), 0
+        raw = self._as_table(X, reset=True)
+        schema = self.schema or Schema(_found(raw))
+        table, n_embedded = schema.read(raw, self._input_names), 0
         weights = read_weights(sample_weight, len(table))
         if not weights.any():
             raise InputError("Every sample weight is zero. Give some rows a positive weight.")
         if self.embed is not None:
-            first = inputs_of(schema, X)[:1]
-            self.embed_ = clone(self.embed).fit(first)
-            n_embedded = self.embed_.transform(first).shape[1]
-        coding = self._coding_for(schema, n_embedded)
+            self.embed_ = clone(self.embed)
+            probe = self.embed_.fit_transform(_inputs_of(schema, raw)[:1])
+            n_embedded, self._embedding = probe.shape[1], spec_of(probe)
+        coding = self._coding(schema, n_embedded)
         mean = np.pad(weights @ coding.code(table) / weights.sum(), (n_embedded, 0))
         return self._hold(Imputation.of(coding, mean, weights.sum(), is_noised=False))
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: ArrayLike) -> RowsLike:
         """Turn raw rows into features, keeping any client ids.
 
         Parameters
         ----------
         X : DataFrame or array-like of shape (n_samples, n_columns)
             The raw rows. A wrong category, range or unit is an error that names row and column.
+            So is a column that is absent, or a row with no value, if ``fit`` can have seen none.
 
         Returns
         -------
@@ -130,22 +151,10 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             ``max_norm``, they are scaled, with every category and no flag. A table gives a table.
         """
         check_is_fitted(self, "fills_")
-        coding = self._imputation.coding
-        raw = split_clients(X)[0] if self.columns is not None else self._as_table(X, reset=False)
-        table = self._read(coding.schema, raw)
-        if self.embed is None:
-            coded = coding.code(table)
-        else:
-            coded = coding.beside(self.embed_.transform(inputs_of(coding.schema, raw)), table)
-        rows = self._imputation(coded)
-        names = None if self.embed is not None else self._imputation.names
-        if names and hasattr(X, "columns") and not isinstance(X, pd.DataFrame):
-            return pd.DataFrame(
-                rows, index=raw.index if hasattr(raw, "index") else None, columns=names
-            )
-        return keep_clients(rows, X, names if hasattr(self, "feature_names_in_") else None)
+        is_bare = self.columns is not None and self.embed is None
+        return self._encoded(X, needs_values=is_bare and bool(self.imputation.complete_columns))
 
-    def get_feature_names_out(self, input_features: Any = None) -> Any:
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> AnyArray:
         """Return the features' names, such as ``age`` and ``sex=M``.
 
         Parameters
@@ -161,24 +170,52 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         check_is_fitted(self, "fills_")
         if self.columns is None:
             OneToOneFeatureMixin.get_feature_names_out(self, input_features)  # for its checks
-        return np.array(self._imputation.names, dtype=object)
+        return np.array(self.imputation.names, dtype=object)
 
-    def _read(self, schema: Schema, X: Any) -> pd.DataFrame:
-        return schema.read(X, () if self.embed is None else ("path", "text"))
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
 
-    def _as_table(self, X: Any, *, reset: bool) -> pd.DataFrame:
+    def _encoded(self, X: ArrayLike, *, needs_values: bool) -> RowsLike:
+        imputation, raw = self.imputation, self._as_table(X, reset=False)
+        schema = imputation.coding.schema
+        table = schema.read(
+            raw, self._input_names, imputation.used_columns, needs_values=needs_values
+        )
+        if self.embed is not None:
+            return keep_clients(
+                self.beside(self.embed_.transform(_inputs_of(schema, raw)), table), X
+            )
+        rows = imputation(imputation.coding.code(table))
+        if hasattr(X, "columns") and not isinstance(X, pd.DataFrame):  # another library's table
+            return pd.DataFrame(rows, index=getattr(raw, "index", None), columns=imputation.names)
+        return keep_clients(rows, X, self.input_names and imputation.names)
+
+    @property
+    def _input_names(self) -> list[str]:
+        return [] if self.embed is None else [*INPUT_NAMES.values()]
+
+    def _as_table(self, X: ArrayLike, *, reset: bool) -> pd.DataFrame:
         """With no columns given, input is held to scikit-learn's usual rules."""
-        X, _ = split_clients(X)
-        if not hasattr(X, "columns"):
-            X = check_array(X, ensure_all_finite="allow-nan", estimator=self)
-        validate_data(self, X, reset=reset, skip_check_array=True)
-        names = feature_names_of(self) or [f"x{number}" for number in range(X.shape[1])]
-        if not hasattr(X, "columns"):
-            return pd.DataFrame(X, columns=names)
-        pairs = zip(names, X.columns, strict=True)
-        return pd.DataFrame({name: np.asarray(X[own]) for name, own in pairs})
+        table, _ = split_clients(X)
+        if self.columns is not None:
+            return table
+        if not hasattr(table, "columns"):
+            table = check_array(table, ensure_all_finite="allow-nan", estimator=self)
+        validate_data(self, table, reset=reset, skip_check_array=True)
+        names = self.input_names or [f"x{number}" for number in range(table.shape[1])]
+        if not hasattr(table, "columns"):
+            return pd.DataFrame(table, columns=names)
+        pairs = zip(names, table.columns, strict=True)
+        return pd.DataFrame({name: np.asarray(table[key]) for name, key in pairs})
 
-    def _coding_for(self, schema: Schema, n_embedded: int) -> Coding:
+    def _coding(self, schema: Schema | None, n_embedded: int) -> Coding:
+        if schema is None:
+            raise InputError(
+                "Sites must share their columns, so give them to TableEncoder. draft_columns "
+                "drafts them."
+            )
         if self.max_norm is not None:
             check_positive("max_norm", self.max_norm)
         return Coding(schema, self.max_norm and float(self.max_norm), n_embedded)
@@ -191,87 +228,179 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             remember_features(self, len(coding.schema.names), coding.schema.names)
         return self
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
+    @property
+    def schema(self) -> Schema | None:
+        """The columns that were given."""
+        return None if self.columns is None else Schema(self.columns)
+
+    @property
+    def is_fitted(self) -> bool:
+        return hasattr(self, "fills_")
+
+    @property
+    def imputation(self) -> Imputation:
+        if not self.is_fitted:
+            raise InputError("The TableEncoder is not fitted. Fit it, or use fit_from_stats.")
+        return self._imputation
+
+    @property
+    def coding(self) -> Coding:
+        return self.imputation.coding
+
+    @property
+    def input_width(self) -> int | None:
+        return (self.is_fitted and self.coding.n_embedded) or super().input_width
+
+    def output_width(self, n_features: int) -> int:
+        return len(self.imputation.names) if self.is_fitted else n_features
+
+    def at_site(self) -> "TableEncoder":
+        self._coding(self.schema, 0)
+        return _SiteEncoder(self.columns, max_norm=self.max_norm)
+
+    def apply(self, rows: RowsLike, clients: ClientIds) -> RowsLike:
+        if self.coding.n_embedded:
+            raise InputError(
+                "This model takes columns beside its inputs, which is not served here."
+            )
+        return self._encoded(rows, needs_values=False)  # their source has checked that
+
+    def beside(self, embedded: RowsLike, table: pd.DataFrame) -> RowsLike:
+        """Its output for embedded rows, and the table that was read with them."""
+        return self.imputation(self.coding.beside(embedded, table))
+
+    @property
+    def _filled_record(self) -> TransformRecord:
+        facts = repr((str(self.coding.record), self.imputation.names)).encode()
+        digest = hashlib.sha256(facts + self.imputation.fills.tobytes()).hexdigest()[:32]
+        return TransformRecord(f"TableEncoder, filled sha256:{digest}")
+
+    def spec_after(self, spec: Spec, probe: RowsLike | None) -> Spec:
+        is_own_embedding = probe is None and self.embed is not None
+        return (self._embedding if is_own_embedding else spec).after(self._filled_record)
+
+    def matches(self, record: StepRecord) -> bool:
+        if isinstance(record, CodingRecord):
+            return record == self._coding(self.schema, record.n_embedded).record
+        return self.is_fitted and record == self._filled_record
+
+    def is_affine(self, n_features: int) -> bool:
+        return True
+
+    def fit_push(self, uploads: Uploads) -> Uploads:
+        if (record := uploads.first.spec.coding) is None:
+            raise InputError(
+                "The sites did not code their rows by these columns. Collect the statistics "
+                "through the TableEncoder, with collect_stats."
+            )
+        coding, total = self._coding(self.schema, record.n_embedded), _slim_total(uploads)
+        if uploads.first.n_features < coding.width:
+            raise InputError(f"{uploads.first.name} does not fit its columns. Collect it again.")
+        mean, n_rows = total.overall_mean, total.counts.sum()
+        self._hold(Imputation.of(coding, mean, n_rows, is_noised=total.noise is not None))
+        if self.embed is not None and not hasattr(self, "embed_"):
+            self.embed_ = self.embed
+        return self.push(uploads)
+
+    def push(self, uploads: Uploads) -> Uploads:
+        imputation, record = self.imputation, self._filled_record
+        if len(uploads) == 1:  # while any noise is still alike in all directions
+            uploads = uploads.map(denoised)
+        is_constant = imputation.constants(_slim_total(uploads))
+        names = None if self.coding.n_embedded else imputation.names
+
+        def impute(summary: Summary) -> Summary:
+            spec = replace(summary.spec, steps=(*summary.spec.steps[:-1], record))
+            return remade(summary, imputation.push(summary.moments, is_constant), names, spec)
+
+        return uploads.map(impute)
+
+    def stored_form(self, client: str | None) -> tuple[str, State]:
+        imputation = self.imputation
+        return "TableEncoder", {
+            "version": _VERSION,
+            "columns": repr(self.coding.schema),  # as text, since any name may be a column's
+            "is_named": self.input_names is not None,
+            "max_norm": self.coding.max_norm,
+            "n_embedded": self.coding.n_embedded,
+            "fills": imputation.fills,
+            "flagged": imputation.flagged.tolist(),
+            "references": imputation.references.tolist(),
+            "unused": imputation.unused.tolist(),
+        }
+
+    @classmethod
+    def restored(cls, state: State) -> Self:
+        check_version(state["version"], _VERSION)
+        schema = Schema(json.loads(state["columns"]))
+        encoder = cls(schema.settings if state["is_named"] else None, max_norm=state["max_norm"])
+        coding = encoder._coding(schema, int(state["n_embedded"]))
+        remember_features(encoder, len(schema.names), None)
+        # Indexing checks that the stored positions exist.
+        columns, values = np.arange(len(schema.names)), np.arange(coding.n_values)
+        imputation = Imputation(
+            coding,
+            stored_array(state, "fills", coding.n_values),
+            columns[[*map(int, state["flagged"])]],
+            values[[*map(int, state.get("references", coding.first_categories))]],
+            columns[[*map(int, state.get("unused", ()))]],
+        )
+        return encoder._hold(imputation)
+
+    def facts(self) -> list[tuple[str, str]]:
+        return [(column.name, str(column)) for column in self.coding.schema.columns]
 
 
-def inputs_of(schema: Schema, X: Any) -> Any:
+class _SiteEncoder(TableEncoder):
+    """What a site runs of it: the coding, which needs no fit."""
+
+    @cached_property
+    def schema(self) -> Schema:
+        return Schema(self.columns)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(self.schema.names)
+
+    @property
+    def input_width(self) -> int:
+        return len(self.schema.names)
+
+    def apply(self, rows: RowsLike, clients: ClientIds) -> RowsLike:
+        coding = self._coding(self.schema, 0)
+        return pd.DataFrame(coding.code(self.schema.read(rows)), columns=coding.names)
+
+    def beside(self, embedded: RowsLike, table: pd.DataFrame) -> RowsLike:
+        return self._coding(self.schema, embedded.shape[1]).beside(embedded, table)
+
+    def spec_after(self, spec: Spec, probe: RowsLike | None) -> Spec:
+        n_embedded = probe.shape[1] if spec.is_embedded and probe is not None else 0
+        record = self._coding(self.schema, n_embedded).record
+        return replace(spec, columns=(self.schema,)).after(record)
+
+
+def _slim_total(uploads: Uploads) -> Moments:
+    level = "means" if uploads.level == "means" else "diag"
+    return add([replace(s, moments=s.moments.reduced(level)) for s in uploads.summaries]).moments
+
+
+def _inputs_of(schema: Schema, table: pd.DataFrame) -> AnyArray:
     """A table's image paths or texts."""
     named = schema.role("image") or schema.role("text")
-    header, wanted = list(X.columns), [named] if named else ["path", "text"]
+    header, wanted = list(table.columns), [named] if named else [*INPUT_NAMES.values()]
     for position in locate(wanted, [*map(str, header)]):
         if position is not None:
-            return np.asarray(X[header[position]], dtype=object)
+            return np.asarray(table[header[position]], dtype=object)
     raise InputError(f"X has no column {' or '.join(map(repr, wanted))} to embed.")
 
 
-def _found(table: pd.DataFrame) -> dict[str, Any]:
+def _found(table: pd.DataFrame) -> dict[str, ColumnSettings]:
     """Nothing is left out or bounded, as the rows of a test fold must pass too."""
-    columns: dict[str, Any] = {}
+    columns: dict[str, ColumnSettings] = {}
     for name, cells in table.items():
-        found = draft_column(_as_texts(cells)) if cells.dtype.kind not in "biuf" else {}
-        if found.get("type", "number") == "number":
-            columns[name] = {"type": "number", "unit": found.get("unit")}
-        else:
-            columns[name] = found
-    if ids := [name for name, own in columns.items() if own["type"] == "ignore"]:
+        found = draft_column(as_texts(cells)) if cells.dtype.kind not in "biuf" else {}
+        is_number = found.get("type", "number") == "number"
+        columns[name] = {"type": "number", "unit": found.get("unit")} if is_number else found
+    if ids := [name for name, settings in columns.items() if settings["type"] == "ignore"]:
         warn(f"{listing(ids)} has too many different texts for a category, so it is not used.")
     return columns
-
-
-def _as_texts(cells: Any) -> list[str]:
-    return ["" if pd.isna(cell) else str(cell) for cell in np.asarray(cells, dtype=object)]
-
-
-def draft_columns(example: Any, *, targets: Any = (), **read_options: Any) -> dict[str, Any]:
-    """Draft a study's columns from an example table, as ``skghofl init --columns-from`` does.
-
-    The draft shows the example's categories, and roughly its ranges, to all who get the study.
-    Read it before you hand it out, or draft from made-up rows.
-
-    Parameters
-    ----------
-    example : DataFrame, str or path-like
-        A table with a site's columns, or the path of one.
-    targets : sequence of str, default=()
-        Columns that hold a study's targets, and so are no features.
-    **read_options : dict
-        The keywords that `collect_stats` lists for reading a file, such as ``label_column``.
-
-    Returns
-    -------
-    dict
-        Each column's settings, for `Study` or `TableEncoder`.
-
-    See Also
-    --------
-    TableEncoder : Applies the columns.
-
-    Examples
-    --------
-    >>> import pandas as pd
-    >>> draft_columns(pd.DataFrame({"patient": [1, 2], "sex": ["F", "M"]}))
-    {'patient': {'type': 'subject'}, 'sex': {'type': 'category', 'categories': ['F', 'M']}}
-    """
-    targets = [targets] if isinstance(targets, str) else list(targets or ())
-    options = ReadOptions.of(read_options, labels="optional")
-    if isinstance(example, str | os.PathLike):
-        records = open_records(check_is_file(Path(example)), options)
-        header = records.header
-        rows = [cells for _, cells in islice(records, _MOST_CELLS // len(header))]
-        table = [(name, [row[at] for row in rows]) for at, name in enumerate(header)]
-    elif hasattr(example, "columns"):
-        table = [(as_name(name).strip(), _as_texts(example[name])) for name in example.columns]
-    else:
-        raise InputError("The example must be a table with named columns, or the path of one.")
-    header = [name for name, _ in table]
-    named = [value for key, value in read_options.items() if key.endswith("_column") and value]
-    if absent := [name for name in (*named, *options.ignore) if locate([name], header) == [None]]:
-        raise InputError(
-            f"The example has no column {listing(absent)}, only {listing(header, 12)}."
-        )
-    if not table or not table[0][1]:
-        raise InputError("The example has no rows. Give one with some.")
-    return Schema(draft(table, options, targets)).settings

@@ -4,7 +4,6 @@ A number is coded as (its value or 0, whether it is missing), and a category as 
 Filling in a mean is then an affine map, which statistics go through exactly.
 """
 
-import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -18,9 +17,10 @@ from scipy.linalg import block_diag
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.provenance import COLUMNS, TABLE_PREFIX, recorded_steps
-from skghofl._base.types import AnyArray, FloatArray
+from skghofl._base.types import BoolArray, FloatArray, IntArray
 from skghofl._io.schema import Schema
+from skghofl._spec.records import CodingRecord
+from skghofl._spec.spec import Spec
 from skghofl._stats.affine import AffineMap
 from skghofl._stats.moments import Moments
 
@@ -44,45 +44,40 @@ class Coding:
             )
 
     @classmethod
-    def recorded(cls, provenance: Mapping[str, str]) -> Self | None:
+    def of(cls, spec: Spec) -> Self | None:
         """That of rows which are coded, and not yet imputed."""
-        last = next(reversed(recorded_steps(provenance)), "")
-        if not last.startswith(TABLE_PREFIX):
+        if (record := spec.coding) is None:
             return None
-        try:
-            facts = json.loads(last.removeprefix(TABLE_PREFIX))
-            # Versions of the rules differ only in how cells are read.
-            schema = Schema(json.loads(provenance[COLUMNS].splitlines()[0]))
-            return cls(
-                schema, facts["max_norm"] and float(facts["max_norm"]), int(facts["embedded"])
-            )
-        except (ValueError, LookupError, TypeError) as error:
-            raise InputError(f"The record of the columns is damaged ({error}).") from None
+        # Versions of the rules differ only in how cells are read.
+        return cls(spec.columns[0], record.max_norm, record.n_embedded)
+
+    @classmethod
+    def recorded(cls, provenance: Mapping[str, str]) -> Self | None:  # TRANSITIONAL
+        return cls.of(Spec.stored(provenance))
 
     @property
-    def record(self) -> str:
+    def record(self) -> CodingRecord:
         digest = self.schema.digest(with_ranges=bool(self.max_norm))
-        facts = {"columns": digest, "max_norm": self.max_norm, "embedded": self.n_embedded}
-        return TABLE_PREFIX + json.dumps(facts)
+        return CodingRecord(digest, self.max_norm, self.n_embedded)
 
     @cached_property
-    def is_number(self) -> AnyArray:
+    def is_number(self) -> BoolArray:
         """Of each column."""
         return np.array([column.type == "number" for column in self.schema.features])
 
     @cached_property
-    def owners(self) -> AnyArray:
+    def owners(self) -> IntArray:
         """The column of each value."""
         sizes = [len(column.categories) or 1 for column in self.schema.features]
         return np.repeat(np.arange(len(sizes)), sizes)
 
     @cached_property
-    def firsts(self) -> AnyArray:
+    def firsts(self) -> IntArray:
         """The first value of each column."""
         return np.flatnonzero(np.diff(self.owners, prepend=-1))
 
     @property
-    def first_categories(self) -> AnyArray:
+    def first_categories(self) -> IntArray:
         """Of each column that has several."""
         return np.asarray(self.firsts[(np.bincount(self.owners) > 1) & (not self.max_norm)])
 
@@ -95,7 +90,7 @@ class Coding:
         return self.n_embedded + self.n_values + int(self.is_number.sum())
 
     @property
-    def indicators(self) -> AnyArray:
+    def indicators(self) -> IntArray:
         """The positions of the coded columns that are no numbers."""
         return np.delete(np.arange(self.n_embedded, self.width), self.firsts[self.is_number])
 
@@ -105,7 +100,8 @@ class Coding:
         values = [
             name
             for column in self.schema.features
-            for name in [f"{column.name}={own}" for own in column.categories] or [column.name]
+            for name in [f"{column.name}={category}" for category in column.categories]
+            or [column.name]
         ]
         return values + _gap_names(np.array(self.schema.names)[self.is_number])
 
@@ -164,8 +160,9 @@ class Coding:
 
     def parts(self, coded: FloatArray) -> tuple[FloatArray, FloatArray]:
         """The values in coded rows or means, and the share of gaps in each."""
-        own, (matrix, offset) = coded[..., self.n_embedded : self.width] + self.shifts, self.gap_map
-        return own[..., : self.n_values], (own @ matrix + offset)[..., self.owners]
+        columns = coded[..., self.n_embedded : self.width] + self.shifts
+        matrix, offset = self.gap_map
+        return columns[..., : self.n_values], (columns @ matrix + offset)[..., self.owners]
 
     @np.errstate(all="ignore")
     def as_observed(self, moments: Moments) -> tuple[FloatArray, FloatArray]:
@@ -173,13 +170,13 @@ class Coding:
         values, gaps = self.parts(moments.means)
         counts, means = moments.counts[:, None] * (1 - gaps), moments.means.copy()
         scatter = np.full(means.shape[1], np.nan) if moments.diag is None else moments.diag.sum(0)
-        own = slice(self.n_embedded, self.n_embedded + self.n_values)
-        means[:, own.stop : self.width] = scatter[own.stop : self.width] = 0
+        at = slice(self.n_embedded, self.n_embedded + self.n_values)
+        means[:, at.stop : self.width] = scatter[at.stop : self.width] = 0
         known = np.where(gaps < 0.5, values / (1 - gaps), np.nan)
         lost = np.nansum(counts * gaps * (values / (1 - gaps)) ** 2, 0, where=counts > 1e-6)
         shares = counts.sum(0) / moments.counts.sum()
-        means[:, own] = known
-        scatter[own] = np.where(shares > 0.5, np.maximum(scatter[own] - lost, 0) / shares, 0)
+        means[:, at] = known
+        scatter[at] = np.where(shares > 0.5, np.maximum(scatter[at] - lost, 0) / shares, 0)
         return means, scatter
 
 
@@ -189,21 +186,23 @@ class Imputation:
 
     coding: Coding
     fills: FloatArray  # of each value
-    flagged: AnyArray  # the positions of those columns
-    references: AnyArray  # the values that the other categories are set against
+    flagged: IntArray  # the positions of those columns
+    references: IntArray  # the values that the other categories are set against
+    unused: IntArray  # the columns in which no row had a value
 
     @classmethod
     def of(cls, coding: Coding, mean: FloatArray, n_rows: float, *, is_noised: bool) -> Self:
         """From the mean of the coded rows."""
         (values, gaps), least = coding.parts(mean), min(1e-6, 0.5 / n_rows)
         is_known = 1 - gaps > least
-        if not (is_known.all() or is_noised):
-            unknown = np.array(coding.schema.names)[~is_known[coding.firsts]]
+        unused = np.arange(0) if is_noised else np.flatnonzero(~is_known[coding.firsts])
+        if len(unused):
+            unknown = np.array(coding.schema.names)[unused]
             warn(f"No row has a value in {listing(unknown)}, so the model makes no use of it.")
         fills = np.divide(values, 1 - gaps, np.zeros_like(values), where=is_known)
         if coding.max_norm:  # noise would drown a flag, and can take a mean out of its range
             ends = (coding.sizes * coding.is_number)[coding.owners], coding.sizes[coding.owners]
-            return cls(coding, fills.clip(-ends[0], ends[1]), np.arange(0), np.arange(0))
+            return cls(coding, fills.clip(-ends[0], ends[1]), np.arange(0), np.arange(0), unused)
         is_wanted = [column.flag_gaps for column in coding.schema.features]
         flagged = np.flatnonzero(((gaps > least) & is_known)[coding.firsts] & is_wanted)
         # Against a category with no rows, no other would have an estimate.
@@ -211,10 +210,22 @@ class Imputation:
             first + np.argmax(fills[coding.owners == coding.owners[first]] > least)
             for first in coding.first_categories
         ]
-        return cls(coding, fills, flagged, np.array(held, int))
+        return cls(coding, fills, flagged, np.array(held, int), unused)
+
+    @property
+    def used_columns(self) -> list[str]:
+        return np.delete(self.coding.schema.names, self.unused).tolist()
+
+    @property
+    def complete_columns(self) -> list[str]:
+        """Those in which every row is known to have had a value, so that no site lacks them."""
+        if self.coding.max_norm:
+            return []
+        features, with_gaps = self.coding.schema.features, {*self.flagged, *self.unused}
+        return [c.name for at, c in enumerate(features) if c.flag_gaps and at not in with_gaps]
 
     @cached_property
-    def kept(self) -> AnyArray:
+    def kept(self) -> IntArray:
         """Of the values. Noise calls for them all, and so for no references."""
         return np.delete(np.arange(self.coding.n_values), self.references)
 
@@ -235,7 +246,7 @@ class Imputation:
     def _of_flags(self, by_value: FloatArray) -> FloatArray:
         return by_value[:, self.coding.firsts[self.flagged]]
 
-    def push(self, moments: Moments, is_constant: AnyArray) -> Moments:
+    def push(self, moments: Moments, is_constant: BoolArray) -> Moments:
         """The moments of the imputed rows. Any targets after the coded columns pass through."""
         coding, (to_gaps, of_gaps) = self.coding, self.coding.gap_map
         matrix = np.eye(len(to_gaps), coding.n_values) + to_gaps[:, coding.owners] * self.fills
@@ -253,19 +264,19 @@ class Imputation:
             moments.scatter("diag"),
             self._of_flags(coding.parts(moments.means)[1]).clip(0, 1),
         )
-        own = (self._scatters(moments) * ~is_constant)[:, self.kept]
+        values = (self._scatters(moments) * ~is_constant)[:, self.kept]
         flags = moments.counts[:, None] * gaps * (1 - gaps)
-        diag = np.c_[diag[:, : ends[0]], own, flags, diag[:, coding.width :]]
+        diag = np.c_[diag[:, : ends[0]], values, flags, diag[:, coding.width :]]
         return pushed.but(diag=diag, has_class_variances=True)
 
     def _scatters(self, moments: Moments) -> FloatArray:
         """Each class's, of the imputed values. No row has both a value and its gap."""
         (values, gaps), fills = self.coding.parts(moments.means), self.fills
-        own = moments.scatter("diag")[:, self.coding.n_embedded :][:, : len(fills)]
+        coded = moments.scatter("diag")[:, self.coding.n_embedded :][:, : len(fills)]
         added = moments.counts[:, None] * gaps * fills * (fills * (1 - gaps) - 2 * values)
-        return np.maximum(own + added, 0)
+        return np.maximum(coded + added, 0)
 
-    def constants(self, total: Moments) -> AnyArray:
+    def constants(self, total: Moments) -> BoolArray:
         """Which values are the same in every row that has them."""
         if total.diag is None or total.noise is not None:
             return np.zeros(len(self.fills), dtype=bool)

@@ -19,9 +19,20 @@ def test_blocks_add_up_to_the_arrays(data, tmp_path, save, layout):
 
 def test_weights_are_read_and_other_arrays_pointed_out(data, tmp_path):
     X, y = data
-    np.savez(tmp_path / "a.npz", X=X, y=y, sample_weight=y + 1, train=y > 0)
-    with pytest.warns(SkghoflWarning, match="'train' are not read"):
+    np.savez(tmp_path / "a.npz", X=X, y=y, sample_weight=y + 1, version=3, about=["a", "b"])
+    with pytest.warns(SkghoflWarning, match="'version', 'about' are not read"):
         assert_same_stats(collect_stats(None, tmp_path / "a.npz"), stats_of(X, y, weights=y + 1))
+
+
+@pytest.mark.parametrize(
+    "marks", [np.arange(60) < 45, np.arange(45), np.resize(["train", "test"], 60), np.zeros(60)]
+)
+def test_an_array_that_may_choose_rows_is_refused_until_it_is_ignored(data, tmp_path, marks):
+    X, y = data
+    np.savez(path := tmp_path / "a.npz", X=X, y=y, split=marks)
+    with pytest.raises(ValueError, match=r"the array 'split'.*ignore='split'"):
+        collect_stats(None, path)
+    assert_same_stats(collect_stats(None, path, ignore="split"), stats_of(X, y))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A table is the same table, whichever program has written it."""
 
 import uuid
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -66,6 +67,79 @@ def test_a_formula_with_no_result_and_merged_cells_are_refused():
         collected(workbook(ROWS, lambda sheet: sheet.cell(3, 2, "=25*2")))
     with pytest.raises(ValueError, match="row 3, column 2: cells are merged"):
         collected(workbook(ROWS, lambda sheet: sheet.merge_cells("B3:C3")))
+
+
+def ods(*rows):
+    """Write rows of cells, each given as its attributes and text, under the names age and ef."""
+    names = [('office:value-type="string"', name) for name in ("age", "ef", "label")]
+    cell = "<table:table-cell {}><text:p>{}</text:p></table:table-cell>".format
+    body = "".join(
+        f'<table:table-row table:number-rows-repeated="{times}">'
+        + "".join(each if isinstance(each, str) else cell(*each) for each in cells)
+        + "</table:table-row>"
+        for times, *cells in [(1, *names), *rows]
+    )
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ("office", "table", "text")
+    )
+    with zipfile.ZipFile("rows.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr(
+            "content.xml",
+            f"<office:document-content {spaces}><office:body><office:spreadsheet>"
+            f'<table:table table:name="a">{body}</table:table>'
+            "</office:spreadsheet></office:body></office:document-content>",
+        )
+    return collect_stats(
+        sk.TableEncoder({n: COLUMNS[n] for n in ("age", "ef")}), "rows.ods", exact=True
+    )
+
+
+def test_an_ods_file_reads_as_it_is_shown_or_is_refused():
+    def number(value, kind="float", more=""):
+        return f'office:value-type="{kind}" office:value="{value}" {more}', ""
+
+    ill = ('office:value-type="string"', "ill")
+    found = ods((3, number(60), number(0.45, "percentage"), ill), (1, number(40), number(65), ill))
+    assert_allclose(found.means[0, :2], [55, 50])
+    merged = number(60, more='table:number-columns-spanned="2"'), "<table:covered-table-cell/>"
+    with pytest.raises(ValueError, match="row 4, column 1: cells are merged"):
+        ods((2, number(60), number(45), ill), (1, *merged, ill))
+    with pytest.raises(ValueError, match="row 2, column 'ef': its formula has never been"):
+        ods((1, number(60), '<table:table-cell table:formula="of:=25*2"/>', ill))
+
+
+@pytest.mark.parametrize(("suffix", "cause"), [("xls", "45% from 0.45"), ("xlsb", "merged cells")])
+def test_a_binary_spreadsheet_is_refused_where_its_bare_values_would_mislead(suffix, cause):
+    open(f"rows.{suffix}", "w").close()
+    with pytest.raises(ValueError, match=f"{cause}.*Save it as .xlsx"):
+        collected(f"rows.{suffix}")
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "ns"])
+def test_durations_are_never_read_as_their_ticks(unit):
+    table = ROWS[["ef", "label"]].assign(stay=pd.to_timedelta(ROWS["age"], "D").dt.as_unit(unit))
+    table.to_parquet("rows.parquet")
+    for given in (table, "rows.parquet"):
+        for step in (None, sk.TableEncoder({"ef": "number", "stay": "number"})):
+            with pytest.raises(ValueError, match=r"'stay'.*(duration|is not a number)"):
+                collect_stats(step, given)
+        assert collect_stats(None, given, ignore="stay").feature_names == ("ef",)
+
+
+def test_a_frames_columns_have_the_roles_of_a_files():
+    table = ROWS.drop(columns=["sex", "label"]).assign(old=np.where(ROWS["age"] > 55, "yes", "no"))
+    table.to_csv("plain.csv", index=False)
+    for task, targets, ignore in (("regression", ["ef"], "old"), ("multilabel", ["old"], "age")):
+        study = Study(id="", task=task, targets=targets)
+        found, expected = (
+            study.collect(given, client="a", ignore=ignore, holdout=0.3)
+            for given in (table, "plain.csv")
+        )
+        assert_same_stats(found, expected)
+        assert targets[0] not in found.feature_names
 
 
 def test_parquet_keeps_short_spellings_and_skips_what_the_study_ignores():

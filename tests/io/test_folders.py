@@ -68,10 +68,12 @@ def test_files_and_folders_that_are_passed_over_are_counted(tmp_path):
         ["images/1.png", "masks/1.png", "masks/2.png"],
     ],
 )
-def test_masks_beside_pictures_are_read_and_counted(tmp_path, names):
+def test_masks_beside_pictures_are_refused_unless_predicting(tmp_path, names):
     touch(tmp_path, *names)
+    with pytest.raises(ValueError, match="has 2 pictures named like a segmentation mask"):
+        listed(tmp_path)
     with pytest.warns(SkghoflWarning, match="has 2 pictures named like a segmentation mask"):
-        assert len(listed(tmp_path)) == len(names)
+        assert len(listed(tmp_path, labels="optional")) == len(names)
 
 
 def test_pictures_of_masks_are_not_taken_for_masks(tmp_path):

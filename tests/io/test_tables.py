@@ -143,7 +143,7 @@ def test_paths_are_relative_to_the_table_with_either_slash(read, tmp_path):
 
 
 def test_an_endless_line_is_refused(read, monkeypatch):
-    monkeypatch.setattr("skghofl._io.records._MAX_LINE", 1000)
+    monkeypatch.setattr("skghofl._io.csv_file._MAX_LINE", 1000)
     with pytest.raises(ValueError, match="line of over"):
         read("x" * 200_000)
 
@@ -166,16 +166,15 @@ QUOTED_TEXTS = {
 }
 
 
-@pytest.mark.parametrize("separator", "\t|")
+@pytest.mark.parametrize("separator", "\t|,")
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("texts", QUOTED_TEXTS.values(), ids=QUOTED_TEXTS)
-def test_quotation_marks_in_an_unquoted_table_swallow_no_row(tmp_path, texts, order, separator):
+def test_stray_quotation_marks_are_refused_by_line(tmp_path, texts, order, separator):
     rows = [("label", "text"), *zip("abab", texts, strict=True)]
     content = "".join(separator.join(row[::order]) + "\n" for row in rows)
-    batch, said = read_all(tmp_path / "t.tsv", content)
-    assert (batch.inputs, batch.labels.tolist()) == (texts, list("abab"))
-    assert len(said) == 1
-    assert "kept as text" in said[0]
+    line = 2 + [text[0] for text in texts].index('"')
+    with pytest.raises(ValueError, match=f"line {line}: .*quotes around every text"):
+        read_all(tmp_path / "t.tsv", content)
 
 
 @pytest.mark.parametrize("separator", "\t,")
@@ -188,24 +187,16 @@ def test_a_table_that_quotes_its_texts_keeps_their_lines(tmp_path, separator):
     assert (batch.inputs, said) == (texts, [])
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        'label,text\na,"so it\nb,goes"\na,on\n',
-        'label\ttext\na\t"so it\nb\tgoes"\na\t"""on"""\n',
-    ],
-)
-def test_a_quoted_cell_whose_lines_look_like_rows_is_pointed_out(tmp_path, content):
-    batch, (said,) = read_all(tmp_path / "t.csv", content)
-    assert len(batch.inputs) == 2
-    assert "lines 2 to 3" in said
+def test_a_cell_whose_lines_look_like_rows_needs_a_quoted_header(read):
+    with pytest.raises(ValueError, match="line 2: quotation marks join the rows up to line 3"):
+        read('label,text\na,"so it\nb,goes"\na,on\n')
+    assert read('"label","text"\na,"so it\nb,goes"\na,on\n').inputs == ["so it\nb,goes", "on"]
 
 
 def test_a_tsv_of_texts_alone_may_hold_commas(tmp_path):
-    (tmp_path / "t.tsv").write_text('text\nwell, well\n"Stop" she said\n')
+    (tmp_path / "t.tsv").write_text('text\nwell, well\nshe said "stop"\n')
     source = open_source(tmp_path / "t.tsv", ReadOptions(labels="optional", kind="text"))
-    with pytest.warns(SkghoflWarning, match="kept as text"):
-        assert next(source.batches(9)).inputs == ["well, well", '"Stop" she said']
+    assert next(source.batches(9)).inputs == ["well, well", 'she said "stop"']
 
 
 FROM_R = '"label" "age" "weight"\n"1" "café" 3 4.5\n"2" "01" 5 12.25\n"7" "None" -1 1234.5\n'
@@ -225,20 +216,9 @@ def test_the_row_names_that_r_writes_are_no_column(tmp_path, content):
     assert "first column" in said
 
 
-@pytest.mark.parametrize("names", [(9, 2, 7), ("TCGA-02", "TCGA-01", "P7")])
-def test_row_names_without_quotes_are_read_and_said(tmp_path, names):
-    header, *rows = CLEAN.replace(",", "\t").splitlines(keepends=True)
-    content = header + "".join(f"{name}\t{row}" for name, row in zip(names, rows, strict=True))
-    batch, said = read_all(tmp_path / "t.txt", content)
-    assert batch.labels.tolist() == ["café", "01", "None"]
-    assert_array_equal(batch.inputs, VALUES)
-    assert "row name" in said[0]
-
-
-def test_r_escapes_a_quotation_mark_with_a_backslash(read):
-    batch = read('"label" "text"\n"1" "a" "say \\"no\\" now"\n"2" "b" "5\\""\n"3" "a" "c:\\d"\n')
-    assert (batch.inputs, batch.labels.tolist()) == (['say "no" now', '5"', "c:\\d"], list("aba"))
-    assert read('"label" "text"\n"1" "a" "it"\n"2" "b" "5\\" pipe"\n').inputs == ["it", '5" pipe']
+def test_a_quotation_mark_after_a_backslash_is_refused(read):
+    with pytest.raises(ValueError, match=r"line 2: .*doubled"):
+        read('"label" "text"\n"1" "a" "say \\"no\\" now"\n"2" "b" "it"\n')
 
 
 @pytest.mark.parametrize(
@@ -262,9 +242,8 @@ def test_true_and_false_are_one_and_zero(read):
 )
 def test_the_header_of_a_joined_file_is_no_row(tmp_path, table, mark):
     content = mark + table + mark + table.replace('"1"', '"2"').replace("a,", "b,").upper()
-    batch, said = read_all(tmp_path / "t.csv", content)
+    batch, _ = read_all(tmp_path / "t.csv", content)
     assert len(batch.labels) == 2
-    assert sum("repeats its header, first in line 3" in text for text in said) == 1
 
 
 def test_a_joined_file_in_another_order_is_refused(read):
@@ -293,7 +272,18 @@ def test_features_beside_a_text_or_path_are_not_dropped_unsaid(read, name):
         read(content)
     read(content, ignore=["age", "smoker"])
     read(content, **{f"{name.lower()}_column": name})
-    with pytest.warns(SkghoflWarning, match=f"'{name}' in .* is never a feature"):
-        read(f"label,age,{name}\nx,1,2\n", kind="features")
+    assert list(read(f"label,age,{name}\nx,1,2\n", kind="features").inputs) == ["age", name]
+    assert list(read(f"label,age,{name}\nx,1,hi\n", kind="features").inputs) == ["age"]
     batch = read(content, kind="features", feature_names=["smoker", name])
     assert_array_equal(batch.inputs, [[1, 2], [0, 3]])
+
+
+def test_all_faults_are_named_at_once_whatever_the_batches(tmp_path):
+    rows = ["x,1,2,3"] * 40
+    rows[2], rows[20], rows[30:] = ",1,2,3", "x,1,two,3", ["x,1,2,3 kg"] * 10
+    (tmp_path / "t.csv").write_text("\n".join(["label,a,b,c", *rows]))
+    with pytest.raises(ValueError, match="has 12 faults") as caught:
+        list(open_source(tmp_path / "t.csv", ReadOptions()).batches(4))
+    first, *examples = str(caught.value).splitlines()
+    assert first.endswith("(1 in 'label', 1 in 'b', 10 in 'c'):")
+    assert [int(text.split("line ")[1].split(",")[0]) for text in examples] == [4, 22, 32, 33, 34]

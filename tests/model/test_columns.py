@@ -1,7 +1,10 @@
 """Tables with gaps and categories, and the steps that the server fits from statistics."""
 
 import gzip
+import re
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -60,8 +63,15 @@ def federation(table, y, embed, **options):
     )
 
 
-def write_study(cli, *flags):
+def known_patients():
+    """Each has some value, as `predict` asks."""
     table, y = patients()
+    table.loc[table[["age", "heat", "pain"]].isna().all(axis=1), "age"] = 55
+    return table, y
+
+
+def write_study(cli, *flags):
+    table, y = known_patients()
     for site, own in SITES.items():
         table.assign(label=y)[own].to_csv(f"{site}.csv", index=False)
     said = cli("init", "--columns-from", "oslo.csv", *flags)
@@ -177,6 +187,111 @@ def test_the_draft_finds_ids_units_and_codes_for_missing():
     assert columns["age"]["missing"] == ["-9", "unknown"]
 
 
+def test_a_draft_keeps_the_columns_that_are_asked_for():
+    table, y = patients()
+    table = table.assign(label=y, text="a note", seen="2020-01-01", extra=1.5)
+    types = {name: each["type"] for name, each in sk.draft_columns(table, keep=["Pain"]).items()}
+    assert types == dict.fromkeys(table, "ignore") | {
+        "patient": "subject",
+        "pain": "category",
+        "label": "label",
+    }
+    for name, error in (("weight", "no column 'weight'"), ("seen", "'seen' looks like dates")):
+        with pytest.raises(ValueError, match=error):
+            sk.draft_columns(table, keep=["age", name])
+
+
+@pytest.mark.parametrize(
+    ("example", "accepted", "refused"),
+    [
+        ([0, *range(90, 200, 5)], [60, 240], [-99, -9, -1, 999]),
+        ([0, 1], [], [9, -1]),
+        ([0], [1], [9, -9]),
+        ([1, 2], [3], [9, -9, -1]),
+        ([1, 2, 3, 4, 5], [0, 7], [9, 99]),
+        ([0, 0.5, 2.2, 6.2], [-2.6, 9], [-9, -99]),
+        ([1], range(1, 17), [-9, 99]),
+    ],
+)
+def test_drafted_ranges_catch_codes_and_pass_other_sites(example, accepted, refused):
+    low, high = sk.draft_columns(pd.DataFrame({"x": np.resize(example, 60)}))["x"]["range"]
+    assert all(low <= value <= high for value in [*example, *accepted])
+    assert not any(low <= value <= high for value in refused)
+
+
+def test_the_draft_leaves_a_sites_code_out_and_finds_nine_beside_yes_and_no():
+    table = pd.DataFrame({"smokes": np.resize([0, 1, 1, 9], 60), "Centre": "oslo", "site_no": 3})
+    assert sk.draft_columns(table) == {
+        "smokes": {"type": "number", "range": [0, 1], "missing": ["9"]},
+        "Centre": {"type": "ignore"},
+        "site_no": {"type": "ignore"},
+    }
+
+
+def test_all_of_a_tables_faults_are_named_at_once(tmp_path):
+    table, y = patients(3000)
+    table.loc[5, "age"], table.loc[1500, "heat"], table.loc[2900:2902, "pain"] = 500, 99, "bad"
+    table.assign(label=y).to_csv(tmp_path / "a.csv", index=False)
+    for rows in (tmp_path / "a.csv", table.assign(label=y)):
+        with pytest.raises(ValueError, match=r"5 faults \(1 in 'age', 1 in 'heat', 3 in 'pain'"):
+            collected(rows)
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "n_unknown", "is_gap"), [(1, 1, False), (9, 1, False), (20, 8, False), (60, 2, True)]
+)
+def test_an_unknown_category_is_a_gap_only_if_it_is_rare(n_rows, n_unknown, is_gap):
+    table, _ = patients()
+    encoder = TableEncoder(COLUMNS | {"pain": COLUMNS["pain"] | {"others_missing": True}}).fit(
+        table
+    )
+    new = table[:n_rows].assign(pain=["odd"] * n_unknown + ["mild"] * (n_rows - n_unknown))
+    if not is_gap:
+        with pytest.raises(ValueError, match=f"'odd' is none .* {n_unknown} of {n_rows} rows"):
+            encoder.transform(new)
+        return
+    with pytest.warns(sk.SkghoflWarning, match="'odd' is none .* counts as a gap"):
+        assert encoder.transform(new)["pain is missing"].sum() == n_unknown
+
+
+def test_an_unknown_category_is_counted_over_all_batches(tmp_path):
+    table, y = patients(5000)
+    table.loc[::400, "pain"] = "odd"
+    table.assign(label=y).to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(ValueError, match=r"line 2, column 'pain': 'odd' .* 13 of 5,000 rows"):
+        collected(
+            tmp_path / "a.csv", COLUMNS | {"pain": COLUMNS["pain"] | {"others_missing": True}}
+        )
+
+
+def test_a_model_refuses_an_absent_column_and_a_row_with_no_value(cli):
+    table, y = patients()
+    table = table.fillna({"age": 50})
+    model = make_pipeline(TableEncoder(COLUMNS | {"new": "number"}), GaussianHeadClassifier())
+    with pytest.warns(sk.SkghoflWarning, match="'new'"):
+        sk.save_model(model.fit(table, y), "m")
+    table["new"], empty = np.nan, table.mask(np.outer(table.index == 7, table.columns != "patient"))
+    for rows, error in (
+        (table.drop(columns="heat"), "no column 'heat', which the model uses"),
+        (empty.assign(new=np.nan), "(row 7|line 9): no column has a value"),
+    ):
+        rows.to_csv("new.csv", index=False)
+        assert re.search(
+            error, " ".join(cli("predict", "m", "new.csv", "-o", "p.csv", status=1).split())
+        )
+        for predict in (model.predict, partial(sk.predict_subjects, model)):
+            with pytest.raises(ValueError, match=error):
+                predict(rows)
+    assert "Skipped 1" in cli("predict", "m", "new.csv", "--drop-incomplete", "-o", "p.csv")
+    with pytest.warns(sk.SkghoflWarning, match="no column 'new', which counts as a gap"):
+        assert (sk.load_model("m").predict(table.drop(columns="new")) == model.predict(table)).all()
+    # A site may have lacked a column that had gaps, but none lacked one that had none.
+    with pytest.warns(sk.SkghoflWarning, match="no column 'heat', which counts as a gap"):
+        sk.evaluate(model, table.drop(columns="heat"), y)
+    with pytest.raises(ValueError, match="no column 'age', which the model uses"):
+        sk.evaluate(model, table.drop(columns="age"), y)
+
+
 def collected(path, columns=COLUMNS, **options):
     return Study(id="a", columns=columns).collect(path, client="oslo", **options, exact=True)
 
@@ -289,7 +404,7 @@ def test_screening_sees_through_gaps_to_a_wrong_unit():
     table.loc[SITES["pune"], "age"] = np.nan
     fit_from_stats(model, federation(table, y, encoder))  # any warning is an error
     table.loc[SITES["pune"], "heat"] += 273
-    with pytest.warns(sk.SkghoflWarning, match="'pune' has a mean of 310.* in column 'heat'"):
+    with pytest.raises(ValueError, match=r"'pune' has a mean of 310.* in column 'heat'"):
         fit_from_stats(model, federation(table, y, encoder))
 
 
@@ -332,7 +447,7 @@ def test_pictures_go_with_columns(cli, weights):
 
 
 def test_held_out_subjects_are_the_rest_and_stay_so(cli):
-    table, y = patients()
+    table, y = known_patients()
     table.assign(label=y).to_csv("all.csv", index=False)
     table.assign(label=y)[:100][::-1].to_csv("some.csv", index=False)
     cli("init", "--columns-from", "all.csv")
@@ -362,3 +477,9 @@ def test_a_subject_gets_the_mean_of_its_rows(cli):
     assert_allclose(found["probability ill"], rows.groupby(level=0, sort=False).mean(), atol=1e-5)
     assert (found["prediction"] == "ill").equals(found["probability ill"] > 0.5)
     assert sk.predict_subjects(model, table[:60])["prediction"].equals(found["prediction"])
+
+
+def test_a_stored_model_needs_only_the_columns_that_it_uses():
+    model = sk.load_model(Path(__file__).parents[1] / "fixtures" / "v3" / "unused-column.model")
+    with pytest.warns(sk.SkghoflWarning, match="no column 'heat'"):
+        assert model.predict(pd.DataFrame({"age": [32, 68]})).tolist() == ["a", "b"]

@@ -13,14 +13,18 @@ from torchvision.transforms import PILToTensor
 
 from skghofl import (
     GaussianHeadClassifier,
+    RidgeHeadRegressor,
     SkghoflWarning,
     Study,
+    TableEncoder,
     collect_stats,
     evaluate,
+    fit_from_stats,
     private_stats,
 )
-from skghofl._model import records
+from skghofl._io import records
 from tests.helpers import assert_same_stats, stats_of
+from tests.model.test_columns import COLUMNS, patients
 
 Y = np.arange(50) % 3
 X = np.random.default_rng(0).normal(size=(50, 4)) + 9 * np.eye(4)[Y]
@@ -165,3 +169,72 @@ def test_hugging_face_data_sets(embedder, site):
     assert_same_stats(collect_stats(None, vectors, vectors["label"], exact=True), stats_of(X, Y))
     with pytest.raises(ValueError, match="splits 'train'"):
         collect_stats(None, datasets.DatasetDict(train=vectors), exact=True)
+
+
+def forms_of(table):
+    datasets = pytest.importorskip("datasets")
+    rows, hugging_face = table.to_dict("records"), datasets.Dataset.from_pandas(table)
+    yield from (rows, Stream(rows), hugging_face, hugging_face.to_iterable_dataset())
+    yield (table[at : at + 7] for at in range(0, len(table), 7))
+    yield DataLoader(table.fillna({"pain": ""}).to_dict("records"), batch_size=7, shuffle=True)
+
+
+@pytest.mark.parametrize(
+    ("answers", "task"),
+    [
+        ({"label": ["a", "b", "c"]}, {}),
+        ({"days": [1.5, 4, 9.25]}, {"task": "regression", "targets": ["days"]}),
+        (
+            {"cough": [0, 1], "fever": [1, 1, 0]},
+            {"task": "multilabel", "targets": ["cough", "fever"]},
+        ),
+        ({"label": ["a|b", "b", "none"]}, {"task": "multilabel", "targets": ["a", "b"]}),
+    ],
+)
+def test_listed_columns_tasks_and_a_holdout_serve_every_data_set(answers, task):
+    table = patients()[0].assign(**{name: np.resize(v, 180) for name, v in answers.items()})
+    study, options = Study(id="", columns=COLUMNS, **task), {"holdout": 0.3, "exact": True}
+    expected = study.collect(table, client="a", **options)
+    assert expected.counts.sum() == 126
+    for given in forms_of(table):
+        assert_same_stats(study.collect(given, client="a", **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("task", "y"),
+    [("regression", X[:, 0] * 2), ("regression", X[:, :2] * 2), ("multilabel", np.eye(3)[Y])],
+)
+def test_a_pairs_second_part_may_be_its_targets(task, y):
+    pairs, subjects = TensorDataset(PAIRS.tensors[0], torch.tensor(y)), np.arange(50) // 2
+    options = {"task": task, "subjects": subjects, "holdout": 0.3, "exact": True}
+    expected = collect_stats(None, X, y, **options)
+    vectors = [{"embedding": x.tolist(), "labels": v.tolist()} for x, v in zip(X, y, strict=True)]
+    loaders = DataLoader(pairs, batch_size=7), iter(DataLoader(pairs, batch_size=7))
+    for given in (pairs, loaders[0], vectors):
+        assert_same_stats(collect_stats(None, given, **options), expected)
+    assert_same_stats(collect_stats(None, PAIRS, y, **options), expected)
+    whole = collect_stats(None, X, y, task=task, exact=True)
+    assert_same_stats(collect_stats(None, loaders[1], task=task, exact=True), whole)
+
+
+def test_a_data_sets_held_out_subjects_are_evaluated():
+    rows = TABLE.assign(label=X.sum(1), subject=np.arange(50)).to_dict("records")
+    stats = collect_stats(None, rows, task="regression", holdout=0.4, exact=True)
+    model = fit_from_stats(RidgeHeadRegressor(alpha=0), stats)
+    assert evaluate(model, rows, holdout=0.4).scores().r2.min() == pytest.approx(1)
+
+
+def test_hugging_faces_numbered_labels_and_categories_go_by_name():
+    datasets = pytest.importorskip("datasets")
+    lists = [[0, 2], [], [1], [2]] * 5
+    features = {
+        "pain": datasets.ClassLabel(names=["severe", "none", "mild"]),
+        "labels": datasets.Sequence(datasets.ClassLabel(names=["joy", "fear", "pride"])),
+    }
+    given = datasets.Dataset.from_dict(
+        {"pain": [0, 1, 2, 2, -1] * 4, "labels": lists}, datasets.Features(features)
+    )
+    encoder = TableEncoder({"pain": COLUMNS["pain"]})
+    found = collect_stats(encoder, given, task="multilabel", exact=True)
+    assert found.feature_names[3:] == ("target joy", "target fear", "target pride")
+    assert found.means[0] == pytest.approx([0.2, 0.4, 0.2, 0.25, 0.25, 0.5])
