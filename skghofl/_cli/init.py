@@ -12,10 +12,10 @@ from skghofl._cli.console import say, show_table
 from skghofl._cli.roster import parse_sites, show_roster
 from skghofl._features.name_check import check_encoder_name
 from skghofl._io.atomic import check_destination
+from skghofl._io.draft import draft_columns
 from skghofl._io.schema import Schema
 from skghofl._io.source import ReadOptions
 from skghofl._model.embedder_step import EmbedderStep
-from skghofl._model.table_encoder import draft_columns
 from skghofl._study.presets import names_encoder
 from skghofl._study.settings import StudySettings
 from skghofl._study.study import Study
@@ -41,6 +41,14 @@ def init(
             metavar="EXAMPLE", help="Draft the columns from this table.", rich_help_panel="Tables"
         ),
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Draft only these features. Repeatable.",
+            rich_help_panel="Tables",
+        ),
+    ] = None,
     holdout: Annotated[
         float | None,
         typer.Option(metavar="SHARE", help="Every site keeps this share back, for `evaluate`."),
@@ -53,13 +61,14 @@ def init(
     check_destination(output)
     if output.exists():
         raise InputError(f"{output} exists, and uploads may rest on it. Give -o another name.")
-    settings = opt.parse_settings(flags, classes) | {"holdout": holdout}
+    settings = opt.parse_settings(flags, classes)
+    reading |= opt.given({"keep": keep or None})
     if columns_from is not None:
         targets = settings.get("targets") or (settings.get("labels") if "task" in flags else ())
         settings["columns"] = draft_columns(columns_from, targets=targets, **reading)
         kinds = [column["type"] for column in settings["columns"].values()]
         settings.setdefault("kind", next((k for k in kinds if k in ("image", "text")), "features"))
-    elif idle := [name for name, value in reading.items() if value != getattr(ReadOptions, name)]:
+    elif idle := [key for key in reading if reading[key] != getattr(ReadOptions, key, None)]:
         raise InputError(f"{setting(idle[0])} says how to read --columns-from. Give that too.")
     kind = settings.get("kind")
     if kind is not None and kind != "features" and not names_encoder(flags.get("preset"), kind):
@@ -72,7 +81,8 @@ def init(
                 f"--alias names {label!r}, but --classes has {listing(labels) or 'none'}."
             )
         labels[label].append(other)
-    study = Study(name=name or output.stem, labels=labels, sites=parse_sites(site), **settings)
+    settings |= {"labels": labels, "sites": parse_sites(site), "holdout": holdout}
+    study = Study(name=name or output.stem, **settings)
     if "encoder" in flags:
         check_encoder_name(flags["encoder"], kind)
     study.save(output)

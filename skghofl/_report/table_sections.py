@@ -36,7 +36,7 @@ def imputed(sites: Mapping[str, Summary]) -> dict[str, Summary]:
 def table_sections(sites: Mapping[str, Summary]) -> list[Section]:
     """None for embeddings, and for rows that were scaled for noise or have it."""
     first = next(iter(sites.values()))
-    coding = Coding.recorded(first.spec)
+    coding = Coding.of(first.spec)
     is_table = coding is not None or (first.is_table and first.feature_names is not None)
     if any(site.moments.noise for site in sites.values()) or (coding and coding.max_norm):
         return []

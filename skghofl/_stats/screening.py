@@ -173,7 +173,7 @@ class _Profile:
         counts, means, dof = moments.counts, moments.means, moments.cell_dof
         scatter = np.full(means.shape[1], np.nan) if moments.diag is None else moments.diag.sum(0)
         is_indicator = np.abs(scatter - counts @ (means * (1 - means))) < 1e-3 * scatter + 1e-9
-        if (coding := Coding.recorded(summary.spec)) is not None:
+        if (coding := Coding.of(summary.spec)) is not None:
             means, scatter = coding.as_observed(moments)
             is_indicator[coding.indicators] = True
         spreads = np.sqrt(scatter / dof) if dof >= _LEAST_ROWS else np.full_like(scatter, np.nan)

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from skghofl import ClassStatistics, Federation, GaussianHeadClassifier, load_model
+from skghofl import ClassStatistics, Federation, GaussianHeadClassifier, Study, load_model
 from tests.helpers import (
     TINY,
     assert_same_stats,
@@ -259,3 +259,10 @@ def test_a_site_checks_its_file_and_releases_nothing(cli, tables):
     assert "passes the checks" in cli("stats", "oslo.csv", *flags, "-o", "out")
     assert "'q'" in cli("stats", "bad.csv", *flags, status=1)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_init_keeps_a_few_columns(cli, tables):
+    assert "--keep says how" in cli("init", "--keep", "a", status=1)
+    cli("init", "--columns-from", "oslo.csv", "--keep", "a", "--keep", "c")
+    columns = Study.load("study.toml").columns
+    assert [name for name in columns if columns[name]["type"] == "number"] == ["a", "c"]
