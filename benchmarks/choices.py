@@ -52,7 +52,7 @@ def found(source: Source, n_rows: int, n_sites: int, skew: float | None, draws: 
         else:
             sites = dirichlet_clients(y, n_sites, alpha=skew, random_state=rng)
         uploads = uploads_of(Federation.from_data(with_clients(X, sites), y))
-        count += SiteModel.of(uploads.summaries).chance <= 0.05
+        count += SiteModel.of(uploads.summaries).p_value <= 0.05
     return count
 
 

@@ -3,9 +3,8 @@
 Each is a head like the others, with ``fit``, ``fit_stats``, model files and export.
 """
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.preprocessing import normalize
 
 from skghofl._base.params import check_number
@@ -21,7 +20,7 @@ class FedNCM(BaseHead):
 
     moments, probabilistic = "means", False
 
-    def build(self, stats: ClassStatistics) -> tuple[Any, Any]:
+    def build(self, stats: ClassStatistics) -> tuple[FloatArray, ArrayLike]:
         return normalize(stats.means), 0
 
 
@@ -39,7 +38,7 @@ class Fed3R(BaseHead):
     def __init__(self, penalty: float = 0.01) -> None:
         self.penalty = penalty
 
-    def build(self, stats: ClassStatistics) -> tuple[Any, Any]:
+    def build(self, stats: ClassStatistics) -> tuple[FloatArray, ArrayLike]:
         check_number("penalty", self.penalty)
         return normalize(_ridge_regression(stats, self.penalty)), 0
 
@@ -49,14 +48,14 @@ class AFL(BaseHead):
 
     probabilistic = False
 
-    def build(self, stats: ClassStatistics) -> tuple[Any, Any]:
+    def build(self, stats: ClassStatistics) -> tuple[FloatArray, ArrayLike]:
         return _ridge_regression(stats, 0), 0
 
 
 class FedCGS(BaseHead):
     """LDA with the total covariance in place of the within-class one."""
 
-    def build(self, stats: ClassStatistics) -> tuple[Any, Any]:
+    def build(self, stats: ClassStatistics) -> tuple[FloatArray, ArrayLike]:
         weights = stats.means @ np.linalg.pinv(stats.covariance("total"), hermitian=True)
         return weights, np.log(stats.counts) - 0.5 * (weights * stats.means).sum(1)
 

@@ -1,40 +1,66 @@
 """The transformer that moves each client's rows, or statistics, toward a common reference."""
 
+import copy
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from types import ModuleType
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from skghofl._align import marginal
 from skghofl._align.label_aware import SiteReference
 from skghofl._base.caller import by_caller, setting
-from skghofl._base.clients import client_groups, declared_clients, keep_clients, split_clients
+from skghofl._base.clients import (
+    client_groups,
+    declared_clients,
+    keep_clients,
+    split_clients,
+    with_clients,
+)
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.kernels import using
 from skghofl._base.labels import as_labels
+from skghofl._base.linalg import pack_triangle
 from skghofl._base.params import check_choice, check_number, is_auto
-from skghofl._base.provenance import describe_field, first_difference, with_step
-from skghofl._base.rows import UNLABELLED, Sample, feature_names_of, read_rows, remember_features
-from skghofl._base.types import FloatArray
+from skghofl._base.rows import UNLABELLED, Sample, read_rows, remember_features
+from skghofl._base.types import ClientIds, FloatArray, RowsLike, State
+from skghofl._io.container import check_version
+from skghofl._io.stored import Shape, Triangle
+from skghofl._spec.records import AlignmentRecord, StepRecord
+from skghofl._spec.spec import Spec
 from skghofl._stats.affine import AffineMap
 from skghofl._stats.denoising import as_fewer_rows
-from skghofl._stats.federation import as_stats, uploads_of
+from skghofl._stats.federation import Federation, Statistics, as_stats, uploads_of
 from skghofl._stats.ledger import in_columns
+from skghofl._stats.misuse import LOST_IDS, refuse_statistics
 from skghofl._stats.moments import merge
 from skghofl._stats.site_effects import SiteModel
+from skghofl._stats.state import stored_names
+from skghofl._stats.statistics import ClassStatistics
+from skghofl._stats.step import Transformer
 from skghofl._stats.summary import Summary
+from skghofl._stats.targets import features_of, pushed
 from skghofl._stats.uploads import Needs, Upload, Uploads
 
-REFERENCES: dict[str, Any] = {"site-effect": SiteReference, "marginal": marginal.Reference}
-ALIGNMENT_PREFIX = "OTAligner "  # how its record in a provenance begins
+if TYPE_CHECKING:
+    from torch.nn import Module
+
 ALIGNMENT_NEEDS = Needs("pooled", "Alignment", apart=True)
 
+_VERSION = 1
+_Reference = SiteReference | marginal.Reference
+_REFERENCES: dict[str, type[_Reference]] = {
+    "site-effect": SiteReference,
+    "marginal": marginal.Reference,
+}
 
-class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+
+class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     r"""Move every client's features toward a common Gaussian, by optimal transport.
 
     Each client gets an affine map. It applies to rows, whose client ids travel in ``X`` (see
@@ -50,7 +76,8 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         ``"site-effect"`` compares the clients class by class, so it tells domain shift from a
         difference in class mix. ``"marginal"`` is SLOT-Align, which moves each client's overall
         Gaussian toward their Bures-Wasserstein barycenter; it needs no labels, but takes class
-        mix for domain shift. ``"auto"`` is the first wherever there are labels.
+        mix for domain shift. ``"auto"`` is the first wherever there are classes. Several
+        labels a row, and numbers to predict, are no classes, and no map touches them.
     shrinkage : float in [0, 1], "oas", "ledoit-wolf" or "auto", default="auto"
         How far each client's covariance moves toward the sphere. ``"oas"`` is oracle
         approximating shrinkage, and ``"auto"`` adds care for clients with few rows a feature.
@@ -127,7 +154,11 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     [5.0, 6.0, 7.0, 8.0, 5.0, 6.0, 7.0, 8.0]
     """
 
-    _reference: marginal.Reference | SiteReference | None
+    step_name = "aligner"
+    shown_attributes = (*Transformer.shown_attributes, "clients_", "method_", "tau_")
+    per_client = True
+
+    _reference: _Reference | None
     _maps: dict[str, AffineMap | None]  # None is the identity
     _own_client: str | None  # whose rows those without ids are
     _absent: tuple[str, ...] = ()  # clients that were listed at the fit, and had no rows
@@ -147,7 +178,9 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.handle_unknown = handle_unknown
         self.device = device
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Gather each client's statistics and fit the maps.
 
         Parameters
@@ -166,13 +199,14 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             The fitted aligner.
         """
         self._check_params()
+        refuse_statistics(X)
         sample = Sample.of(read_rows(self, X, reset=True), _classes_or_none(y), sample_weight)
-        self.fit_stats(as_stats(self._uploads_of(sample)))
+        self._fit_uploads(self._uploads_of(sample))
         listed = declared_clients(split_clients(X)[0])
         self._absent = tuple(name for name in listed if name not in self._maps)
         return self
 
-    def fit_stats(self, stats: Any) -> Self:
+    def fit_stats(self, stats: Statistics) -> Self:
         """Fit the maps from the clients' statistics, without any rows.
 
         Parameters
@@ -187,16 +221,21 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             The fitted aligner.
         """
         self._check_params()
+        return self._fit_uploads(uploads_of(stats))
+
+    def _fit_uploads(self, uploads: Uploads) -> Self:
+        if uploads.spec.targets is not None and self.tau != 0:
+            marginal.check_target_skew(uploads.by_client(), is_chosen=self.method == "marginal")
         with using(self.device):
-            return self._fit_clients(_by_client(stats))
+            return self._fit_clients(_by_client(uploads))
 
     def _uploads_of(self, sample: Sample) -> Uploads:
         with_fourth = self.shrinkage == marginal.LEDOIT_WOLF
-        return Uploads.of_sample(sample, "pooled", {}, with_fourth=with_fourth)
+        return Uploads.of_sample(sample, "pooled", Spec(), with_fourth=with_fourth)
 
     def _check_params(self) -> None:
         check_number("tau", self.tau, 0, 1, auto=True)
-        check_choice("method", self.method, ("auto", *REFERENCES))
+        check_choice("method", self.method, ("auto", *_REFERENCES))
         check_choice("handle_unknown", self.handle_unknown, ("error", "identity", "align"))
         if isinstance(self.shrinkage, str):
             check_choice("shrinkage", self.shrinkage, ("auto", "oas", marginal.LEDOIT_WOLF))
@@ -208,10 +247,8 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         first = next(iter(clients.values()))
         method = self._choose_method(clients)
         if len(clients) == 1:
-            warn(
-                "There is one client, so there is nothing to align. Attach ids to the rows with "
-                "with_clients, or give a Federation of several."
-            )
+            cure = by_caller(python=f"{LOST_IDS} Or give a Federation.", command="Give several.")
+            warn(f"There is one client, so there is nothing to align. {cure}")
         matrices: dict[str, FloatArray] = {}
         if not usable:
             self._reference, self.tau_ = None, self._choose_tau(0)
@@ -219,7 +256,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             self._fit_marginal(usable)
         else:
             matrices = self._fit_site_effects(usable)
-        self.method_, self._provenance = method, dict(first.provenance)
+        self.method_, self._spec = method, first.spec
         remember_features(self, first.n_features, first.feature_names)
         self._maps = (
             dict.fromkeys(clients) if len(clients) == 1 else self._maps_of(clients, matrices)
@@ -234,7 +271,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         if self.method == "site-effect" and unlabelled and len(clients) > 1:
             raise InputError(
                 f"method='site-effect' compares clients class by class, but {listing(unlabelled)} "
-                "came without labels. Give labels, or use method='marginal'."
+                "came without labels of one class a row. Give those, or use method='marginal'."
             )
         is_marginal = bool(unlabelled) or self.method == "marginal"
         if self.shrinkage == marginal.LEDOIT_WOLF and not is_marginal:
@@ -265,7 +302,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self._reference = reference.refitted(summaries, list(matrices.values()))
         return matrices
 
-    def register(self, stats: Any) -> Self:
+    def register(self, stats: Statistics) -> Self:
         """Give new clients a map toward the reference, which stays as it is.
 
         Parameters
@@ -279,7 +316,7 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             The aligner, with the new maps.
         """
         check_is_fitted(self)
-        clients = {name: self._conform(summary) for name, summary in _by_client(stats).items()}
+        clients = _by_client(uploads_of(stats).map(self._conform))
         if known := [name for name in clients if name in self._maps]:
             raise InputError(f"{listing(known)} has a map already. Fit again to replace it.")
         with using(self.device):
@@ -297,16 +334,18 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
                 "ones, which is too little to align, so its rows stay as they are."
             )
         reference = self._reference
-        for name in clients.keys() - tiny if self.tau_ > 0 else ():
+        if reference is None or not self.tau_:
+            return maps
+        for name in clients.keys() - tiny:
             client = clients[name]
             if isinstance(reference, SiteReference):
                 matrix = matrices[name] if name in matrices else reference.matrix_of(client)
                 maps[name] = reference.map_of(client, matrix, self.tau_)
-            elif reference is not None:
+            else:
                 maps[name] = reference.map_of(client.moments, self.shrinkage, self.tau_)
         return maps
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: ArrayLike) -> RowsLike:
         """Send each row through its client's map.
 
         Parameters
@@ -322,18 +361,19 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         rows = read_rows(self, X, reset=False)
         aligned = rows.values.astype(np.float64)
-        groups, maps = client_groups(rows.clients), {}
-        if new := self._newcomers(groups):
+        groups = client_groups(rows.clients)
+        maps: dict[str, AffineMap | None] = {}
+        if new := self.newcomers(groups):
             positions = np.concatenate([groups[client] for client in new])
             sample = Sample.of(rows.take(positions), UNLABELLED)
             maps = self._blind_maps(self._uploads_of(sample))
         self._warn_of_absent(groups)
         for client, index in groups.items():
-            if (own := maps[client] if client in maps else self._map(client)) is not None:
-                aligned[index] = own(aligned[index])
+            if (move := maps[client] if client in maps else self._map(client)) is not None:
+                aligned[index] = move(aligned[index])
         return keep_clients(aligned, X, rows.feature_names)
 
-    def transform_stats(self, stats: Any) -> Any:
+    def transform_stats(self, stats: Statistics) -> ClassStatistics | Federation:
         """Return the statistics that the aligned rows would have.
 
         Parameters
@@ -347,31 +387,46 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             The aligned statistics, as the same type.
         """
         check_is_fitted(self)
-        record, uploads, maps = self._record(), uploads_of(stats), {}
-        if new := self._newcomers(uploads.parts()):
-            maps = self._blind_maps(Uploads(own for own in uploads.apart() if own.client in new))
+        return as_stats(self.push(uploads_of(stats)))
+
+    def push(self, uploads: Uploads) -> Uploads:
+        record, maps = self._record, {}
+        if new := self.newcomers(uploads.parts()):
+            maps = self._blind_maps(Uploads(each for each in uploads.apart() if each.client in new))
 
         def align(given: Upload, named: Upload) -> Upload:
             summary, client = self._conform(given.summary), named.client
-            own = maps[client] if client in maps else self._map(client)
-            if own is not None:
-                summary = replace(summary, moments=own.push(summary.moments))
-            provenance = with_step(summary.provenance, "alignment", record)
-            return Upload(given.client, replace(summary, provenance=provenance))
+            move = maps[client] if client in maps else self._map(client)
+            if move is not None:
+                summary = replace(summary, moments=pushed(summary, move))
+            return Upload(given.client, summary.with_spec(summary.spec.after(record)))
 
-        return as_stats(Uploads(map(align, uploads, uploads.apart())))  # a sum has no one map
+        return Uploads(map(align, uploads, uploads.apart()))  # a sum has no one map
 
-    def _newcomers(self, clients: Iterable[str | None]) -> list[str]:
+    def newcomers(self, clients: Iterable[str | None]) -> list[str]:
         """Those whose maps are to come from their own rows."""
         if self.handle_unknown != "align" or self._fitted_without_ids:
             return []
         return [client for client in clients if client and client not in self._maps]
 
-    def _blind_maps(self, newcomers: Uploads) -> dict[Any, AffineMap | None]:
-        """Their maps, made without their labels."""
-        clients = _by_client(as_stats(newcomers.map(label_free)))
+    def admitting(self, maps: Mapping[str, AffineMap | None]) -> Self:
+        """A copy with these further maps."""
+        aligner = copy.copy(self)
+        aligner.__dict__["_maps"] = {**self._maps, **maps}
+        return aligner
+
+    def aligning(self, newcomers: Uploads) -> Self:
+        """A copy with maps for these clients too, made without their labels."""
+        return self.admitting(self._blind_maps(newcomers))
+
+    def _blind_maps(self, newcomers: Uploads) -> dict[str, AffineMap | None]:
         with using(self.device):
-            return self._maps_of({name: self._conform(own) for name, own in clients.items()}, {})
+            return self._maps_of(_by_client(newcomers.map(self._conform).map(_label_free)), {})
+
+    def check_clients(self, clients: Sequence[str | None]) -> None:
+        for client in clients:
+            self._map(client)
+        self._warn_of_absent(clients)
 
     def _warn_of_absent(self, clients: Iterable[str | None]) -> None:
         absent = set(self._absent).intersection(clients).difference(self._maps)
@@ -386,12 +441,13 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             return None
         client = client or self._own_client
         if client is None:
-            how = by_caller(
-                python="with_clients, or client where it is a keyword", command="--client"
+            cure = by_caller(
+                python=f"{LOST_IDS} Or name one as client, where that is a keyword.",
+                command="Name one, with --client.",
             )
             raise InputError(
-                "The aligner has a map for each client, but there are no client ids. Name one of "
-                f"{listing(self._maps)} ({how})."
+                f"The aligner has a map for each of {listing(self._maps)}, but there are no "
+                f"client ids. {cure}"
             )
         if client in self._maps or self.handle_unknown == "identity":
             return self._maps.get(client)
@@ -410,19 +466,18 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def _conform(self, summary: Summary) -> Summary:
         """Hold later statistics to those of the fit."""
-        self._check_origin(summary.provenance, summary.name)
-        return in_columns(summary, self.n_features_in_, feature_names_of(self), "the aligner")
+        self._check_origin(summary.spec, summary.name)
+        targets = summary.spec.targets.column_names if summary.spec.targets else ()
+        names = self.input_names and (*self.input_names, *targets)
+        return in_columns(summary, self.n_features_in_ + len(targets), names, "the aligner")
 
-    def _check_origin(self, provenance: Any, name: str) -> None:
-        # Rows in a Pipeline carry no provenance, and then there is nothing to compare.
-        if (
-            self._provenance
-            and provenance
-            and (key := first_difference(self._provenance, provenance))
-        ):
+    def _check_origin(self, spec: Spec, name: str) -> None:
+        ours, theirs = self.spec, replace(spec, targets=None)
+        # Nothing may be known of rows in a Pipeline, and then there is nothing to compare.
+        if ours.provenance and theirs.provenance and (difference := ours.difference(theirs)):
             raise InputError(
-                f"{name} has {describe_field(provenance, key)}, but the aligner was fitted with "
-                f"{describe_field(self._provenance, key)}. Use the same."
+                f"{name} has {difference.theirs}, but the aligner was fitted with "
+                f"{difference.ours}. Use the same."
             )
 
     @property
@@ -432,31 +487,116 @@ class OTAligner(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return tuple(self._maps)
 
     @property
-    def mean_(self) -> Any:
+    def mean_(self) -> FloatArray:
         """The reference's mean, of shape (n_features,)."""
         return self._fitted_reference().mean.copy()
 
     @property
-    def covariance_(self) -> Any:
+    def covariance_(self) -> FloatArray:
         """The reference's covariance, of shape (n_features, n_features)."""
         return self._fitted_reference().covariance.copy()
 
-    def _fitted_reference(self) -> marginal.Reference | SiteReference:
+    def _fitted_reference(self) -> _Reference:
         check_is_fitted(self)
         if self._reference is None:
             raise AttributeError("No client was large enough to define a reference.")
         return self._reference
 
-    def _record(self) -> str:
-        """What provenance says of this alignment; the same in every client's copy."""
+    @property
+    def _record(self) -> AlignmentRecord:
+        """What statistics say of this alignment; the same in every client's copy."""
         check_is_fitted(self)
         stored = {} if self._reference is None else self._reference.to_state()
         arrays = [value for value in stored.values() if isinstance(value, np.ndarray)]
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
-        return f"{ALIGNMENT_PREFIX}{self.method_}, tau {self.tau_:g}, sha256:{digest[:32]}"
+        return AlignmentRecord(f"OTAligner {self.method_}, tau {self.tau_:g}, sha256:{digest[:32]}")
+
+    def spec_after(self, spec: Spec, probe: RowsLike | None) -> Spec:
+        self._check_origin(spec, "This site")
+        return spec.after(self._record)
+
+    def matches(self, record: StepRecord) -> bool:
+        return self.input_width is not None and self._record == record
+
+    def apply(self, rows: RowsLike, clients: ClientIds) -> RowsLike:
+        rows = rows if clients is None else with_clients(rows, clients)
+        if self.handle_unknown == "align":  # a map made from one batch would be wrong
+            self.check_clients(self.newcomers(client_groups(split_clients(rows)[1])))
+        return self.transform(rows)
+
+    def is_affine(self, n_features: int) -> bool:
+        return True
+
+    def fit_push(self, uploads: Uploads) -> Uploads:
+        self._check_params()
+        return self._fit_uploads(uploads).push(uploads)
+
+    def to_torch(self, modules: ModuleType, n_features: int, client: str | None) -> list["Module"]:
+        move = self._map(client)
+        return [] if move is None else [modules.affine(move.matrix, move.source, move.destination)]
+
+    @property
+    def reveals_clients(self) -> bool:
+        return len(self._maps) > 1 and any(self._maps.values())
+
+    def stored_form(self, client: str | None) -> tuple[str, State]:
+        check_is_fitted(self)
+        maps = self._maps
+        if client is not None:
+            maps = {} if self.newcomers([client]) else {client: self._map(client)}
+        return OTAligner.__name__, {
+            "version": _VERSION,
+            "params": {key: value for key, value in self.get_params().items() if key != "device"},
+            "tau": self.tau_,
+            "method": self.method_,
+            "n_features": self.n_features_in_,
+            "feature_names": self.input_names,
+            "provenance": self.spec.provenance,
+            "reference": self._reference and self._reference.to_state(),
+            "own_client": client or self._own_client,
+            "absent": self._absent if client is None else (),
+            "fitted_without_ids": self._fitted_without_ids,
+            "maps": [{"client": name, "map": _map_state(move)} for name, move in maps.items()],
+        }
+
+    @classmethod
+    def restored(cls, state: State) -> Self:
+        check_version(state["version"], _VERSION)
+        aligner = cls(**state["params"])
+        aligner.restore(state)
+        return aligner
+
+    def restore(self, state: State) -> None:
+        """Become the fitted aligner that `stored_form` stored."""
+        width, reference = state["n_features"], state["reference"]
+        remember_features(self, width, stored_names(state, width))
+        self.tau_, self.method_ = float(state["tau"]), state.get("method", "marginal")
+        self._spec = Spec.stored(state["provenance"])
+        self._reference = reference and _REFERENCES[self.method_].from_state(reference, d=width)
+        self._own_client = state["own_client"]
+        self._absent = tuple(map(str, state.get("absent", ())))
+        self._fitted_without_ids = state["fitted_without_ids"]
+        self._maps = {entry["client"]: _stored_map(entry["map"], width) for entry in state["maps"]}
 
 
-def label_free(summary: Summary) -> Summary:
+def _map_state(move: AffineMap | None) -> State | None:
+    if move is None:
+        return None
+    is_symmetric = np.array_equal(move.matrix, move.matrix.T)
+    matrix = pack_triangle(move.matrix) if is_symmetric else move.matrix
+    return {"source": move.source, "matrix": matrix, "destination": move.destination}
+
+
+def _stored_map(state: State | None, width: int) -> AffineMap | None:
+    if state is None:
+        return None
+    sizes, is_packed = {"d": width}, state["matrix"].ndim == 1
+    matrix = Triangle("d", "d", symmetric=True) if is_packed else Shape("d", "d")
+    source, destination = (Shape("d").read(state, end, sizes) for end in ("source", "destination"))
+    return AffineMap(source, matrix.read(state, "matrix", sizes), destination)
+
+
+def _label_free(summary: Summary) -> Summary:
     """The pooled statistics that the same rows would give without their labels."""
     pooled = summary.require("pooled", ALIGNMENT_NEEDS.purpose)
     moments = merge([pooled.moments], np.zeros(len(summary.classes), np.int64))
@@ -464,13 +604,22 @@ def label_free(summary: Summary) -> Summary:
     return replace(summary, classes=np.array([""]), moments=moments, labelled=False)
 
 
-def _by_client(stats: Any) -> dict[str, Summary]:
-    uploads_of(stats).check_classes("OTAligner")
-    clients = uploads_of(stats).apart().require(ALIGNMENT_NEEDS).by_client()
-    return {name: as_fewer_rows(summary) for name, summary in clients.items()}
+def _without_targets(summary: Summary) -> Summary:
+    """The statistics of the features alone, which are label-free if they had targets."""
+    if summary.spec.targets is None:
+        return summary
+    (width, names), n_columns = features_of(summary), summary.n_features
+    cut = AffineMap(np.zeros(n_columns), np.eye(n_columns, width), np.zeros(width))
+    features = replace(summary, moments=cut.push(summary.moments), feature_names=names)
+    return _label_free(features.with_spec(replace(summary.spec, targets=None)))
 
 
-def _classes_or_none(y: Any) -> Any:
+def _by_client(uploads: Uploads) -> dict[str, Summary]:
+    clients = uploads.apart().require(ALIGNMENT_NEEDS).by_client()
+    return {name: _without_targets(as_fewer_rows(summary)) for name, summary in clients.items()}
+
+
+def _classes_or_none(y: ArrayLike | None) -> object:
     """A Pipeline hands on whatever its last step learns from, which need not be classes."""
     try:
         return as_labels(y)

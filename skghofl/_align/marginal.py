@@ -9,14 +9,13 @@ import numpy as np
 from skghofl._align.bures import barycenter, transport
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.linalg import oas_intensity, triangle_size, unpack_triangle
-from skghofl._base.types import FloatArray, State
-from skghofl._io.container import stored_array
+from skghofl._base.linalg import oas_intensity
+from skghofl._base.types import FloatArray
 from skghofl._io.stored import Shape, Stored, Triangle
 from skghofl._stats.affine import AffineMap
 from skghofl._stats.covariances import total_covariance
 from skghofl._stats.fourth import ledoit_wolf
-from skghofl._stats.moments import Moments
+from skghofl._stats.moments import Moments, merge
 from skghofl._stats.site_effects import Cells
 from skghofl._stats.summary import Summary
 
@@ -25,6 +24,7 @@ MIN_ROWS = 4
 USUAL_TAU = 0.4  # the paper's
 _RIDGE = 1e-6  # of the mean variance; square roots of products halve the digits of less
 _MIX_LIMIT = 0.25  # the share of rows that would have to change class, beyond chance
+_TARGET_LIMIT = 0.1  # the share of a target's variance that lies between clients, likewise
 
 SymmetricMatrix = Annotated[FloatArray, Triangle("d", "d", symmetric=True)]
 
@@ -58,10 +58,6 @@ class Reference(Stored):
         matrix[np.diag_indices_from(matrix)] += 1 - tau
         mean = moments.overall_mean
         return AffineMap(mean, matrix, mean + tau * (self.mean - mean))
-
-
-def stored_matrix(state: State, name: str, size: int) -> FloatArray:
-    return unpack_triangle(stored_array(state, name, triangle_size(size)), symmetric=True)
 
 
 def is_mappable(moments: Moments) -> bool:
@@ -110,3 +106,27 @@ def warn_of_label_skew(clients: Mapping[str, Summary]) -> None:
             "takes that for domain shift, which can cost accuracy. "
             "Use method='site-effect', or compare with tau=0."
         )
+
+
+def check_target_skew(clients: Mapping[str, Summary], *, is_chosen: bool) -> None:
+    """Where the targets' means differ by client, the map removes what in the features shows that.
+
+    It is refused, unless the user has chosen this method by name.
+    """
+    parts = [summary.moments for summary in clients.values()]
+    total = merge(parts, np.arange(len(parts)))  # with the clients for classes
+    between = np.square(total.between).sum(0)
+    within = total.scatter("diag").sum(0)
+    excess = between - 2 * (len(parts) - 1) * within / total.dof
+    targets = next(iter(clients.values())).spec.targets
+    assert targets is not None
+    is_skewed = (excess > _TARGET_LIMIT * (between + within))[-len(targets.names) :]
+    if not is_skewed.any():
+        return
+    found = (
+        f"The clients' means of {listing(np.array(targets.names)[is_skewed])} differ much. "
+        "Alignment takes that for domain shift, which can cost accuracy."
+    )
+    if not is_chosen:
+        raise InputError(f"{found} Leave it out, or insist with {setting('method', 'marginal')}.")
+    warn(f"{found} Compare with a model that has none.")

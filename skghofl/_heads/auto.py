@@ -1,19 +1,23 @@
 """The head that chooses its own model from what the uploads hold."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from skghofl._base.params import check_choice, check_number, is_auto
+from skghofl._base.types import FloatArray
+from skghofl._heads.fedcof import MeansEstimate
 from skghofl._heads.gaussian_classes import GaussianClasses
-from skghofl._heads.generative import LEAST_TEMPERATURE, GenerativeHead, warn_of_thin_classes
-from skghofl._heads.means_estimate import MeansEstimate
-from skghofl._heads.priors import resolve_priors
+from skghofl._heads.generative import (
+    LEAST_TEMPERATURE,
+    GenerativeHead,
+    Priors,
+    resolve_priors,
+    warn_of_thin_classes,
+)
 from skghofl._heads.scorers import Scorer, StudentScorer
 from skghofl._heads.shapes import Shapes
 from skghofl._heads.student import TAIL_DOF, StudentClasses
-from skghofl._heads.temperature import automatic_temperature
 from skghofl._heads.tuning import automatic_pooling
 from skghofl._stats.federation import Federation, uploads_of
 from skghofl._stats.moments import LARGE_BYTES, LEVELS, MAX_BYTES, Moments, covers, memory_bytes
@@ -42,6 +46,11 @@ _ONE_SHAPE = (
 )
 _FEW_DIRECTIONS = " They are compact, so each class keeps only its leading directions."
 _SOME_COLUMNS = " That holds for {} of the {} columns; the others share the pooled covariance."
+
+_FACTOR_AND_POWER = {"blend": (0.38, 0.5), "diagonal": (0.05, 1.0), "nearest mean": (0.38, 1.0)}
+_IN_THE_FISHER_SUBSPACE = (0.73, 1 / 3)
+_SMALL_TABLE = 32  # features, below which the models are more and more nearly right
+_MOST_CLASSES = 256
 
 
 class AutoHeadClassifier(GenerativeHead):
@@ -145,6 +154,7 @@ class AutoHeadClassifier(GenerativeHead):
     ('shared', ['dog'])
     """
 
+    takes_any_moments = True
     _stored_attributes = ("choice_", "reason_", "alpha_")
 
     def __init__(
@@ -152,7 +162,7 @@ class AutoHeadClassifier(GenerativeHead):
         *,
         max_moments: str = "full",
         alpha: float | str = "auto",
-        priors: Any = None,
+        priors: Priors = None,
         temperature: float | str = "auto",
         device: str = "cpu",
     ) -> None:
@@ -163,7 +173,7 @@ class AutoHeadClassifier(GenerativeHead):
         self.device = device
 
     @property
-    def _device(self) -> object:
+    def _device(self) -> str:
         return self.device
 
     @property
@@ -176,9 +186,10 @@ class AutoHeadClassifier(GenerativeHead):
         check_number("alpha", self.alpha, 0, 1, auto=True)
         check_number("temperature", self.temperature, LEAST_TEMPERATURE, auto=True)
 
-    def _needs(self, held: str) -> Needs:
-        level = min(held, super()._needs(held).level, key=LEVELS.index)
-        return Needs(level, type(self).__name__, apart=not covers(level, "pooled"), allow_sums=True)
+    def needs(self, held: str) -> Needs:
+        most = super().needs(held)
+        level = min(held, most.level, key=LEVELS.index)
+        return Needs(level, most.purpose, apart=not covers(level, "pooled"), allow_sums=True)
 
     def build(self, stats: ClassStatistics | Federation) -> Scorer:
         """Turn statistics into the classes' log-likelihoods; `fit_stats` calls this.
@@ -199,19 +210,21 @@ class AutoHeadClassifier(GenerativeHead):
         self.priors_ = resolve_priors(self.priors, total.classes, total.moments.counts)
         if uploads.level != "means":
             warn_of_thin_classes(total, own_covariance=uploads.level != "pooled")
-        gaussians, scorer = self._choose(total.moments, uploads.summaries)
+        gaussians, scorer = self._choose(total.moments, uploads.summaries, total.is_table)
         self.alpha_ = gaussians.alpha
         self._typicality = gaussians.typicality()
         self.temperature_ = (
-            automatic_temperature(self.choice_, scorer, gaussians.moments.means)
+            _automatic_temperature(self.choice_, scorer, gaussians.moments.means)
             if is_auto(self.temperature)
             else float(self.temperature)
         )
         return scorer
 
-    def _choose(self, total: Moments, uploads: list[Summary]) -> tuple[GaussianClasses, Scorer]:
+    def _choose(
+        self, total: Moments, uploads: list[Summary], is_table: bool
+    ) -> tuple[GaussianClasses, Scorer]:
         if total.pooled is not None:
-            if total.compact is not None and total.is_table:
+            if total.compact is not None and is_table:
                 # Few directions do not suit a table, and telling its columns apart takes them all.
                 is_small = memory_bytes("full", *total.means.shape) <= LARGE_BYTES
                 total = total.expanded() if is_small else total.reduced("pooled")
@@ -219,7 +232,7 @@ class AutoHeadClassifier(GenerativeHead):
             if total.compact is not None:
                 self._say("blend" if model.has_rows_to_blend else "fisher", pooling=model.pooling)
                 self.reason_ += _FEW_DIRECTIONS
-                return model.gaussians, model.own()
+                return model.gaussians, model.per_class()
             if total.full is not None:
                 return model.gaussians, self._from_full(model)
             self._say("shared")
@@ -241,9 +254,9 @@ class AutoHeadClassifier(GenerativeHead):
         pooling = automatic_pooling(total, "nb", total.means.shape[1])
         alpha = target.diagonal_intensity(total) if is_auto(self.alpha) else float(self.alpha)
         gaussians = GaussianClasses(total, target, alpha, pooling)
-        own, shared = gaussians.naive_bayes(), replace(gaussians, pooling=1.0).naive_bayes()
-        variances = np.where(Shapes(total).own_variances(), own.variances, shared.variances)
-        return gaussians, StudentScorer(replace(own, variances=variances), TAIL_DOF)
+        apart, shared = gaussians.naive_bayes(), replace(gaussians, pooling=1.0).naive_bayes()
+        variances = np.where(Shapes(total).own_variances(), apart.variances, shared.variances)
+        return gaussians, StudentScorer(replace(apart, variances=variances), TAIL_DOF)
 
     def _from_full(self, model: StudentClasses) -> Scorer:
         shaped = Shapes(model.moments).own_covariances(
@@ -253,7 +266,7 @@ class AutoHeadClassifier(GenerativeHead):
             self.choice_, self.reason_ = "shared", _ONE_SHAPE
             return model.shared()
         if shaped.all():
-            scorer = model.own()
+            scorer = model.per_class()
         else:
             model, scorer = model.beyond_others(shaped, self.alpha)
         self._say("blend" if model.has_rows_to_blend else "fisher", pooling=model.pooling)
@@ -280,3 +293,21 @@ def _with_estimated_covariance(
         return None
     pooled = estimate.scatter * (total.dof / estimate.weight)
     return Moments.from_pooled(total.counts, total.means, pooled), estimate.dof
+
+
+def _automatic_temperature(choice: str, scorer: Scorer, means: FloatArray) -> float:
+    """A power of the typical lead that a class's mean has over its nearest rival.
+
+    Real classes overlap more than their fitted models do, and the further apart a model thinks
+    them, the more it overstates its case. The powers were fitted to the calibration error on
+    held-out training rows of image and text embeddings and of tables, at 5 to 800 rows a class.
+    """
+    if len(means) < 2:
+        return 1.0
+    judged = np.arange(0, len(means), -(-len(means) // _MOST_CLASSES))
+    scores, diagonal = scorer(means[judged]), (np.arange(len(judged)), judged)
+    leads = scores[diagonal][:, None] - scores
+    leads[diagonal] = np.inf
+    factor, power = _FACTOR_AND_POWER.get(choice, _IN_THE_FISHER_SUBSPACE)
+    temperature = max(factor * max(np.median(leads.min(1)), 0) ** power, 1)
+    return float(temperature ** min(means.shape[1] / _SMALL_TABLE, 1))

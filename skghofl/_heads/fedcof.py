@@ -1,23 +1,57 @@
 """FedCOF (Goswami et al., 2025): a linear head from the clients' class means alone."""
 
-from typing import Any, Self
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from scipy.linalg import cho_solve
 
 from skghofl._base.caller import by_caller
 from skghofl._base.errors import warn
+from skghofl._base.labels import unite
 from skghofl._base.linalg import cholesky, oas_intensity
 from skghofl._base.params import check_count, check_number, is_auto
 from skghofl._base.types import FloatArray
 from skghofl._heads.base import BaseHead
-from skghofl._heads.means_estimate import MeansEstimate
 from skghofl._heads.objects import ClassEstimates
 from skghofl._heads.scorers import LinearScorer
-from skghofl._stats.federation import Federation, as_federation, uploads_of
+from skghofl._stats.federation import Federation, Statistics, as_federation, uploads_of
+from skghofl._stats.misuse import LOST_IDS
+from skghofl._stats.moments import Moments, merge
+from skghofl._stats.summary import Summary
 
 _MAX_INTENSITY = 0.999
 _RIDGE = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class MeansEstimate:
+    """The within-class scatter, estimated from how the clients' class means differ."""
+
+    total: Moments
+    scatter: FloatArray  # Σ_c (N_c - 1) Σ̂_c at gamma = 0
+    weight: float  # Σ_c (N_c - 1), over the classes with two means or more
+    dof: float  # of a Wishart matrix that is as noisy
+
+    @classmethod
+    def of(cls, uploads: Sequence[Summary], only: int | None = None) -> Self:
+        """Of all classes, or of the only one at this position."""
+        _, codes = unite([upload.classes for upload in uploads])
+        total = merge([upload.moments for upload in uploads], codes)
+        counts = np.concatenate([upload.moments.counts for upload in uploads])
+        dof = np.bincount(codes) - 1
+        weights = np.where(dof > 0, np.maximum(total.counts - 1, 0), 0)
+        if only is not None:
+            weights = weights * (np.arange(len(weights)) == only)
+        per_dof = weights / np.maximum(dof, 1)
+        # One product of weighted deviations, in place of a covariance for each class.
+        deviations = np.concatenate([upload.moments.means for upload in uploads])
+        deviations -= total.means[codes]
+        deviations *= np.sqrt(counts * per_dof[codes])[:, None]
+        weight = float(weights.sum())
+        effective_dof = float(weight**2 / (weights @ per_dof)) if weight else 0.0
+        return cls(total, deviations.T @ deviations, weight, effective_dof)
 
 
 class FedCOFClassifier(ClassEstimates, BaseHead):
@@ -99,6 +133,7 @@ class FedCOFClassifier(ClassEstimates, BaseHead):
     ['cat']
     """
 
+    moments = "means"
     needs_clients = True
     probabilistic = False
     _stored_attributes = ("gamma_",)
@@ -111,12 +146,7 @@ class FedCOFClassifier(ClassEstimates, BaseHead):
     def _subsets(self) -> int:
         return self.subsets
 
-    @property
-    def moments(self) -> str:
-        """The moments that this head needs."""
-        return "means"
-
-    def partial_fit_stats(self, stats: Any) -> Self:
+    def partial_fit_stats(self, stats: Statistics) -> Self:
         """Add a round of clients to those already seen, and rebuild the head.
 
         Parameters
@@ -169,6 +199,7 @@ class FedCOFClassifier(ClassEstimates, BaseHead):
             warn(
                 "No class has two different means, so FedCOF cannot estimate a covariance. Give "
                 f"it several clients, kept apart, or subset means ({tool})."
+                + by_caller(python=f" {LOST_IDS}", command="")
             )
         self.gamma_ = _automatic_gamma(estimate) if is_auto(self.gamma) else float(self.gamma)
         # The between-class scatter is left out on purpose.

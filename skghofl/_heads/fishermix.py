@@ -1,6 +1,6 @@
 """FisherMix, from GH-OFL (Turazza et al., 2026)."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from skghofl._heads.fisher import FisherSubspace
 from skghofl._heads.gaussian_classes import GaussianClasses
 from skghofl._heads.scorers import CosineScorer, Scorer
 from skghofl._heads.synthesis import TrainedHead
+
+if TYPE_CHECKING:
+    from skghofl._heads.training import Trainer
 
 
 class FisherMixClassifier(TrainedHead):
@@ -115,7 +118,7 @@ class FisherMixClassifier(TrainedHead):
         scale: float = 20.0,
         n_steps: int = 200,
         learning_rate: float = 0.05,
-        random_state: Any = 0,
+        random_state: int | np.random.RandomState | None = 0,
         device: str = "auto",
     ) -> None:
         self.logits = logits
@@ -137,7 +140,7 @@ class FisherMixClassifier(TrainedHead):
         check_number("scale", self.scale, 1)
 
     def _train(
-        self, classes: GaussianClasses, subspace: FisherSubspace, trainer: Any
+        self, classes: GaussianClasses, subspace: FisherSubspace, trainer: "Trainer"
     ) -> list[Scorer]:
         from skghofl._heads.training import train_cosine, train_linear
 

@@ -1,97 +1,172 @@
-"""A fitted head as prediction, evaluation and export all read it."""
+"""A fitted head of any task, as prediction, evaluation and export all read it."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.special import log_softmax
+from numpy.typing import ArrayLike
+from scipy.special import expit, log_softmax, logsumexp, softmax
 from sklearn import get_config
+from sklearn.base import BaseEstimator
 from sklearn.utils import gen_batches
 
-from skghofl._base.clients import client_groups
+from skghofl._base.clients import client_groups, has_clients
 from skghofl._base.errors import InputError
 from skghofl._base.kernels import active, using
 from skghofl._base.rows import Rows, read_rows
 from skghofl._base.types import AnyArray, FloatArray
 from skghofl._heads.fisher import Typicality
-from skghofl._heads.operating import OperatingPoint, decisions
-from skghofl._heads.priors import log_priors
 from skghofl._heads.scorers import LinearScorer, Scorer
+from skghofl._io.targets import Targets, task_in_words
+from skghofl._spec.spec import Spec
 
+ScoreFunction: TypeAlias = Callable[[FloatArray], FloatArray]  # a `Scorer`, or a user's own
+Link: TypeAlias = Literal["softmax", "logistic", "identity"]
+
+_LINKS: dict[Link, ScoreFunction] = {
+    "softmax": partial(softmax, axis=1),
+    "logistic": expit,
+    "identity": np.asarray,
+}
 _CPU_BLOCK, _DEVICE_BLOCK = 512, 16384  # rows
+
+
+class OperatingPoint(NamedTuple):
+    """The class is predicted where its lead is over the threshold, and else the best of the rest.
+
+    The lead is the class's log-odds; for a head without probabilities, its score less the best
+    of the others'.
+    """
+
+    label: str
+    threshold: float
+
+    def __str__(self) -> str:
+        return f"{self.label!r} from a lead of {self.threshold:.4g}"
 
 
 @dataclass(frozen=True, eq=False)
 class FittedHead:
-    """Its scores are scorer(x) / temperature + offsets."""
+    """Its scores are scorer(x) / temperature + offsets. A client may have its own of either."""
 
-    estimator: Any
+    estimator: BaseEstimator  # the `Head`
     name: str
-    scorer: Callable[[FloatArray], FloatArray]  # a `Scorer`, or a user's own function
+    names: tuple[str, ...]  # of the C classes or targets
+    scorer: ScoreFunction
     offsets: FloatArray  # (C,)
-    temperature: float
-    device: object
+    device: str
+    personal_scorers: Mapping[str, Scorer | None]  # None is the global one
+    own_client: str | None  # whose rows those without ids are
+    personal_offsets: Mapping[str, FloatArray] = field(default_factory=dict)
+    temperature: float = 1.0
+    operating_point: OperatingPoint | None = None
     typicality: Typicality | None = None
-    personal_scorers: Mapping[str, Scorer | None] = field(default_factory=dict)  # None is global
-    personal_priors: Mapping[str, FloatArray] = field(default_factory=dict)
-    own_client: str | None = None  # whose rows those without ids are
+    units: tuple[FloatArray, FloatArray] | None = None  # the numbers' means and deviations
 
-    def of_client(self, client: str | None) -> tuple[Any, FloatArray]:
+    @property
+    def targets(self) -> Targets | None:
+        return self.estimator.spec.targets
+
+    @property
+    def link(self) -> Link:
+        return self.estimator.link
+
+    @property
+    def probabilistic(self) -> bool:
+        return self.link != "identity"
+
+    @property
+    def personal_priors(self) -> Mapping[str, FloatArray]:  # TRANSITIONAL
+        return self.personal_offsets
+
+    def check_classes(self) -> None:
+        if self.targets is not None:
+            raise InputError(
+                f"This serves models with one class a row, and so no {self.name}, which has "
+                f"{task_in_words(self.targets.task)}."
+            )
+
+    def stored_scorer(self, holder: str, client: str | None = None) -> Scorer:
+        """The scorer as numbers, which a file or an export can hold."""
+        scorer = self.scorer if client is None else self.of_client(client)[0]
+        if not isinstance(scorer, Scorer):
+            raise InputError(
+                f"{holder} holds no code, and so no {self.name}, whose build returns a function. "
+                "Return (coef, intercept), or (coef, intercept, quadratic)."
+            )
+        return scorer
+
+    def of_client(self, client: str | None) -> tuple[ScoreFunction, FloatArray]:
         """A client's scorer and offsets."""
         name = client or self.own_client or ""
-        priors = self.personal_priors.get(name)
-        offsets = self.offsets if priors is None else log_priors(priors)
+        offsets = self.personal_offsets.get(name, self.offsets)
         return self.personal_scorers.get(name) or self.scorer, offsets
 
     def parts(self, rows: Rows) -> tuple[FloatArray, FloatArray]:
         """What the temperature has divided, and the offsets."""
         if not self.personal_scorers:
             return self.scorer(rows.values) / self.temperature, self.offsets
-        raw, offsets = np.empty((2, len(rows.values), len(self.offsets)))
+        evidence, offsets = np.empty((2, len(rows.values), len(self.offsets)))
         for client, index in client_groups(rows.clients).items():
             scorer, offsets[index] = self.of_client(client)
-            raw[index] = scorer(rows.values[index])
-        return raw / self.temperature, offsets
+            evidence[index] = scorer(rows.values[index])
+        return evidence / self.temperature, offsets
 
-    def scores(self, X: Any, finish: Callable[[FloatArray], AnyArray] = np.asarray) -> AnyArray:
+    def evidence_and_offsets(self, X: ArrayLike) -> tuple[FloatArray, FloatArray]:
+        """`parts` of any input, each of shape (n, C)."""
+        both = self.in_blocks(X, lambda rows: np.stack(np.broadcast_arrays(*self.parts(rows)), 1))
+        return both[:, 0], both[:, 1]
+
+    def scores(
+        self, X: ArrayLike, finish: Callable[[FloatArray], AnyArray] = np.asarray
+    ) -> AnyArray:
+        """Of shape (n, C); or what ``finish`` makes of each block of them."""
+        if self.personal_scorers and not has_clients(X):
+            self.estimator.check_clients([None])
         return self.in_blocks(X, lambda rows: np.add(*self.parts(rows)), finish)
 
-    @property
-    def operating_point(self) -> OperatingPoint | None:
-        return getattr(self.estimator, "operating_point_", None)
+    def outputs(self, scores: FloatArray) -> FloatArray:
+        """The probabilities, or else the scores themselves."""
+        return _LINKS[self.link](scores)
 
     def column_of(self, label: str) -> int:
-        return [str(own) for own in self.estimator.classes_].index(label)
+        return self.names.index(label)
 
     def decisions(self, scores: FloatArray) -> FloatArray:
-        """Scores whose highest is the prediction, under any operating point."""
+        """Scores whose highest is the prediction. An operating point moves that of its class."""
         if (point := self.operating_point) is None:
             return scores
-        column, probabilistic = self.column_of(point.label), self.estimator.probabilistic
-        return decisions(scores, column, point.threshold, probabilistic=probabilistic)
+        column, moved = self.column_of(point.label), np.array(scores, np.float64)
+        others = np.delete(scores, column, axis=1)
+        beyond_best = logsumexp(others, axis=1) - others.max(1) if self.probabilistic else 0
+        moved[:, column] -= point.threshold + beyond_best
+        return moved
 
     @property
     def is_normalised(self) -> bool:
-        """A likelihood that is not linear has a large offset in each row, which would swamp a
-        calibration by class. So its decision scores are log-probabilities.
+        """Whether its decision scores are log-probabilities.
+
+        A likelihood that is not linear has a large offset in each row, which would swamp a
+        calibration by class.
         """
         is_linear = isinstance(self.scorer, LinearScorer)
-        return len(self.offsets) > 2 and not is_linear and self.estimator.probabilistic
+        return self.link == "softmax" and len(self.names) > 2 and not is_linear
 
     def decision_scores(self, scores: FloatArray) -> FloatArray:
         scores = self.decisions(scores)
         return log_softmax(scores, axis=1) if self.is_normalised else scores
 
-    def typicalities(self, X: Any) -> FloatArray:
+    def typicalities(self, X: ArrayLike) -> FloatArray:
         """Low for a row of no known class, whatever the temperature."""
         measure = self.typicality or (lambda values: self.scorer(values).max(1))
         return self.in_blocks(X, lambda rows: measure(rows.values))
 
     def in_blocks(
         self,
-        X: Any,
+        X: ArrayLike,
         score: Callable[[Rows], FloatArray],
         finish: Callable[[FloatArray], AnyArray] = np.asarray,
     ) -> AnyArray:
@@ -120,19 +195,26 @@ class FittedHead:
     @property
     def id(self) -> str:
         """Equal wherever sites hold one head, whatever they call its file; evaluations store it."""
-        content: Any
+        if self.targets is not None:
+            task = repr(Spec(targets=Targets(self.targets.task, self.names)).provenance)
+            _, *arrays = self.stored_scorer("An evaluation").to_state().values()
+            return _digest(b"".join(_leaves([task, arrays])))
+        content: object
         if isinstance(self.scorer, Scorer):
             content = self.scorer.to_state()
         else:  # a user's own function, known by what it does
             probe = np.cos(np.arange(3 * self.estimator.n_features_in_)).reshape(3, -1)
             content = [f"{score:.6g}" for score in self.scorer(probe).ravel()]
-        classes = [str(label) for label in self.estimator.classes_]
-        facts = [self.name, classes, content, self.temperature, self.offsets]
-        leaves = _leaves([*facts, bool(self.personal_priors), self.operating_point or ()])
-        return hashlib.sha256(b"|".join(leaves)).hexdigest()[:32]
+        facts: list[object] = [self.name, self.names, content, self.temperature, self.offsets]
+        facts += [bool(self.personal_offsets), self.operating_point or ()]
+        return _digest(b"|".join(_leaves(facts)))
 
 
-def _leaves(node: Any) -> Iterator[bytes]:
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _leaves(node: object) -> Iterator[bytes]:
     if isinstance(node, Mapping):
         yield from _leaves([node[key] for key in sorted(node)])
     elif isinstance(node, list | tuple):

@@ -1,16 +1,20 @@
 """The Gaussian heads of GH-OFL (Turazza et al., 2026)."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from skghofl._base.params import check_choice, check_count, check_flag, check_number, is_auto
 from skghofl._heads.fisher import FisherSubspace, check_n_components
 from skghofl._heads.gaussian_classes import GaussianClasses
-from skghofl._heads.generative import LEAST_TEMPERATURE, GenerativeHead, warn_of_thin_classes
+from skghofl._heads.generative import (
+    LEAST_TEMPERATURE,
+    GenerativeHead,
+    Priors,
+    resolve_priors,
+    warn_of_thin_classes,
+)
 from skghofl._heads.objects import GaussianParts
-from skghofl._heads.priors import resolve_priors
 from skghofl._heads.scorers import BlendScorer, LinearScorer, Scorer
 from skghofl._heads.tuning import LeaveOneOut, automatic_pooling, noise_share
 from skghofl._stats import covariances
@@ -151,7 +155,7 @@ class GaussianHeadClassifier(GaussianParts, GenerativeHead):
         alpha: float | str = "auto",
         target: str = "auto",
         pooling: float | str = "auto",
-        priors: Any = None,
+        priors: Priors = None,
         debias: bool = False,
         temperature: float = 1.0,
         n_components: float | None = None,
@@ -170,7 +174,7 @@ class GaussianHeadClassifier(GaussianParts, GenerativeHead):
         self.device = device
 
     @property
-    def _device(self) -> object:
+    def _device(self) -> str:
         return self.device
 
     @property
@@ -253,8 +257,8 @@ class GaussianHeadClassifier(GaussianParts, GenerativeHead):
         if self.kind == "lda":
             return held_out.alpha_for_lda()
         # A blend of two estimates is as noisy as one with these degrees of freedom.
-        own = (1 - self.pooling_) ** 2
-        dof = moments.dof / (own * len(moments.counts) + 1 - own)
+        kept = (1 - self.pooling_) ** 2
+        dof = moments.dof / (kept * len(moments.counts) + 1 - kept)
         by_noise = target.intensity(covariances.pooled_covariance(moments), dof)
         return max(by_noise, held_out.best_alpha)
 

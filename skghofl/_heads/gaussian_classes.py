@@ -68,17 +68,17 @@ class GaussianClasses:
         moments, kept = self.moments.expanded(), 1 - self.alpha
         # A class of one row borrows the pooled covariance.
         shares = np.where(moments.counts > 1, self.pooling, 1.0)
-        own, pooled = (1 - shares) / np.maximum(moments.counts - 1, 1), self._unshrunk_pooled
-        variances = own[:, None] * moments.scatter("diag") + np.outer(shares, np.diag(pooled))
+        weights, pooled = (1 - shares) / np.maximum(moments.counts - 1, 1), self._unshrunk_pooled
+        variances = weights[:, None] * moments.scatter("diag") + np.outer(shares, np.diag(pooled))
         diagonals = self.target.shrink_variances(variances, self.alpha)
         whiteners = active().whiteners(
-            moments.scatter("full"), kept * own, kept * shares, pooled, diagonals
+            moments.scatter("full"), kept * weights, kept * shares, pooled, diagonals
         )
         return QuadraticScorer(moments.means, whiteners)
 
     def naive_bayes(self) -> DiagonalScorer:
-        own = covariances.class_variances(self.moments)
-        blend = (1 - self.pooling) * own + self.pooling * covariances.pooled_variances(self.moments)
+        blend = (1 - self.pooling) * covariances.class_variances(self.moments)
+        blend += self.pooling * covariances.pooled_variances(self.moments)
         return DiagonalScorer(self.moments.means, self.target.shrink_variances(blend, self.alpha))
 
     def projected(self, subspace: FisherSubspace) -> FloatArray:
@@ -100,7 +100,7 @@ class GaussianClasses:
             return subspace.lda()
         if kind == "nb":
             return DiagonalScorer(subspace.means, self.projected_variances(subspace))
-        whiteners = np.stack([whitener(own) for own in self.projected(subspace)])
+        whiteners = np.stack([whitener(covariance) for covariance in self.projected(subspace)])
         return QuadraticScorer(subspace.means, whiteners)
 
     @property
@@ -117,8 +117,8 @@ class GaussianClasses:
 
     def _blend(self, c: int) -> FloatArray:
         share = np.broadcast_to(self.pooling, len(self._codes))[c]
-        own = covariances.class_covariance(self.moments, c)
-        return (1 - share) * own + share * self._unshrunk_pooled
+        covariance = covariances.class_covariance(self.moments, c)
+        return (1 - share) * covariance + share * self._unshrunk_pooled
 
     def _low_rank(self, c: int) -> tuple[FloatArray, FloatArray]:
         """The diagonal of D, and U of shape (d, rank), in the shrunk D + UUᵀ."""

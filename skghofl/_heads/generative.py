@@ -1,32 +1,38 @@
 """Heads whose scores are a log-likelihood, over a temperature, plus a log-prior."""
 
 import copy
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self, TypeAlias
 
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.types import FloatArray, State
+from skghofl._base.names import as_name
+from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.base import BaseHead
 from skghofl._heads.fisher import Typicality
 from skghofl._heads.fitted import FittedHead
-from skghofl._heads.priors import log_priors, resolve_priors
 from skghofl._io.container import stored_array
+from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary
 
+Priors: TypeAlias = ArrayLike | Mapping[Hashable, float] | ClassStatistics | None
 LEAST_TEMPERATURE = 1e-6
 
 
 class GenerativeHead(BaseHead):
     """A subclass's ``build`` sets ``priors_``, ``temperature_`` and ``_typicality``."""
 
-    priors: Any
+    priors: Priors
     priors_: FloatArray
     temperature_: float
     _typicality: Typicality | None
 
-    def with_priors(self, priors: Any) -> Self:
+    def with_priors(self, priors: Priors) -> Self:
         """Return a copy of this fitted head with other class priors. Nothing is refitted.
 
         Parameters
@@ -53,7 +59,7 @@ class GenerativeHead(BaseHead):
         head.priors = priors if isinstance(priors, str) else head.priors_.tolist()
         return head
 
-    def score_samples(self, X: Any) -> FloatArray:
+    def score_samples(self, X: ArrayLike) -> FloatArray:
         """Return how typical each row is of the known classes; higher is more typical.
 
         `Evaluation.calibrate` sets a threshold on it for "none of the above".
@@ -69,29 +75,66 @@ class GenerativeHead(BaseHead):
             Minus the relative Mahalanobis distance, less a penalty for a row far from all the
             data. It is not a density; :doc:`/theory` has the formula.
         """
-        if (fitted := self._fitted()).typicality is None:
+        if (fitted := self.fitted).typicality is None:
             raise InputError("This model was saved without score_samples. Fit it again.")
         return fitted.typicalities(X)
 
-    def _fitted(self) -> FittedHead:
-        fitted = super()._fitted()
-        return replace(fitted, offsets=log_priors(self.priors_), typicality=self._typicality)
+    @property
+    def fitted(self) -> FittedHead:
+        return replace(
+            super().fitted, offsets=log_priors(self.priors_), typicality=self._typicality
+        )
 
-    def _to_state(self, client: Any = None) -> State:
-        state = super()._to_state()
+    def _to_state(self, client: str | None) -> State:
+        state = super()._to_state(client)
         if self.priors is not None and not isinstance(self.priors, str):
             state["params"]["priors"] = self.priors_.tolist()  # JSON has no keys but text
         state["fitted"]["priors_"] = self.priors_
         return {**state, "typicality": self._typicality and self._typicality.to_state()}
 
-    def _restore(self, state: State) -> None:
-        super()._restore(state)
+    def restore(self, state: State) -> None:
+        super().restore(state)
         n_classes, stored = len(self.classes_), state.get("typicality")
         self.priors_ = stored_array(state["fitted"], "priors_", n_classes)
         self.temperature_ = getattr(self, "temperature_", 1.0)
         self._typicality = stored and Typicality.from_state(
             stored, C=n_classes, d=self.n_features_in_
         )
+
+
+def resolve_priors(priors: Priors, classes: AnyArray, counts: FloatArray) -> FloatArray:
+    """Return one probability a class, from the counts unless ``priors`` says otherwise."""
+    if priors is None:
+        return counts / counts.sum()
+    if isinstance(priors, str) and priors == "uniform":
+        return np.full(len(classes), 1 / len(classes))
+    if isinstance(priors, ClassStatistics):
+        seen = dict(zip(map(str, priors.classes), priors.counts, strict=True))
+        known = set(map(str, classes))
+        if strays := [label for label in seen if label not in known]:
+            raise InputError(
+                f"The statistics for the priors have {listing(strays)}, but the model has "
+                f"{listing(classes)}. Give labelled statistics of the same classes."
+            )
+        priors = [seen.get(str(label), 0) + 0.5 for label in classes]
+    if isinstance(priors, Mapping | pd.Series):
+        by_name = {as_name(label): prior for label, prior in priors.items()}
+        if missing := [label for label in classes if str(label) not in by_name]:
+            raise InputError(f"priors has no value for {listing(missing)}. Give every class one.")
+        priors = [by_name[str(label)] for label in classes]
+    values = np.asarray(priors)
+    usable = values.dtype.kind in "iuf" and values.shape == classes.shape
+    if not (usable and np.isfinite(values).all() and values.min() >= 0 and values.any()):
+        raise InputError(
+            f"priors must be None, 'uniform', or a number of zero or more for each of the "
+            f"{len(classes)} classes ({listing(classes)}), not {priors!r}."
+        )
+    return values / values.sum(dtype=np.float64)
+
+
+def log_priors(priors: FloatArray) -> FloatArray:
+    with np.errstate(divide="ignore"):  # a prior of zero rules its class out
+        return np.log(priors)
 
 
 def warn_of_thin_classes(total: Summary, *, own_covariance: bool) -> None:

@@ -1,32 +1,33 @@
 """Several labels a row: each against the rest, by a linear discriminant."""
 
-from typing import Any, Self
-
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import expit, log_expit, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.labels import as_labels
+from skghofl._base.labels import as_labels, check_listed, unite
 from skghofl._base.params import check_number, is_auto
-from skghofl._base.rows import read_rows
+from skghofl._base.rows import Rows
 from skghofl._base.types import AnyArray, FloatArray, State
+from skghofl._heads.head import TargetStep
 from skghofl._heads.scorers import LinearScorer
 from skghofl._heads.target_fit import LeastSquares
-from skghofl._heads.target_head import TargetHead
 from skghofl._io.container import stored_array
-from skghofl._stats.moments import Moments
-from skghofl._stats.uploads import Needs
+from skghofl._stats.denoising import denoised
+from skghofl._stats.step import shown_values
+from skghofl._stats.uploads import Needs, Uploads
 
 _LEAST_PENALTY = 1e-4
 _LEAST_UNEXPLAINED = 1e-10  # of a label's scatter, so that a perfect feature scores finitely
 
 
-class MultiLabelHeadClassifier(ClassifierMixin, TargetHead):
+class MultiLabelHeadClassifier(ClassifierMixin, TargetStep):
     r"""Predict several labels a row, such as an X-ray's findings, from one upload a site.
 
-    Sites collect with ``task="multilabel"``. Later releases may choose better for "auto".
+    Sites collect with ``task="multilabel"``. Given one class a row in place of an indicator
+    matrix, the head predicts the likeliest. Later releases may choose better for "auto".
 
     Parameters
     ----------
@@ -81,47 +82,37 @@ class MultiLabelHeadClassifier(ClassifierMixin, TargetHead):
     [[1, 1], [0, 1]]
     """
 
-    _task = "multilabel"
+    task = "multilabel"
+    link = "logistic"
+
     _exclusive: AnyArray | None = None  # the classes, where y held one a row
 
     def __init__(self, alpha: float | str = "auto") -> None:
         self.alpha = alpha
 
-    def _needs(self) -> Needs:
+    def _check_params(self) -> None:
         check_number("alpha", self.alpha, 0, 1, auto=True)
         if self.alpha == 1:
             raise InputError("alpha=1 would leave nothing of the features. Give less.")
-        return Needs("pooled", type(self).__name__)
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Gather the statistics of the rows, and build the head from them.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_samples, n_features)
-            The rows.
-        y : array-like of shape (n_samples, n_labels)
-            An indicator matrix, with 1 where a row has a label. Given one class a row, the head
-            predicts the likeliest.
-        sample_weight : array-like of shape (n_samples,), default=None
-            Frequencies: a weight of 2 counts a row twice, and 0 leaves it out.
-
-        Returns
-        -------
-        self
-            The fitted head.
-        """
-        rows, classes = read_rows(self, X, reset=True), None
-        shape = y.shape if hasattr(y, "shape") else np.asarray(y, dtype=object).shape
-        if y is not None and (len(shape) == 1 or shape[1:] == (1,)):
-            if any(isinstance(own, list | tuple | set) for own in np.asarray(y, dtype=object).flat):
+    def _note_y(self, y: ArrayLike | None, classes: ArrayLike | None) -> None:
+        self._exclusive = None
+        shape = getattr(y, "shape", None) or np.asarray(y, dtype=object).shape
+        if len(shape) == 1 or shape[1:] == (1,):
+            if any(isinstance(cell, list | tuple | set) for cell in np.asarray(y, object).flat):
                 raise InputError("y must be a matrix of 0 and 1, as MultiLabelBinarizer makes.")
-            classes, codes = np.unique(as_labels(y), return_inverse=True)
-            y = codes[:, None] == np.arange(len(classes))
-        return self._fit_rows(rows, y, sample_weight, _exclusive=classes)
+            self._exclusive = np.unique(as_labels(y if classes is None else classes))
 
-    def _build(self, groups: dict[str, Moments]) -> LinearScorer:
-        total, width = groups[""], self.n_features_in_
+    def _checked_y(self, rows: Rows, y: ArrayLike | None, classes: ArrayLike | None) -> object:
+        if self._exclusive is None:
+            return y
+        check_listed(y, self._exclusive)  # each class is a target, so no new one can come later
+        _, codes = unite([self._exclusive, as_labels(y)])
+        of_classes, of_rows = np.split(codes, [len(self._exclusive)])
+        return of_rows[:, None] == of_classes
+
+    def _build(self, uploads: Uploads, needs: Needs) -> LinearScorer:
+        total, width = denoised(uploads.first).moments, self.n_features_in_
         fit, n_rows = LeastSquares.tuned([total], width), total.counts.sum()
         if is_auto(self.alpha):
             # With hardly any, a label that the rows separate would get boundless odds.
@@ -129,11 +120,11 @@ class MultiLabelHeadClassifier(ClassifierMixin, TargetHead):
         else:
             odds = float(self.alpha) / (1 - float(self.alpha))
             penalties = np.full(len(fit.targets), odds * fit.mean_scatter)
-        self.alpha_, self._exclusive = penalties / (penalties + fit.mean_scatter), None
+        self.alpha_ = penalties / (penalties + fit.mean_scatter)
 
         shares, is_varied = total.means[0, width:].clip(0, 1), fit.targets > 1e-9
         if not is_varied.all():
-            constant = listing(np.array(self._targets.names)[~is_varied])
+            constant = listing(np.array(self._names)[~is_varied])
             warn(f"Every row has the label {constant}, or none has, so all get one answer.")
             shares = np.where(is_varied, shares, (shares * n_rows + 0.5) / (n_rows + 1))
         # By Sherman and Morrison, the discriminant is a multiple of the ridge coefficients.
@@ -148,24 +139,13 @@ class MultiLabelHeadClassifier(ClassifierMixin, TargetHead):
     @property
     def classes_(self) -> AnyArray:
         """The labels, in the order of the scores."""
-        names = self._targets.names
+        names = self.fitted.names
         if self._exclusive is not None:
             return self._exclusive
-        return (
-            np.arange(len(names)) if names == (*map(str, range(len(names))),) else np.array(names)
-        )
+        numbers = np.arange(len(names))
+        return numbers if names == tuple(map(str, numbers)) else np.array(names)
 
-    @property
-    def coef_(self) -> FloatArray:
-        """The weights of each label's log-odds."""
-        return self._scorer.weights
-
-    @property
-    def intercept_(self) -> FloatArray:
-        """The intercepts of each label's log-odds."""
-        return self._scorer.bias - self._scorer.weights @ self._scorer.centre
-
-    def decision_function(self, X: Any) -> FloatArray:
+    def decision_function(self, X: ArrayLike) -> FloatArray:
         """Return each label's log-odds.
 
         Parameters
@@ -178,10 +158,10 @@ class MultiLabelHeadClassifier(ClassifierMixin, TargetHead):
         ndarray of shape (n_samples, n_labels)
             In the order of ``classes_``. For two classes that exclude each other, the second's.
         """
-        scores = self._scores(X)
+        scores = self.fitted.scores(X)
         return scores[:, 1] if self._exclusive is not None and scores.shape[1] == 2 else scores
 
-    def predict_proba(self, X: Any) -> FloatArray:
+    def predict_proba(self, X: ArrayLike) -> FloatArray:
         """Return each label's probability.
 
         Parameters
@@ -194,10 +174,10 @@ class MultiLabelHeadClassifier(ClassifierMixin, TargetHead):
         ndarray of shape (n_samples, n_labels)
             In the order of ``classes_``. They add up to 1 only if ``y`` held one class a row.
         """
-        scores = self._scores(X)
+        scores = self.fitted.scores(X)
         return expit(scores) if self._exclusive is None else softmax(log_expit(scores), axis=1)
 
-    def predict(self, X: Any) -> AnyArray:
+    def predict(self, X: ArrayLike) -> AnyArray:
         """Tell which labels each row more likely has than lacks.
 
         Parameters
@@ -210,12 +190,20 @@ class MultiLabelHeadClassifier(ClassifierMixin, TargetHead):
         ndarray of shape (n_samples, n_labels)
             An indicator matrix; or each row's class, if ``y`` held one a row.
         """
-        scores = self._scores(X)
+        scores = self.fitted.scores(X)
         if self._exclusive is None:
             return (scores > 0).astype(np.int64)
         return self._exclusive[scores.argmax(1)]
 
-    def _to_state(self, client: Any) -> State:
+    def answers(self, outputs: FloatArray) -> dict[str, AnyArray]:
+        names = np.array(self._names)
+        found = ["|".join(names[probabilities > 0.5]) or "none" for probabilities in outputs]
+        return {"prediction": np.array(found, dtype=object)}
+
+    def facts(self) -> list[tuple[str, str]]:
+        return super().facts() + shown_values(self, ["classes_", "alpha_"])
+
+    def _to_state(self, client: str | None) -> State:
         if self._exclusive is not None:
             raise InputError(
                 "This head was fitted on one class a row. To store such a model, use "
@@ -223,11 +211,11 @@ class MultiLabelHeadClassifier(ClassifierMixin, TargetHead):
             )
         return super()._to_state(client) | {"alpha": self.alpha_}
 
-    def _restore(self, state: State) -> None:
-        super()._restore(state)
-        self.alpha_ = stored_array(state, "alpha", len(self._targets.names))
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self.alpha_ = stored_array(state, "alpha", len(self._names))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label, tags.target_tags.multi_output = True, False
+        tags.classifier_tags.multi_label = True
         return tags

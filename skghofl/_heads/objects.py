@@ -1,9 +1,9 @@
 """What GH-OFL's heads are made of: Gaussians for the classes, and the Fisher projection."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -11,7 +11,7 @@ from skghofl._base.clients import keep_clients
 from skghofl._base.errors import InputError, listing
 from skghofl._base.names import as_name
 from skghofl._base.rows import read_rows
-from skghofl._base.types import FloatArray
+from skghofl._base.types import AnyArray, FloatArray, RowsLike
 from skghofl._heads.fisher import FisherSubspace
 from skghofl._heads.gaussian_classes import GaussianClasses
 from skghofl._stats.denoising import denoised
@@ -26,7 +26,7 @@ class _NotHeldError(InputError, AttributeError):
 class ClassEstimates:
     """A head's means and covariances. They are worked out when asked for, as they can be large."""
 
-    classes_: Any
+    classes_: AnyArray
     _uploads: Uploads | None
 
     def _statistics(self) -> Uploads:
@@ -52,7 +52,7 @@ class ClassEstimates:
         """The pooled covariance, regularised, of shape (n_features, n_features)."""
         return self._covariance(None)
 
-    def class_covariance(self, label: Any) -> FloatArray:
+    def class_covariance(self, label: object) -> FloatArray:
         """Compute the covariance that the head gives a class.
 
         Like ``means_`` and ``covariance_``, it needs the statistics, which a model file lacks.
@@ -68,7 +68,7 @@ class ClassEstimates:
             The covariance, after any pooling and shrinkage.
         """
         check_is_fitted(self)
-        if as_name(label) not in (labels := [str(own) for own in self.classes_]):
+        if as_name(label) not in (labels := list(map(str, self.classes_))):
             raise InputError(f"There is no class {label!r}, only {listing(labels)}.")
         return self._covariance(labels.index(as_name(label)))
 
@@ -101,7 +101,7 @@ class GaussianParts(ClassEstimates, ClassNamePrefixFeaturesOutMixin, Transformer
     def _n_features_out(self) -> int:
         return self._fisher().size
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: ArrayLike) -> RowsLike:
         """Project rows on the Fisher directions, in which the classes lie furthest apart.
 
         Parameters

@@ -1,23 +1,29 @@
 """A head of its own for each client, from the same single upload."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
+import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError, listing
+from skghofl._base.errors import warn
 from skghofl._base.params import check_choice, check_number, is_auto
 from skghofl._base.types import FloatArray, State
 from skghofl._heads.fitted import FittedHead
 from skghofl._heads.gaussian_classes import GaussianClasses, shared_covariance_scorer
-from skghofl._heads.generative import LEAST_TEMPERATURE, GenerativeHead, warn_of_thin_classes
-from skghofl._heads.priors import resolve_priors
+from skghofl._heads.generative import (
+    LEAST_TEMPERATURE,
+    GenerativeHead,
+    Priors,
+    resolve_priors,
+    warn_of_thin_classes,
+)
 from skghofl._heads.scorers import LinearScorer
 from skghofl._heads.tuning import LeaveOneOut, scaled_odds
 from skghofl._io.container import stored_array
 from skghofl._stats.denoising import as_fewer_rows, denoised
 from skghofl._stats.federation import Federation, uploads_of
+from skghofl._stats.misuse import LOST_IDS
 from skghofl._stats.moments import Moments
 from skghofl._stats.shrinkage import TARGETS, Target
 from skghofl._stats.site_effects import SiteModel
@@ -123,16 +129,14 @@ class PersonalizedClassifier(GenerativeHead):
     needs_clients = True
     _stored_attributes = ("alpha_", "shift_")
 
-    _heads: dict[str, LinearScorer | None]  # None is the global one
-    _mixes: dict[str, FloatArray]
-    _own_client: str | None  # whose rows those without ids are
+    _mixes: dict[str, FloatArray]  # each client's priors, if it has its own
 
     def __init__(
         self,
         *,
         alpha: float | str = "auto",
         target: str = "auto",
-        priors: Any = "uniform",
+        priors: Priors = "uniform",
         temperature: float = 1.0,
     ) -> None:
         self.alpha = alpha
@@ -171,12 +175,14 @@ class PersonalizedClassifier(GenerativeHead):
         overall = GaussianClasses(moments, target, self.alpha_)
         self._typicality = overall.typicality()
 
-        clients = {name: as_fewer_rows(own) for name, own in uploads.by_client().items()}
+        clients = {name: as_fewer_rows(summary) for name, summary in uploads.by_client().items()}
+        if len(clients) == 1 and total.contributions[0].client is None:
+            warn(f"There are no client ids, so there is only the global head. {LOST_IDS}")
         model = SiteModel.of(list(clients.values()))
-        self.shift_, self._own_client = model.shift, None
+        self.shift_ = model.shift
         # A client's own estimates rest on fewer rows than the global ones.
         alpha = scaled_odds(held_out.best_alpha, 2) if is_auto(self.alpha) else self.alpha_
-        self._heads = {
+        self._personal_scorers = {
             name: _personal_head(overall, model, site, client.moments, alpha)
             if model.shift
             else None
@@ -192,9 +198,9 @@ class PersonalizedClassifier(GenerativeHead):
     def clients_(self) -> tuple[str, ...]:
         """The names of the clients that have a head."""
         check_is_fitted(self)
-        return tuple(self._heads)
+        return tuple(self._personal_scorers)
 
-    def with_priors(self, priors: Any) -> Self:
+    def with_priors(self, priors: Priors) -> Self:
         """Return a copy with these class priors at every client. Nothing is refitted.
 
         Parameters
@@ -212,51 +218,49 @@ class PersonalizedClassifier(GenerativeHead):
         head._mixes = {}
         return head
 
-    def _fitted(self) -> FittedHead:
-        return replace(
-            super()._fitted(),
-            personal_scorers=self._heads,
-            personal_priors=self._mixes,
-            own_client=self._own_client,
-        )
+    @property
+    def fitted(self) -> FittedHead:
+        fitted = super().fitted
+        return replace(fitted, personal_offsets={k: np.log(mix) for k, mix in self._mixes.items()})
 
-    def _to_state(self, client: Any = None) -> State:
-        own_client = self._own_client if client is None else client_name(client)
-        if own_client is not None and own_client not in self.clients_:
-            raise InputError(
-                f"The model has no head for {own_client!r}, only for {listing(self.clients_)}."
-            )
+    @property
+    def reveals_clients(self) -> bool:
+        scorers = self._personal_scorers
+        return len(scorers) > 1 and any([*scorers.values(), self._mixes])
+
+    def _to_state(self, client: str | None) -> State:
+        own_client, kept = self._clients_to_store(client)
+        scorers = {name: self._personal_scorers[name] for name in kept}
         heads = [
-            {"client": name, "head": head and head.to_state(), "mix": self._mixes.get(name)}
-            for name, head in self._heads.items()
-            if own_client in (None, name)
+            {"client": name, "head": scorer and scorer.to_state(), "mix": self._mixes.get(name)}
+            for name, scorer in scorers.items()
         ]
-        return {**super()._to_state(), "own_client": own_client, "heads": heads}
+        return super()._to_state(client) | {"own_client": own_client, "heads": heads}
 
-    def _restore(self, state: State) -> None:
-        super()._restore(state)
-        shape = len(self.classes_), self.n_features_in_
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        sizes = {"C": len(self.classes_), "d": self.n_features_in_}
         self._own_client = state["own_client"]
-        self._heads = {
-            entry["client"]: entry["head"]
-            and LinearScorer.from_state(entry["head"], C=shape[0], d=shape[1])
+        self._personal_scorers = {
+            entry["client"]: entry["head"] and LinearScorer.from_state(entry["head"], **sizes)
             for entry in state["heads"]
         }
         self._mixes = {
-            entry["client"]: stored_array(entry, "mix", shape[0])
+            entry["client"]: stored_array(entry, "mix", sizes["C"])
             for entry in state["heads"]
             if entry["mix"] is not None
         }
 
 
 def _personal_head(
-    overall: GaussianClasses, model: SiteModel, site: int, own: Moments, alpha: float
+    overall: GaussianClasses, model: SiteModel, site: int, client: Moments, alpha: float
 ) -> LinearScorer:
     effects, held = model.effects, slice(*model.cells.sites.searchsorted([site, site + 1]))
     means = effects.of_classes + effects.of_sites[site]
     means[model.cells.codes[held]] += effects.of_cells[held]
-    prior_rows, dof = _PRIOR_ROWS * means.shape[1], own.cell_dof
-    scatter = own.scatter("pooled") + prior_rows / model.within.dof * model.within.scatter("pooled")
+    prior_rows, dof = _PRIOR_ROWS * means.shape[1], client.cell_dof
+    prior = prior_rows / model.within.dof * model.within.scatter("pooled")
+    scatter = client.scatter("pooled") + prior
     covariance = overall.target.shrink(scatter / (dof + prior_rows), alpha)
     if model.shift < 1:
         means += (1 - model.shift) * (overall.moments.means - means)

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from skghofl._base.errors import InputError
 from skghofl._base.params import check_choice, check_count, check_number, is_auto
@@ -12,7 +14,9 @@ from skghofl._heads.gaussian_classes import GaussianClasses
 from skghofl._heads.scorers import Scorer
 from skghofl._heads.synthesis import TrainedHead
 from skghofl._heads.tuning import automatic_pooling
-from skghofl._stats.uploads import Needs
+
+if TYPE_CHECKING:
+    from skghofl._heads.training import Trainer
 
 
 class ProtoHyperClassifier(TrainedHead):
@@ -131,7 +135,7 @@ class ProtoHyperClassifier(TrainedHead):
         n_components: float | None = None,
         n_steps: int = 200,
         learning_rate: float = 0.01,
-        random_state: Any = 0,
+        random_state: int | np.random.RandomState | None = 0,
         device: str = "auto",
     ) -> None:
         self.base = base
@@ -153,9 +157,9 @@ class ProtoHyperClassifier(TrainedHead):
         """The moments that the draws, the base and the teacher need."""
         return "full" if "qda" in self._kinds() else super().moments
 
-    def _needs(self, held: str) -> Needs:
-        needs = super()._needs(held)
-        return replace(needs, class_variances=True) if "nb" in self._kinds() else needs
+    @property
+    def needs_class_variances(self) -> bool:
+        return "nb" in self._kinds() or super().needs_class_variances
 
     def _kinds(self) -> list[str]:
         check_choice("base", self.base, KINDS)
@@ -179,7 +183,7 @@ class ProtoHyperClassifier(TrainedHead):
         check_count("rank", self.rank)
 
     def _train(
-        self, classes: GaussianClasses, subspace: FisherSubspace, trainer: Any
+        self, classes: GaussianClasses, subspace: FisherSubspace, trainer: "Trainer"
     ) -> list[Scorer]:
         from skghofl._heads.training import train_residual
 

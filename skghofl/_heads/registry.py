@@ -1,22 +1,20 @@
 """The built-in heads by name. Model files, ``--head``, Flower and `Study.fit` read this table."""
 
-from typing import Any
-
 from sklearn.base import clone
 
 from skghofl._base.errors import InputError
 from skghofl._heads.auto import AutoHeadClassifier
-from skghofl._heads.base import BaseHead
 from skghofl._heads.fedcof import FedCOFClassifier
 from skghofl._heads.fishermix import FisherMixClassifier
 from skghofl._heads.gaussian import GaussianHeadClassifier
+from skghofl._heads.head import Head
 from skghofl._heads.multilabel import MultiLabelHeadClassifier
 from skghofl._heads.personalized import PersonalizedClassifier
 from skghofl._heads.protohyper import ProtoHyperClassifier
 from skghofl._heads.ridge import RidgeHeadRegressor
-from skghofl._heads.target_head import TargetHead
 
-HEADS: dict[str, BaseHead] = {
+# The first of each task is its default.
+HEADS: dict[str, Head] = {
     "auto": AutoHeadClassifier(),
     "personalized": PersonalizedClassifier(),
     "lda": GaussianHeadClassifier("lda"),
@@ -25,17 +23,19 @@ HEADS: dict[str, BaseHead] = {
     "fishermix": FisherMixClassifier(),
     "protohyper": ProtoHyperClassifier(),
     "fedcof": FedCOFClassifier(),
-}
-
-
-TARGET_HEADS: dict[str, TargetHead] = {
     "multilabel": MultiLabelHeadClassifier(),
     "ridge": RidgeHeadRegressor(),
 }
-HEAD_OF_TASK = {"multilabel": "multilabel", "regression": "ridge"}
+TARGET_HEADS: dict[str, Head] = {}  # TRANSITIONAL
+HEAD_OF_TASK = {"multilabel": "multilabel", "regression": "ridge"}  # TRANSITIONAL
 
 
-def named_head(name: str) -> Any:
-    if name not in (heads := HEADS | TARGET_HEADS):
-        raise InputError(f"There is no head {name!r}. Choose {', '.join(heads)}.")
-    return clone(heads[name])
+def named_head(name: str) -> Head:
+    if name not in HEADS:
+        raise InputError(f"There is no head {name!r}. Choose {', '.join(HEADS)}.")
+    return clone(HEADS[name])
+
+
+def default_head(task: str | None) -> str:
+    """The name of the head that "auto" stands for."""
+    return next(name for name, head in HEADS.items() if head.task == task)

@@ -1,28 +1,30 @@
 """Numbers to predict: ridge regression, and least squares with its standard errors."""
 
-from typing import Any, Self
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from skghofl._base.caller import setting
-from skghofl._base.clients import client_name
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.params import check_flag, check_number, is_auto
-from skghofl._base.provenance import REPEATS
-from skghofl._base.rows import feature_names_of, read_rows
-from skghofl._base.types import FloatArray, State
+from skghofl._base.rows import Rows
+from skghofl._base.types import AnyArray, FloatArray, State
+from skghofl._heads.fitted import FittedHead
+from skghofl._heads.head import TargetStep
 from skghofl._heads.scorers import LinearScorer
 from skghofl._heads.target_fit import LeastSquares, t_tests
-from skghofl._heads.target_head import TargetHead
 from skghofl._io.container import stored_array
-from skghofl._stats.moments import Moments
-from skghofl._stats.uploads import Needs
+from skghofl._stats.denoising import denoised
+from skghofl._stats.misuse import LOST_IDS
+from skghofl._stats.step import shown_values
+from skghofl._stats.uploads import Needs, Uploads
 
 
-class RidgeHeadRegressor(RegressorMixin, TargetHead):
+class RidgeHeadRegressor(RegressorMixin, TargetStep):
     r"""Predict numbers by a linear model, from one upload a site.
 
     Sites collect with ``task="regression"``. Later releases may choose better for "auto".
@@ -82,100 +84,99 @@ class RidgeHeadRegressor(RegressorMixin, TargetHead):
     ([1.9], [0.21])
     """
 
-    _task = "regression"
-    _is_flat = True  # one target gives a number a row, unless y was a column
-    _own_client: str | None = None  # whose rows those without ids are
+    task = "regression"
+
+    _is_flat: bool  # one target gives a number a row, unless y was a column
+    _site_offsets: dict[str, FloatArray]  # (T,) each, beyond the mean intercept
+    _intercept_errors: dict[str, FloatArray]  # (T,) each, by site; or of the one, under ""
+    _coef_errors: FloatArray  # (T, d)
 
     def __init__(self, alpha: float | str = "auto", *, site_terms: bool = False) -> None:
         self.alpha = alpha
         self.site_terms = site_terms
 
-    def _needs(self) -> Needs:
+    @property
+    def needs_clients(self) -> bool:
+        return self.site_terms
+
+    def _check_params(self) -> None:
         check_number("alpha", self.alpha, auto=True)
         check_flag("site_terms", self.site_terms)
-        return Needs("pooled", type(self).__name__, apart=bool(self.site_terms))
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Gather the statistics of the rows, and build the head from them.
+    def _note_y(self, y: ArrayLike | None, classes: ArrayLike | None) -> None:
+        self._is_flat = np.asarray(y, dtype=object).ndim < 2
 
-        Parameters
-        ----------
-        X : array-like of shape (n_samples, n_features)
-            The rows, with any client ids (see `with_clients`).
-        y : array-like of shape (n_samples,) or (n_samples, n_targets)
-            The numbers to predict.
-        sample_weight : array-like of shape (n_samples,), default=None
-            Frequencies: a weight of 2 counts a row twice, and 0 leaves it out.
+    def _checked_y(self, rows: Rows, y: ArrayLike | None, classes: ArrayLike | None) -> object:
+        if classes is not None:
+            raise InputError("A regressor has no classes. Give any sample_weight by its name.")
+        if self.needs("pooled").apart and rows.clients is None:
+            raise InputError(f"site_terms needs each row's site. {LOST_IDS}")
+        return y
 
-        Returns
-        -------
-        self
-            The fitted head.
-        """
-        rows = read_rows(self, X, reset=True)
-        if self._needs().apart and rows.clients is None:
-            raise InputError("site_terms needs each row's site. Attach them with with_clients.")
-        is_flat = np.asarray(y, dtype=object).ndim == 1
-        return self._fit_rows(rows, y, sample_weight, _is_flat=is_flat)
-
-    def _build(self, groups: dict[str, Moments]) -> LinearScorer:
-        parts, width = list(groups.values()), self.n_features_in_
+    def _build(self, uploads: Uploads, needs: Needs) -> LinearScorer:
+        sites = uploads.by_client() if needs.apart else {"": uploads.first}
+        groups, width = [denoised(site).moments for site in sites.values()], self.n_features_in_
         if is_auto(self.alpha):
-            fit = LeastSquares.tuned(parts, width)
+            fit = LeastSquares.tuned(groups, width)
             self._penalties = fit.best_penalties
         else:  # with no penalty, units change nothing but the rounding
-            fit = LeastSquares.of(parts, width, standardize=self.alpha == 0)
+            fit = LeastSquares.of(groups, width, standardize=self.alpha == 0)
             self._penalties = np.full(len(fit.targets), float(self.alpha))
         slopes = fit.coefficients(self._penalties)
-        counts, means = (np.array([getattr(p, k)[0] for p in parts]) for k in ("counts", "means"))
+
+        counts = np.concatenate([group.counts for group in groups])
+        means = np.concatenate([group.means for group in groups])
         centre = counts @ means / counts.sum()
         gaps = means - centre
         offsets = gaps[:, width:] - gaps[:, :width] @ slopes.T
-        self._sites = dict(zip(groups, offsets, strict=True)) if self.site_terms else {}
+        self._site_offsets = dict(zip(sites, offsets, strict=True)) if needs.apart else {}
+        self._personal_scorers = dict.fromkeys(self._site_offsets)
         self._spreads = np.sqrt((fit.targets + counts @ gaps[:, width:] ** 2) / counts.sum())
-        self._is_flat, self._own_client, self._dof = True, None, fit.dof - fit.rank
-        self._errors = np.full((len(slopes), len(parts) + width), np.nan)
-        if self.alpha == 0 and REPEATS in self._provenance:
-            warn("Subjects have several rows each, so there are no standard errors or p-values.")
-        elif self.alpha == 0:
-            self._estimate_errors(fit, counts, means[:, :width])
+
+        self._dof = fit.dof - fit.rank
+        errors = np.full((len(slopes), len(sites) + width), np.nan)
+        if self.alpha == 0 and _allow_errors(uploads):
+            errors = self._standard_errors(fit, counts, means[:, :width])
+        self._keep_errors(errors)
         return LinearScorer(centre[:width], slopes, centre[width:])
 
-    def _estimate_errors(self, fit: LeastSquares, counts: FloatArray, means: FloatArray) -> None:
-        """Of each intercept, and then of each coefficient."""
-        own = fit.leverages(np.eye(self.n_features_in_))
-        if np.isnan(own).any():
+    def _standard_errors(
+        self, fit: LeastSquares, counts: FloatArray, means: FloatArray
+    ) -> FloatArray:
+        """For each target, those of each intercept and then of each coefficient."""
+        leverages = fit.leverages(np.eye(self.n_features_in_))
+        if (is_open := np.isnan(leverages)).any():
             warn(
-                f"{listing(np.array(self._terms())[np.isnan(own)])} is constant, or follows from "
+                f"{listing(np.array(self._terms)[is_open])} is constant, or follows from "
                 "other features or the site, so its coefficient is one of many that fit alike."
             )
-        if self._dof > 0:
-            leverages = np.r_[1 / counts + fit.leverages(means), own]
-            self._errors = np.sqrt(np.outer(fit.residuals(0) / self._dof, leverages))
+        variances = fit.residuals(0) / (self._dof if self._dof > 0 else np.nan)
+        return np.sqrt(np.outer(variances, np.r_[1 / counts + fit.leverages(means), leverages]))
 
+    def _keep_errors(self, errors: FloatArray) -> None:
+        of_intercepts, self._coef_errors = np.hsplit(errors, [-self.n_features_in_])
+        self._intercept_errors = dict(zip(self._site_offsets or [""], of_intercepts.T, strict=True))
+
+    def _errors_of(self, sites: list[str]) -> FloatArray:
+        """Undo `_keep_errors`, for these sites."""
+        unknown = np.full(len(self._names), np.nan)
+        of_intercepts = [self._intercept_errors.get(site, unknown) for site in sites or [""]]
+        return np.column_stack([*of_intercepts, self._coef_errors])
+
+    @property
     def _terms(self) -> list[str]:
-        return list(feature_names_of(self) or (f"x{n}" for n in range(self.n_features_in_)))
+        return list(self.input_names or (f"x{n}" for n in range(self.n_features_in_)))
 
-    def _shaped(self, by_target: FloatArray) -> Any:
-        return by_target[0] if self._is_flat and len(by_target) == 1 else by_target
-
-    @property
-    def coef_(self) -> FloatArray:
-        """The coefficients."""
-        return self._shaped(self._scorer.weights)
-
-    @property
-    def intercept_(self) -> Any:
-        """The intercept."""
-        return self._shaped(self._scorer.bias - self._scorer.weights @ self._scorer.centre)
+    def _shaped(self, per_score: FloatArray) -> FloatArray:
+        return per_score[0] if self._is_flat and len(per_score) == 1 else per_score
 
     @property
     def coef_se_(self) -> FloatArray:
         """The coefficients' standard errors; NaN unless ``alpha`` is 0."""
-        return self._shaped(self._errors[:, -self.n_features_in_ :])
+        return self._shaped(self._coef_errors)
 
     @property
-    def alpha_(self) -> Any:
+    def alpha_(self) -> FloatArray:
         """The penalty used."""
         return self._shaped(self._penalties)
 
@@ -190,16 +191,17 @@ class RidgeHeadRegressor(RegressorMixin, TargetHead):
             of a t-test against 0. All but the first are NaN unless ``alpha`` is 0.
         """
         check_is_fitted(self)
-        intercepts = {f"intercept of {site}": own for site, own in self._sites.items()}
-        intercepts = intercepts or {"intercept": np.zeros(len(self._errors))}
-        own = np.transpose(list(intercepts.values())) + np.reshape(self.intercept_, (-1, 1))
-        estimates, errors = np.c_[own, self._scorer.weights].ravel(), self._errors.ravel()
-        terms = [self._targets.names, [*intercepts, *self._terms()]]
+        offsets = {f"intercept of {site}": offset for site, offset in self._site_offsets.items()}
+        offsets = offsets or {"intercept": np.zeros(len(self._names))}
+        intercepts = np.transpose(list(offsets.values())) + np.reshape(self.intercept_, (-1, 1))
+        estimates = np.c_[intercepts, self._linear.weights]
+        errors = self._errors_of(list(self._site_offsets))
+        terms = [self._names, [*offsets, *self._terms]]
         index = pd.MultiIndex.from_product(terms, names=["target", "term"])
-        table = t_tests(estimates, errors, self._dof).set_axis(index)
-        return table if len(self._targets.names) > 1 else table.droplevel("target")
+        table = t_tests(estimates.ravel(), errors.ravel(), self._dof).set_axis(index)
+        return table if len(self._names) > 1 else table.droplevel("target")
 
-    def predict(self, X: Any) -> FloatArray:
+    def predict(self, X: ArrayLike) -> FloatArray:
         """Predict each row's numbers.
 
         Parameters
@@ -212,39 +214,67 @@ class RidgeHeadRegressor(RegressorMixin, TargetHead):
         ndarray of shape (n_samples,) or (n_samples, n_targets)
             The predictions.
         """
-        return self._shaped(self._scores(X).T).T
+        scores = self.fitted.scores(X)
+        return self._shaped(scores.T).T
 
-    def _offsets(self, clients: Any) -> Any:
-        none = np.zeros(len(self._targets.names))
-        if clients is None or not self._sites:
-            return self._sites.get(self._own_client or "", none)
-        return np.array([self._sites.get(client, none) for client in clients])
+    def answers(self, outputs: FloatArray) -> dict[str, AnyArray]:
+        if len(self._names) == 1:
+            return {"prediction": outputs[:, 0]}
+        return {f"prediction {name}": outputs[:, at] for at, name in enumerate(self._names)}
 
-    def _to_state(self, client: Any) -> State:
-        sites, errors, own = self._sites, self._errors, self._own_client
-        if client is not None and sites:
-            if (own := client_name(client)) not in sites:
-                raise InputError(
-                    f"The model has terms for {listing(sites)}. Give one as {setting('client')}."
-                )
-            errors = np.c_[errors[:, list(sites).index(own)], errors[:, len(sites) :]]
-            sites = {own: sites[own]}
+    @property
+    def fitted(self) -> FittedHead:
+        return replace(
+            super().fitted,
+            personal_offsets=self._site_offsets,
+            units=(self._linear.bias, self._spreads),
+        )
+
+    def facts(self) -> list[tuple[str, str]]:
+        facts = super().facts() + shown_values(self, ["alpha_"])
+        if self.alpha == 0:
+            for term, row in self.summary().iterrows():
+                text = f"{row.estimate:.6g} (standard error {row.standard_error:.6g})"
+                facts.append((": ".join(np.atleast_1d(term)), text))
+        return facts
+
+    def _to_state(self, client: str | None) -> State:
+        own_client, sites = self._clients_to_store(client)
+        fitted = self.fitted
         return super()._to_state(client) | {
             "penalties": self._penalties,
             "spreads": self._spreads,
-            "errors": np.nan_to_num(errors, nan=-1),
+            "errors": np.nan_to_num(self._errors_of(sites), nan=-1),
             "dof": self._dof,
             "is_flat": self._is_flat,
-            "own_client": own,
-            "sites": [{"site": site, "offsets": offsets} for site, offsets in sites.items()],
+            "own_client": own_client,
+            "sites": [{"site": site, "offsets": fitted.of_client(site)[1]} for site in sites],
         }
 
-    def _restore(self, state: State) -> None:
-        super()._restore(state)
-        size, sites = len(self._targets.names), state["sites"]
-        self._sites = {str(own["site"]): stored_array(own, "offsets", size) for own in sites}
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        size, sites = len(self._names), state["sites"]
+        self._site_offsets = {str(s["site"]): stored_array(s, "offsets", size) for s in sites}
+        self._personal_scorers = dict.fromkeys(self._site_offsets)
         errors = stored_array(state, "errors", size, max(len(sites), 1) + self.n_features_in_)
-        self._errors, self._dof = np.where(errors < 0, np.nan, errors), float(state["dof"])
+        self._keep_errors(np.where(errors < 0, np.nan, errors))
         self._penalties = stored_array(state, "penalties", size)
         self._spreads = stored_array(state, "spreads", size)
-        self._is_flat, self._own_client = bool(state["is_flat"]), state["own_client"]
+        self._dof, self._is_flat = float(state["dof"]), bool(state["is_flat"])
+        self._own_client = state["own_client"]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+def _allow_errors(uploads: Uploads) -> bool:
+    """Whether the usual standard errors would be right."""
+    if uploads.spec.repeats_subjects:
+        warn("Subjects have several rows each, so there are no standard errors or p-values.")
+        return False
+    if any(summary.moments.noise for summary in uploads.summaries):
+        warn("The statistics carry noise, so there are no standard errors or p-values.")
+        return False
+    return True

@@ -7,7 +7,6 @@ strong evidence, which they are not. Uploads hold no fourth moments, so both are
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy.special import stdtr
@@ -135,7 +134,9 @@ class Shapes:
         return squares - np.vecdot(mean, mean) - noise, noise, variances
 
 
-def _stands_out(excess: Any, noise: Any, variances: Any, n_terms: float) -> Any:
+def _stands_out(
+    excess: FloatArray, noise: FloatArray, variances: FloatArray, n_terms: float
+) -> BoolArray:
     by_chance = _CHANCE * np.sqrt(2 / n_terms) * noise
     return excess > np.maximum(by_chance, _LEAST_SHARE * variances) + 1e-12
 

@@ -6,22 +6,24 @@ from typing import Self
 
 import numpy as np
 from scipy import linalg
+from sklearn.utils import gen_batches
 
 from skghofl._base.linalg import cholesky, whitener
 from skghofl._base.rows import EMBEDDING_WIDTH
-from skghofl._base.types import BoolArray, FloatArray
+from skghofl._base.types import AnyArray, BoolArray, FloatArray
 from skghofl._heads.fisher import FisherSubspace
 from skghofl._heads.gaussian_classes import GaussianClasses
 from skghofl._heads.scorers import (
     BlendScorer,
     QuadraticScorer,
     Scorer,
+    SpikedScorer,
     StretchedScorer,
     StudentScorer,
     SubspaceScorer,
 )
-from skghofl._heads.spiked import SpikedClasses
 from skghofl._heads.tuning import LeaveOneOut, noise_share, prior_share
+from skghofl._stats.directions import above_the_rest, leading
 from skghofl._stats.moments import Moments
 from skghofl._stats.shrinkage import Target
 
@@ -30,11 +32,14 @@ _STRETCH = 0.1  # the added variance along a class's mean, per squared length of
 _PRIOR_ROWS, _FISHER_PRIOR_ROWS = 3, 2  # the pooled covariance's weight, in rows a dimension
 _FISHER_SHARE = 0.7  # of the blend's scores, where covariances are fully pooled
 _VOLUME_DISCOUNT = 0.25  # of the log-determinant, likewise
-_LEAST_OWN_SHARE = (
-    0.02  # of the classes' own covariances, below which they are not worth their size
-)
+_LEAST_OWN_SHARE = 0.02  # of the classes' own covariances; less is not worth their size
 _LEAST_KEPT = 0.25  # of a noisy mean's distance from the centre
 _RARE_BONUS = 0.05  # a rare class lacks the advantage of a covariance of its own
+
+# For the small models that compact moments give.
+_MOST_DIRECTIONS = 64
+_MANY_CLASSES = 256
+_LEAST_REST = 0.1  # of the pooled covariance, in any direction
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,14 +77,14 @@ class StudentClasses:
         stretched = StretchedScorer(self.subspace.means, self._stretch)
         return self.subspace.lift(StudentScorer(stretched, TAIL_DOF))
 
-    def own(self) -> Scorer:
+    def per_class(self) -> Scorer:
         """Each class's own covariance, in as many directions as its rows allow."""
         return self.blend() if self.has_rows_to_blend else self.in_subspace()
 
     def beyond_others(self, columns: BoolArray, alpha: float | str) -> tuple[Self, Scorer]:
         """Classes of what the other columns leave unexplained in these, and a scorer of all.
 
-        It is `shared`, with the part that these residuals have in it replaced by `own`.
+        It is `shared`, with the part that these residuals have in it replaced by `per_class`.
         """
         moments, pooled = self.moments, self.gaussians.pooled
         basis = np.eye(len(columns))[:, columns]
@@ -91,7 +96,9 @@ class StudentClasses:
         if isinstance(alpha, str):  # what suits the means may shrink the shapes away
             alpha = min(self.gaussians.alpha, means.size / moments.dof)
         part = self.of(residuals, moments.dof, alpha)
-        gain = BlendScorer([part.own(), part.shared()], np.array([1.0, -1.0]), np.zeros(len(means)))
+        gain = BlendScorer(
+            [part.per_class(), part.shared()], np.array([1.0, -1.0]), np.zeros(len(means))
+        )
         terms = [self.shared(), SubspaceScorer(centre, basis, [gain])]
         return part, BlendScorer(terms, np.ones(2), np.zeros(len(means)))
 
@@ -107,8 +114,8 @@ class StudentClasses:
         whiteners = []
         for c, (mean, share) in enumerate(zip(subspace.means, pooling, strict=True)):
             shared = np.eye(subspace.size) + self._stretch * np.outer(mean, mean)
-            own = subspace.project(self.gaussians.covariance(c))
-            whiteners.append(whitener((1 - share) * own + share * shared))
+            projected = subspace.project(self.gaussians.covariance(c))
+            whiteners.append(whitener((1 - share) * projected + share * shared))
         quadratic = QuadraticScorer(subspace.means, np.array(whiteners))
         return subspace.lift(StudentScorer(quadratic, TAIL_DOF))
 
@@ -152,3 +159,75 @@ class StudentClasses:
         if not self.gaussians.moments.scatter("diag").any():
             return 0.0
         return _STRETCH * min(len(self.subspace.centre) / EMBEDDING_WIDTH, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class SpikedClasses:
+    """In z = (x - centre) basis, a class has the covariance sphere · I + AᵀA."""
+
+    basis: FloatArray  # (d, k)
+    means: FloatArray  # (C, k)
+    spheres: FloatArray  # (C,)
+    spikes: AnyArray  # A, (C, rank, k)
+
+    @classmethod
+    def of(
+        cls,
+        classes: GaussianClasses,
+        centre: FloatArray,
+        basis: FloatArray,
+        poolings: FloatArray,
+        stretch: float = 0,
+    ) -> Self:
+        """The basis makes the shrunk pooled covariance the identity.
+
+        A class's own shrunk covariance is mixed with its pooling's share of I + stretch · m mᵀ.
+        """
+        moments, width = classes.moments, basis.shape[1]
+        directions, means = moments.compact, (moments.means - centre) @ basis
+        assert directions is not None
+        poolings, dof = np.where(moments.counts > 1, poolings, 1), np.maximum(moments.counts - 1, 1)
+
+        # The traces of what has no direction of its own: the left-out scatter, and the shrinkage.
+        (rest, shares), kept = moments.left_out, 1 - classes.alpha
+        variances = moments.scatter("diag") / dof[:, None]
+        added = classes.target.shrink_variances(variances, classes.alpha) - kept * variances
+        traces = kept * shares / dof * max(float(np.vdot(rest @ basis, basis)), 0)
+        traces += added @ np.square(basis).sum(1)
+        spheres = poolings + (1 - poolings) * traces / width
+
+        rank = min(_MOST_DIRECTIONS, width, directions.most + 1)
+        spikes = np.zeros((len(means), rank, width), np.float32)
+        # With many classes the time counts for more than the last digits.
+        matrix = basis.astype(np.float32 if len(means) > _MANY_CLASSES else np.float64)
+        for c, (mean, pooling) in enumerate(zip(means, poolings, strict=True)):
+            projected = directions[c].astype(matrix.dtype) @ matrix
+            weighted = np.sqrt((1 - pooling) * kept / dof[c]) * projected
+            rows = np.vstack([weighted, np.sqrt(pooling * stretch) * mean], dtype=matrix.dtype)
+            found, level = above_the_rest(rows, rank)
+            spikes[c, : len(found)] = found
+            spheres[c] += level
+        return cls(basis, means, spheres, spikes)
+
+    def rewhitened(self, counts: FloatArray) -> Self:
+        """Let the spheres stand for the pooled covariance less the spikes; these are changed.
+
+        A class is narrower than the pooled covariance along the other classes' spikes.
+        """
+        width, roots = self.means.shape[1], np.sqrt(counts / counts.sum())
+        rest = np.eye(width)
+        for some in gen_batches(len(roots), 32):
+            rows = (roots[some, None, None] * self.spikes[some]).reshape(-1, width)
+            rest -= (1 - _LEAST_REST) * rows.T @ rows
+        matrix = whitener(rest / np.diag(rest).mean()).T
+        for spikes in self.spikes:
+            spikes[:] = spikes @ matrix
+        return type(self)(self.basis @ matrix, self.means @ matrix, self.spheres, self.spikes)
+
+    def scorer(self) -> SpikedScorer:
+        inverses, volumes = np.zeros(self.spikes.shape, np.float16), np.empty(len(self.means))
+        for c, (spikes, sphere) in enumerate(zip(self.spikes, self.spheres, strict=True)):
+            strengths = np.vecdot(found := leading(spikes.astype(float), len(spikes)), found)
+            inverses[c, : len(found)] = found / np.sqrt(strengths + sphere)[:, None]
+            volumes[c] = spikes.shape[1] * np.log(sphere) + np.log1p(strengths / sphere).sum()
+        return SpikedScorer(self.means, self.spheres, inverses, volumes)

@@ -1,8 +1,7 @@
 """Heads that are trained on synthetic rows, and the Gaussians that those are drawn from."""
 
 from abc import abstractmethod
-from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -18,7 +17,9 @@ from skghofl._heads.scorers import Scorer
 from skghofl._heads.tuning import LeaveOneOut
 from skghofl._stats.shrinkage import Target
 from skghofl._stats.statistics import ClassStatistics, summary_of
-from skghofl._stats.uploads import Needs
+
+if TYPE_CHECKING:
+    from skghofl._heads.training import Trainer
 
 COVARIANCES = ("pooled", "diag", "full")
 
@@ -26,7 +27,7 @@ COVARIANCES = ("pooled", "diag", "full")
 def draw_spread(classes: GaussianClasses, subspace: FisherSubspace, covariance: str) -> FloatArray:
     """What colours standard normal draws: deviations (C, k), or lower factors (C, k, k)."""
     if covariance == "full":
-        return np.stack([cholesky(own) for own in classes.projected(subspace)])
+        return np.stack([cholesky(matrix) for matrix in classes.projected(subspace)])
     if covariance == "diag":
         return np.sqrt(classes.projected_variances(subspace))
     return np.ones_like(subspace.means)
@@ -43,7 +44,7 @@ class TrainedHead(GaussianParts, BaseHead):
     n_components: float | None
     n_steps: int
     learning_rate: float
-    random_state: Any
+    random_state: int | np.random.RandomState | None
     device: str
     _subspace: FisherSubspace | None = None
 
@@ -60,12 +61,13 @@ class TrainedHead(GaussianParts, BaseHead):
         check_count("n_steps", self.n_steps)
         check_number("learning_rate", self.learning_rate)
 
-    def _needs(self, held: str) -> Needs:
-        return replace(super()._needs(held), class_variances=self.covariance == "diag")
+    @property
+    def needs_class_variances(self) -> bool:
+        return self.covariance == "diag"
 
     @abstractmethod
     def _train(
-        self, classes: GaussianClasses, subspace: FisherSubspace, trainer: Any
+        self, classes: GaussianClasses, subspace: FisherSubspace, trainer: "Trainer"
     ) -> list[Scorer]:
         """Return the scorers of subspace rows whose sum is the head."""
 
@@ -104,7 +106,7 @@ class TrainedHead(GaussianParts, BaseHead):
         return subspace.lift(*self._train(classes, subspace, trainer))
 
     def sample(
-        self, n_per_class: int = 100, *, random_state: Any = 0
+        self, n_per_class: int = 100, *, random_state: int | np.random.Generator | None = 0
     ) -> tuple[FloatArray, AnyArray]:
         """Draw synthetic rows like those that the head was trained on.
 
@@ -140,11 +142,14 @@ class TrainedHead(GaussianParts, BaseHead):
     def _stored_subspace(self) -> FisherSubspace | None:
         return self._subspace
 
-    def _to_state(self, client: Any = None) -> State:
-        return {**super()._to_state(), "subspace": self._subspace and self._subspace.to_state()}
+    def _to_state(self, client: str | None) -> State:
+        return {
+            **super()._to_state(client),
+            "subspace": self._subspace and self._subspace.to_state(),
+        }
 
-    def _restore(self, state: State) -> None:
-        super()._restore(state)
+    def restore(self, state: State) -> None:
+        super().restore(state)
         if stored := state.get("subspace"):
             self._subspace = FisherSubspace.from_state(
                 stored, C=len(self.classes_), d=self.n_features_in_

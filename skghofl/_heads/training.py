@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +34,7 @@ class Trainer:
         *,
         n_steps: int,
         learning_rate: float,
-        random_state: Any,
+        random_state: object,
         device: str,
     ) -> None:
         self._device = resolve_device(device)
@@ -103,7 +102,7 @@ class Trainer:
         )
 
 
-def _seed(random_state: Any) -> int:
+def _seed(random_state: object) -> int:
     if isinstance(random_state, np.random.RandomState):
         return int(random_state.randint(2**31))
     if random_state is None:

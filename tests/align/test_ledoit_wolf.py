@@ -48,5 +48,5 @@ def test_what_it_cannot_serve_is_refused():
     X, y = shifted_sites()
     with pytest.raises(ValueError, match="marginal"):
         OTAligner(shrinkage="ledoit-wolf").fit(X, y)
-    with pytest.raises(ValueError, match="differential privacy"):
+    with pytest.raises(ValueError, match="cannot go with a bound on rows"):
         collect_stats(None, X.to_numpy(), y, fourth_moment=True, max_norm=1)

@@ -1,15 +1,18 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from sklearn.base import clone
 from sklearn.neighbors import NearestCentroid
 
 from skghofl import (
     BaseHead,
     Federation,
     GaussianHeadClassifier,
+    OTAligner,
     collect_stats,
     with_clients,
 )
+from skghofl._heads.registry import HEADS
 from tests.helpers import check_all
 
 
@@ -57,3 +60,19 @@ def test_label_free_statistics_make_no_head_and_join_no_labelled_ones(data):
         NearestMean().fit_stats(label_free)
     with pytest.raises(ValueError, match="oslo is label-free"):
         collect_stats(None, X, y) + label_free
+
+
+@pytest.mark.parametrize("estimator", [*HEADS.values(), OTAligner()], ids=str)
+def test_statistics_in_place_of_rows_name_fit_stats(data, estimator):
+    for stats in (collect_stats(None, *data), Federation.from_data(*data)):
+        with pytest.raises(ValueError, match="with fit_stats"):
+            clone(estimator).fit(stats)
+
+
+def test_a_failed_fit_changes_nothing(data):
+    X, y = data
+    head = GaussianHeadClassifier().fit(X, y)
+    expected = head.predict_proba(X)
+    with pytest.raises(ValueError, match="priors must be"):
+        head.set_params(priors=[1]).fit(X[:, :2], y % 2)
+    assert_array_equal(head.predict_proba(X), expected)

@@ -189,7 +189,8 @@ def test_a_zero_prior_rules_a_class_out(data):
 
 
 def test_missing_moments_name_the_client_and_the_cure(data):
-    federation = Federation({"oslo": stats_of(*data, "full"), "lima": stats_of(*data)})
+    X, y = data
+    federation = Federation({"oslo": stats_of(X[:30], y[:30], "full"), "lima": stats_of(X, y)})
     with pytest.raises(ValueError, match=r"lima holds moments='pooled'.*with moments='full'"):
         Head("qda").fit_stats(federation)
 

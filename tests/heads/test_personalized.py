@@ -6,11 +6,13 @@ from skghofl import (
     Federation,
     GaussianHeadClassifier,
     PersonalizedClassifier,
+    SkghoflWarning,
+    evaluate,
     load_model,
     save_model,
     with_clients,
 )
-from tests.helpers import check_all, sites_with
+from tests.helpers import check_all, shifted_sites, sites_with
 
 LDA = GaussianHeadClassifier(priors="uniform")
 
@@ -35,7 +37,14 @@ def test_an_unseen_client_and_rows_without_ids_get_the_global_head():
     head, expected = PersonalizedClassifier().fit(X, y), LDA.fit(X, y).predict_proba(X_test)
     assert np.abs(head.predict_proba(X_test) - expected).max() > 0.1
     assert_allclose(head.predict_proba(with_clients(X_test, "rome")), expected, atol=1e-9)
-    assert_allclose(head.predict_proba(X_test.to_numpy()), expected, atol=1e-9)
+    with pytest.warns(SkghoflWarning, match="no named client get the global one.*set_output"):
+        assert_allclose(head.predict_proba(X_test.to_numpy()), expected, atol=1e-9)
+
+
+def test_a_misspelt_client_does_not_pass_for_an_unseen_one():
+    X, y = shifted_sites()
+    with pytest.raises(ValueError, match="knows 'oslo', and no 'Oslo'"):
+        evaluate(PersonalizedClassifier().fit(X, y), X.to_numpy(), y, client="Oslo")
 
 
 def test_label_skew_alone_changes_no_head_but_can_set_priors():

@@ -103,6 +103,67 @@ def test_the_servers_steps_leave_the_targets_alone(head, tmp_path):
     assert_allclose(sk.to_torch(model)(torch.tensor(X, dtype=torch.float32)), scores, atol=0.02)
 
 
+def y_for(head, Y):
+    return Y if head.task == "regression" else Y > 0
+
+
+@pytest.mark.parametrize(
+    "head",
+    [MultiLabelHeadClassifier(), RidgeHeadRegressor(), RidgeHeadRegressor(0, site_terms=True)],
+    ids=str,
+)
+def test_partial_fit_gives_the_fit_to_all_rows(head):
+    X, Y = rows()
+    X, y = sk.with_clients(X, SITES), pd.DataFrame(y_for(head, Y), columns=LABELS)
+    weights = np.arange(120) % 3
+    whole = clone(head).fit(X, y, weights)
+    parts = clone(head).partial_fit(X[:50], y[:50], sample_weight=weights[:50])
+    parts.partial_fit(X[50:], y[LABELS[::-1]][50:], sample_weight=weights[50:])
+    assert_allclose(parts.coef_, whole.coef_)
+    with pytest.raises(ValueError, match="no column 'rash'"):
+        parts.partial_fit(X, y[LABELS[:2]])
+    assert_allclose(parts.predict(X), whole.predict(X))
+
+
+def test_partial_fit_adds_to_uploads():
+    X, Y = rows(n_rows=150)
+    head = RidgeHeadRegressor(0).fit_stats(federation(X[:120], Y[:120, 0], "regression"))
+    head.partial_fit(X[120:], Y[120:, 0])
+    assert_allclose(head.summary(), RidgeHeadRegressor(0).fit(X, Y[:, 0]).summary(), atol=1e-9)
+    with pytest.raises(ValueError, match="A regressor has no classes"):
+        head.partial_fit(X, Y[:, 0], np.ones(150))
+
+
+@pytest.mark.parametrize("head", [MultiLabelHeadClassifier(), RidgeHeadRegressor()], ids=str)
+def test_alignment_moves_the_features_alone(head, tmp_path):
+    X, Y = rows()
+    X, y = X / X.std(0) + (SITES == "oslo")[:, None], y_for(head, Y)
+    sites, model = federation(X, y, head.task), make_pipeline(sk.OTAligner(tau=1), clone(head))
+    X = sk.with_clients(X, SITES)
+    sk.save_model(fit_from_stats(model, sites), tmp_path / "oslo", client="oslo")
+    assert_allclose(model[-1].coef_, clone(model).fit(X, y)[-1].coef_)
+    assert_allclose(sk.load_model(tmp_path / "oslo").predict(X[40:80]), model.predict(X[40:80]))
+    for site, moved in model[0].transform_stats(sites).items():
+        assert_allclose(moved.means[0], [*X.mean(), *y[site == SITES].mean(0)])
+
+
+def test_a_site_with_targets_runs_an_aligner_of_label_free_uploads():
+    X, Y = rows()
+    aligner = sk.OTAligner().fit_stats(sk.Federation.from_data(sk.with_clients(X, SITES), None))
+    at_site = collect_stats(aligner, X[:40], Y[:40], client="lima", task="regression")
+    at_server = aligner.transform_stats(federation(X, Y, "regression"))["lima"]
+    assert_allclose(at_site.covariance("pooled"), at_server.covariance("pooled"))
+
+
+def test_alignment_does_not_take_a_targets_skew_for_domain_shift_unasked():
+    X, Y = rows()
+    sites = federation(X, Y[:, 0] + 5 * (SITES == "oslo"), "regression")
+    with pytest.raises(ValueError, match=r"means of 'label' differ much.*method='marginal'"):
+        sk.OTAligner().fit_stats(sites)
+    with pytest.warns(sk.SkghoflWarning, match="differ much"):
+        sk.OTAligner(method="marginal").fit_stats(sites)
+
+
 def test_a_head_refuses_another_tasks_statistics():
     X, Y = rows()
     numbers = federation(X, Y, "regression")
@@ -112,7 +173,7 @@ def test_a_head_refuses_another_tasks_statistics():
         fit_from_stats(sk.AutoHeadClassifier(), numbers)
     with pytest.raises(ValueError, match="task and targets"):
         collect_stats(None, X, Y > 0, task="multilabel") + numbers.merged()
-    with pytest.raises(ValueError, match="Differential privacy does not serve"):
+    with pytest.raises(ValueError, match="needs a public range"):
         sk.Study(task="regression", epsilon=1)
 
 
