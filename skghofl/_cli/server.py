@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import typer
-from sklearn.base import BaseEstimator
 
 from skghofl._align.aligner import ALIGNMENT_NEEDS, OTAligner
 from skghofl._base.caller import setting
@@ -20,11 +19,12 @@ from skghofl._evaluation.protect_sums import are_masked, open_masked
 from skghofl._evaluation.tables import coefficients_text
 from skghofl._features.feature_map import linear_map
 from skghofl._heads.auto import AutoHeadClassifier
+from skghofl._heads.head import Head
 from skghofl._heads.personalized import PersonalizedClassifier
-from skghofl._heads.registry import HEADS, TARGET_HEADS, named_head
+from skghofl._heads.registry import HEADS, named_head
 from skghofl._heads.ridge import RidgeHeadRegressor
 from skghofl._io.container import kind_of
-from skghofl._model.chain import Chain, unwrapped
+from skghofl._model.chain import Chain
 from skghofl._model.fit import register
 from skghofl._model.model_file import aligned_chain, load_model, save_model
 from skghofl._privacy.noising import USUAL_DELTA, add_noise, check_budget, describe_guarantee
@@ -39,8 +39,8 @@ from skghofl._study.settings import StudySettings
 from skghofl._study.study import Study
 
 _EVALUATIONS = {"evaluation", "masked evaluation"}
-_HeadName: Any = Literal[*HEADS, *TARGET_HEADS]
-_HEAD_HELP = f"One of {', '.join(HEADS | TARGET_HEADS)}. auto is the best that the uploads allow."
+_HeadName: Any = Literal[*HEADS]
+_HEAD_HELP = f"One of {', '.join(HEADS)}. auto is the best that the uploads allow."
 
 
 @dataclass
@@ -102,10 +102,10 @@ def fit(
     estimator = _make_head(name := head_name(head, files), params)
     steps: list[Transformer] = [linear_map(n_components=sketch)] if sketch else []
     if align:
-        steps.append(_make_aligner(aligning, params.get("device", "cpu")))
+        steps.append(new_aligner := _make_aligner(aligning, params.get("device", "cpu")))
     model, uploads = fit_files(
         files,
-        Chain(None, steps, Chain.of(estimator).head),
+        Chain(None, steps, estimator),
         study=Study.load(study) if study else None,
         relabel=opt.parse_relabel(relabel),
         aligner=aligner,
@@ -129,12 +129,12 @@ def fit(
     if isinstance(estimator, RidgeHeadRegressor) and estimator.alpha == 0:
         show_table(*coefficients_text(estimator.summary()))
     if align:
-        _show_alignment(unwrapped(steps[-1]))
+        _show_alignment(new_aligner)
     if guarantee := describe_guarantee(uploads):
         say(guarantee)
 
 
-def _make_head(name: str, flags: opt.Given) -> BaseEstimator:
+def _make_head(name: str, flags: opt.Given) -> Head:
     texts = flags | opt.parse_pairs("--param", flags.get("param"), "NAME=VALUE")
     texts.pop("param", None)
     if texts.get("priors") == "counts":
@@ -148,7 +148,7 @@ def _make_head(name: str, flags: opt.Given) -> BaseEstimator:
     return head.set_params(**params)
 
 
-def _chosen_values(head: BaseEstimator) -> str:
+def _chosen_values(head: Head) -> str:
     """Where classes or targets differ in one, its range."""
     texts = []
     for name in ("alpha", "gamma", "n_components", "temperature"):
@@ -181,15 +181,15 @@ def align(
         uploads = read_files(files, ALIGNMENT_NEEDS, keep=keep or (), allow_shifts=True)
         register(aligned_chain(model := load_model(into), into), uploads)
     save_model(model, output, client=client)
-    aligner = unwrapped(Chain.of(model).aligners[-1])
+    aligner = Chain.of(model).aligners[-1]
     clients = [client] if client else aligner.clients_
     say(f"Wrote {output}, with maps for {counted(len(clients), 'client')}: {listing(clients)}.")
     _show_alignment(aligner)
 
 
-def _make_aligner(flags: opt.Given, device: str = "cpu") -> Transformer:
+def _make_aligner(flags: opt.Given, device: str = "cpu") -> OTAligner:
     params = {name: opt.parse_value(text) for name, text in flags.items()}
-    return Chain.of(OTAligner(device=device).set_params(**params)).aligners[0]
+    return OTAligner(device=device).set_params(**params)
 
 
 def _show_alignment(aligner: OTAligner) -> None:

@@ -184,10 +184,9 @@ def predict(
     data = Data(ReadOptions.of(reading, labels="optional"), input)
     chain = Chain.of(open_model(model, machine))
     if priors:
-        if chain.head is None or not hasattr(chain.head.estimator, "with_priors"):
+        if chain.head is None or not hasattr(chain.head, "with_priors"):
             raise InputError(f"{model} has no priors to change. Leave --priors out.")
-        head = chain.head.estimator.with_priors(_read_priors(priors, output))
-        chain = chain.then(head=Chain.of(head).head)
+        chain = chain.then(head=chain.head.with_priors(_read_priors(priors, output)))
     run = ModelRun(chain.model(), data, client)
     flags = {"probabilities": probabilities, "typicality": typicality, "reject": reject}
     tally = predict_to_csv(run, output, per_subject=per_subject, **flags)

@@ -108,6 +108,8 @@ def _coefficients(total: Summary) -> list[Section]:
         return []
     slopes, residuals = fit.coefficients(np.zeros(len(outcomes))), fit.residuals(0)
     errors = np.sqrt(np.outer(residuals / dof, fit.leverages(np.eye(width))))
+    if total.spec.repeats_subjects:  # rows are not independent
+        errors[:] = np.nan
     is_numbers = targets is not None and not targets.are_labels
     # A discriminant's weights are this multiple of those of least squares on 0 and 1.
     gains = 1 if is_numbers else n_rows / np.where(residuals > 0, residuals, np.nan)[:, None]

@@ -5,9 +5,8 @@ for real domain shift and label skew; ``benchmarks/screening.py`` measures both 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -131,25 +130,7 @@ def _site_name(summary: Summary) -> str:
     return client if client and len(summary.clients) == 1 else summary.name
 
 
-def screen_of(uploads: Uploads) -> Screen:  # TRANSITIONAL
-    return Screen([uploads])
-
-
-_is_done: ContextVar[bool] = ContextVar("is_done", default=False)  # TRANSITIONAL
-
-
-def warn_of_odd_sites(uploads: Uploads) -> None:  # TRANSITIONAL
-    if not _is_done.get():
-        check_sites(uploads)
-
-
-@contextmanager
-def screened(uploads: Uploads) -> Iterator[None]:  # TRANSITIONAL
-    token = _is_done.set(True)
-    try:
-        yield
-    finally:
-        _is_done.reset(token)
+screened = nullcontext  # TRANSITIONAL
 
 
 @dataclass(frozen=True, eq=False)

@@ -166,10 +166,6 @@ class SiteModel:
         return cls(cells, within, dof, _reml_variances(*_whitened(cells, within, dof)), p_value)
 
     @property
-    def chance(self) -> float:  # TRANSITIONAL
-        return self.p_value
-
-    @property
     def shift(self) -> float:
         """How clearly the sites differ beyond their class mixes, from 0 to 1."""
         if self.p_value > _TEST_LEVEL:

@@ -12,12 +12,11 @@ from sklearn.base import BaseEstimator
 from skghofl._base.caller import by_caller, setting
 from skghofl._base.errors import ArgumentError, InputError, listing
 from skghofl._base.types import PathLike
-from skghofl._heads.registry import HEAD_OF_TASK, named_head
+from skghofl._heads.registry import default_head, named_head
 from skghofl._io.container import MALFORMED, Header, kind_of
 from skghofl._io.schema import Schema
 from skghofl._model.chain import Chain
 from skghofl._model.fit import fit_chain, needs_of
-from skghofl._model.head_step import HeadStep
 from skghofl._model.model_file import aligned_chain, load_model
 from skghofl._privacy.masks import Round
 from skghofl._privacy.noising import add_noise
@@ -136,18 +135,11 @@ def _is_sum(files: Sequence[PathLike]) -> bool:
 
 def head_name(name: str, files: Sequence[PathLike]) -> str:
     """What "auto" stands for, by the first upload's header."""
+    stated = (upload for file in files for upload in Header.of(file).uploads)
     with suppress(*MALFORMED):  # reading the files will say what is wrong with them
-        first = next(filter(None, (Header.of(file).uploads for file in files)), [])[0]
-        if name == "auto" and (targets := Spec.stored(first["provenance"]).targets):
-            return HEAD_OF_TASK[targets.task]
+        if name == "auto":
+            return default_head(Spec.stored(next(stated, {})["provenance"]).task)
     return name
-
-
-def _head_for(head: BaseEstimator, files: Sequence[PathLike]) -> HeadStep | None:
-    is_usual = repr(head) == repr(named_head("auto"))
-    if is_usual and (name := head_name("auto", files)) != "auto":
-        head = named_head(name)
-    return Chain.of(head).head
 
 
 def fit_files(
@@ -160,8 +152,9 @@ def fit_files(
     keep: Iterable[object] = (),
 ) -> tuple[BaseEstimator, Uploads]:
     """Return the model, with the sites' own steps before the server's, and the statistics."""
-    if at_server.head is not None:
-        at_server = at_server.then(head=_head_for(at_server.head.estimator, files))
+    is_usual = repr(at_server.head) == repr(named_head("auto"))
+    if is_usual and (name := head_name("auto", files)) != "auto":
+        at_server = at_server.then(head=named_head(name))
     needs = needs_of(at_server, lowest_moments(files))
     uploads = gather(files, study, relabel, needs, keep=keep, allow_shifts=bool(at_server.aligners))
     at_sites, uploads = site_steps(uploads, study, aligner)

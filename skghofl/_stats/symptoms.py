@@ -1,1 +1,0 @@
-from skghofl._stats.screening import Finding as Finding  # TRANSITIONAL
