@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import repeat
 
 from skghofl._base.caller import by_caller, setting
 from skghofl._base.errors import InputError, counted, listing, warn
@@ -12,6 +13,7 @@ from skghofl._base.labels import as_number, marks_a_gap
 
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _COULD_BE_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
+_INFINITE = re.compile(r"[-+\u2212]?(inf|infinity|nan|[\d.,]+e\+?\d{3,})", re.IGNORECASE)
 _MARK_NAMES = {".": "point", ",": "comma"}
 _EXAMPLES_A_COLUMN, _MOST_COLUMNS_SHOWN = 3, 40
 _ENOUGH_FAULTS = 100_000  # reading on would only delay the message
@@ -22,7 +24,7 @@ class CellError(InputError):
     """What is wrong with a cell. Whoever reads it knows where it stands."""
 
 
-class IncompleteRowError(InputError):
+class IncompleteRowError(InputError):  # TRANSITIONAL
     """A row lacks a value, and ``drop_incomplete`` would drop it."""
 
 
@@ -56,11 +58,11 @@ class CellReader:
         self._doubt: str | None = None
         self._faults = defaultdict[str, list[str]](list)  # the first few of each column
         self._n_faulty = Counter[str]()
-        self._unknown = Counter[tuple[str, str]]()  # the rows of each column's unknown categories
-        self._first_lines: dict[tuple[str, str], int] = {}
+        self._unknown: dict[tuple[str, str], tuple[int, str]] = {}  # the first line and the problem
+        self._n_unknown = Counter[tuple[str, str]]()
         self.dropped: dict[int, str] = {}  # the reason, by line
 
-    def where(self, line: int, column: str = "") -> str:
+    def _where(self, line: int, column: str = "") -> str:
         return f"{self._name}, {self._unit} {line}" + (f", column {column!r}" if column else "")
 
     @property
@@ -72,32 +74,23 @@ class CellReader:
         return self._n_faulty.total() >= _ENOUGH_FAULTS
 
     def refuse(self, line: int, column: str, problem: str, n_rows: int = 1) -> None:
-        self.add(InputError(f"{self.where(line, column)}: {problem}"), line, column, n_rows)
+        if line not in self.dropped:
+            self._n_faulty[column] += n_rows
+            if len(self._faults[column]) < _EXAMPLES_A_COLUMN:
+                self._faults[column].append(f"{self._where(line, column)}: {problem}")
 
     def lacks(self, line: int, column: str, problem: str) -> None:
-        self.add(IncompleteRowError(f"{self.where(line, column)}: {problem}"), line, column)
-
-    def add(self, error: InputError, line: int, column: str, n_rows: int = 1) -> None:
-        """Note an error that says where it is. A row that is dropped has no further faults."""
-        if line in self.dropped:
+        """Note an incomplete row, which is a fault unless such rows are dropped."""
+        if self._drop_incomplete:
+            self.dropped.setdefault(line, f"{self._where(line, column)}: {problem}")
             return
-        message = str(error)
-        if isinstance(error, IncompleteRowError):
-            if self._drop_incomplete:
-                self.dropped[line] = message
-                return
-            option = f" with {setting('drop_incomplete', True)}"
-            message += (
-                f". Fill it in, or drop such rows{'' if self._drop_incomplete is None else option}."
-            )
-        self._n_faulty[column] += n_rows
-        if len(self._faults[column]) < _EXAMPLES_A_COLUMN:
-            self._faults[column].append(message)
+        how = "" if self._drop_incomplete is None else f" with {setting('drop_incomplete', True)}"
+        self.refuse(line, column, f"{problem}. Fill it in, or drop such rows{how}.")
 
-    def count_unknown(self, line: int, column: str, text: str, n_rows: int) -> None:
-        """Note a category that is read as a gap, which `finish` allows only if it is rare."""
-        self._unknown[column, text] += n_rows
-        self._first_lines.setdefault((column, text), line)
+    def count_unknown(self, line: int, column: str, text: str, problem: str, n_rows: int) -> None:
+        """Note a category that is read as a gap. Unless it is rare, `finish` refuses it."""
+        self._n_unknown[column, text] += n_rows
+        self._unknown.setdefault((column, text), (line, problem))
 
     def number(self, text: str, line: int, column: str) -> float:
         """The finite number that a text spells, or NaN if it spells none."""
@@ -116,7 +109,7 @@ class CellReader:
         if mark == self._usual_mark or not _COULD_BE_THOUSANDS.fullmatch(text):
             self._is_settled = True
         elif self._doubt is None:
-            self._doubt = f"{self.where(line, column)}: {text!r}"
+            self._doubt = f"{self._where(line, column)}: {text!r}"
         return value
 
     def numbers(self, texts: Sequence[str], line: int, columns: Sequence[str]) -> list[float]:
@@ -128,13 +121,13 @@ class CellReader:
                 pointed = texts if self._mark == "." else [t.replace(",", ".") for t in texts]
                 if math.isfinite(sum(values := list(map(float, pointed)))):
                     return values
-        return [self._needed(text, line, name) for text, name in zip(texts, columns, strict=True)]
+        return [*map(self.needed_number, texts, repeat(line), columns)]
 
-    def _needed(self, text: str, line: int, column: str) -> float:
+    def needed_number(self, text: str, line: int, column: str) -> float:
         try:
             if not math.isnan(value := self.number(text, line, column)):
                 return value
-            if not (marks_a_gap(text := text.strip()) or _is_infinite(text)):
+            if not (marks_a_gap(text := text.strip()) or _INFINITE.fullmatch(text)):
                 drafter = by_caller(python="draft_columns", command="init --columns-from")
                 raise CellError(
                     f"{text[:40]!r} is not a number. Write plain numbers, with no thousands marks "
@@ -149,16 +142,13 @@ class CellReader:
     def finish(self, n_rows: int) -> None:
         """Refuse the table if it has any fault, of which some show only in all of its rows."""
         rare = defaultdict[str, list[str]](list)
-        for (column, text), count in self._unknown.items():
+        for (column, text), (line, problem) in self._unknown.items():
+            count = self._n_unknown[column, text]
             if count < _COMMON_ROWS <= n_rows and count <= _COMMON_SHARE * n_rows:
                 rare[column].append(text[:40])
-                continue
-            problem = (
-                f"{text[:40]!r} is none of its categories, and {count:,} of {n_rows:,} rows are "
-                "too many to pass for gaps. Fix it, empty the cell, or have it listed as a "
-                "category, an alias or a code for missing."
-            )
-            self.refuse(self._first_lines[column, text], column, problem, count)
+            else:
+                problem += f" In {count:,} of {n_rows:,} rows, it is too common to count as a gap."
+                self.refuse(line, column, problem, count)
         if self._faults:
             raise InputError(self._all_faults())
         if self._doubt and not self._is_settled:
@@ -173,22 +163,10 @@ class CellReader:
             )
 
     def _all_faults(self) -> str:
-        columns = list(self._faults)
-        lines = [
-            message for name in columns[:_MOST_COLUMNS_SHOWN] for message in self._faults[name]
-        ]
-        if self._n_faulty.total() == 1:
+        columns = list(self._faults)[:_MOST_COLUMNS_SHOWN]
+        lines = [message for name in columns for message in self._faults[name]]
+        if (total := self._n_faulty.total()) == 1:
             return lines[0]
-        counts = ", ".join(
-            f"{self._n_faulty[name]:,} in {name!r}"
-            for name in columns[:_MOST_COLUMNS_SHOWN]
-            if name
-        )
-        total = "at least " * self.has_enough_faults + counted(self._n_faulty.total(), "fault")
-        return "\n  ".join([f"{self._name} has {total}{counts and f' ({counts})'}:", *lines])
-
-
-def _is_infinite(text: str) -> bool:
-    with suppress(ValueError):
-        return not math.isfinite(float(text.replace("\N{MINUS SIGN}", "-")))
-    return False
+        counts = (f"{self._n_faulty[c]:,} in {repr(c) if c else 'whole rows'}" for c in columns)
+        size = "at least " * self.has_enough_faults + counted(total, "fault")
+        return "\n  ".join([f"{self._name} has {size} ({', '.join(counts)}):", *lines])

@@ -68,25 +68,19 @@ class Records:
 
     def holds_numbers(self, column: str) -> bool:
         """Whether its first cell is a number or a vector; not texts, nor a pair's further parts."""
-        cell = self.first[column]
-        return (
-            not isinstance(cell, tuple)
-            and np.size(cell) > 0
-            and np.asarray(cell).dtype.kind in "biuf"
-        )
+        values = np.asarray(None if isinstance(cell := self.first[column], tuple) else cell)
+        return values.size > 0 and values.dtype.kind in "biuf"
 
     def options_for(self, options: ReadOptions) -> ReadOptions:
         """Have the columns found under the names that data sets use, beside those of a table."""
 
         def found(*usual: str) -> str | None:
-            return next(
-                (self.header[at] for at in locate(usual, self.header) if at is not None), None
-            )
+            positions = locate(usual, header := self.header)
+            return next((header[at] for at in positions if at is not None), None)
 
-        label = options.label_column or (options.columns and options.columns.role("label"))
-        options = replace(
-            options, label_column=options.label_column or found(label or LABEL, "labels")
-        )
+        if options.label_column is None:
+            listed = options.columns and options.columns.role("label")
+            options = replace(options, label_column=found(listed or LABEL, LABEL, "labels"))
         if options.kind in (None, "image") and not (options.path_column or options.text_column):
             return replace(options, path_column=found("image", "img"))
         return options

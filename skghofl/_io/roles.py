@@ -5,27 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from skghofl._base.caller import setting
 from skghofl._base.clients import CLIENT
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.labels import words_of
 from skghofl._base.names import folded, locate
-from skghofl._base.types import FloatArray
-from skghofl._io.numbers import CellReader
-from skghofl._io.schema import Schema
 from skghofl._io.sheets import HeaderTest
 from skghofl._io.source import ReadOptions
 from skghofl._io.targets import Targets
 
 INPUT_NAMES = {"image": "path", "text": "text"}
-_USUAL_NAMES = {
-    "label": "label",
-    "weight": "",
-    "client": CLIENT,
-    "subject": "subject",
-} | INPUT_NAMES
+_USUAL_NAMES = {"label": "label", "weight": "", "client": CLIENT, "subject": "subject"}
+_USUAL_NAMES |= INPUT_NAMES
 # Matched against a name's words, since lipid and thyroid end in id too.
 _ID = re.compile(
     r"(.* )?(id|ids|uid|uuid|guid|identifier|mrn|ssn|nhs|u?subjid)( .*)?"
@@ -38,38 +29,6 @@ _PERSON = re.compile(r"\b(pat|patient|u?subj|subject|participant|person|mrn|pid)
 
 
 @dataclass(frozen=True)
-class TargetColumns:
-    """The columns that hold several labels or numbers to predict, and how their cells read."""
-
-    targets: Targets
-    positions: Sequence[int]
-    names: Sequence[str]
-    read_cells: Callable[..., list[float]]
-    schema: Schema | None  # which may list codes for no value
-
-    def read(
-        self, columns: Sequence[Sequence[str]], lines: Sequence[int], reader: CellReader
-    ) -> FloatArray:
-        values = np.zeros((len(lines), len(self.targets.names)))
-        for row, (line, *texts) in enumerate(zip(lines, *columns, strict=True)):
-            try:
-                values[row] = self._read_row(texts, line, reader)
-            except InputError as error:
-                reader.add(error, line, "")
-        return values
-
-    def _read_row(self, texts: Sequence[str], line: int, reader: CellReader) -> list[float]:
-        for name, text in zip(self.names, texts, strict=True):
-            if self.schema and self.schema.lacks_target(name, text):
-                reader.lacks(line, name, f"{text!r} is no value")
-        return self.read_cells(
-            texts,
-            lambda cells: reader.numbers(cells, line, self.names),
-            lambda position: reader.where(line, self.names[position]),
-        )
-
-
-@dataclass(frozen=True)
 class Roles:
     """Positions in a header. The defaults are those of an input that has no named columns."""
 
@@ -79,13 +38,14 @@ class Roles:
     inputs: Sequence[int] = ()  # the path or the text, or the features where none are listed
     feature_names: Sequence[str] | None = None
     listed: Sequence[int | None] = ()  # of the features among a study's columns
-    targets: TargetColumns | None = None
+    targets: Targets | None = None  # with their names
+    target_columns: Sequence[int] = ()  # one for each, or one that lists a row's labels
 
     @property
     def surveyed(self) -> set[int]:
         """All that are read but the inputs."""
         listed = (at for at in self.listed if at is not None)
-        return {*self.named.values(), *listed, *(self.targets.positions if self.targets else ())}
+        return {*self.named.values(), *listed, *self.target_columns}
 
 
 def header_test(options: ReadOptions) -> HeaderTest:
@@ -157,13 +117,21 @@ def find_roles(
             for role, at in sources.items()
             if options.named_columns[role] or not (in_memory or holds_numbers(at))
         }
-    targets = _find_targets(name, names, named.get("label"), options)
-    if options.labelled and "label" not in named and targets is None:
+    targets, target_columns = options.targets, list[int]()
+    if options.labelled and targets is not None:
+        targets, target_columns = _find_targets(name, names, named.get("label"), targets)
+    elif options.labelled and "label" not in named:
         raise no_column(name, header, [(schema and schema.role("label")) or "label"])
-    answers = {named.get("label"), *locate(options.targets.names if options.targets else (), names)}
+    answers = {
+        named.get("label"),
+        *target_columns,
+        *locate(targets.names if targets else (), names),
+    }
     taken = {*answers, *named.values(), *sources.values()}
     free = [at for at, column in enumerate(names) if column and at not in taken]
-    roles = Roles(header, kind, named, targets=targets)
+    roles = Roles(header, kind, named)
+    if target_columns:
+        roles = replace(roles, targets=targets, target_columns=target_columns)
 
     if schema is not None:
         others = [*options.ignore, *(names[at] for at in taken if at is not None)]
@@ -183,9 +151,8 @@ def find_roles(
         option = setting(f"{INPUT_NAMES[kind]}_column")
         raise InputError(f"{name} has no {INPUT_NAMES[kind]!r} column. Name it with {option}.")
     is_chosen = schema or options.path_column or options.text_column or options.labels == "optional"
-    if not is_chosen and (
-        lost := [names[i] for i in free if not is_id(names[i]) and holds_numbers(i)]
-    ):
+    unread = [] if is_chosen else [at for at in free if not is_id(names[at])]
+    if lost := [names[at] for at in unread if holds_numbers(at)]:
         source = header[sources[kind]]
         warn(
             f"{name} is read for its {source!r} column alone, so the numbers in {listing(lost)} "
@@ -204,20 +171,19 @@ def _without_ignored(name: object, header: Sequence[str], options: ReadOptions) 
 
 
 def _find_targets(
-    name: object, header: Sequence[str], label: int | None, options: ReadOptions
-) -> TargetColumns | None:
-    if (targets := options.targets) is None or not options.labelled:
-        return None
+    name: object, header: Sequence[str], label: int | None, targets: Targets
+) -> tuple[Targets, list[int]]:
+    """Each has a column of its name, or else the label's column holds them."""
     if not targets.names:
         if targets.are_labels:
             raise InputError(f"List the labels that {name} may have, with {setting('targets')}.")
         targets = replace(targets, names=("label",))
-    if (reader := targets.reader(header, label)) is None:
-        found = zip(targets.names, locate(targets.names, header), strict=True)
-        raise no_column(name, header, [target for target, at in found if at is None])
-    positions, read_cells = reader
-    names = [header[at] for at in positions]
-    return TargetColumns(targets, positions, names, read_cells, options.columns)
+    try:
+        return targets.among(header, len(header), str(name))
+    except InputError:
+        if label is None or not (targets.are_labels or len(targets.names) == 1):
+            raise
+        return targets, [label]
 
 
 def _find_features(

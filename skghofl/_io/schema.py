@@ -160,12 +160,13 @@ class Column:
             meanings = {meaning for listed, meaning in self._spellings if listed == text}
         if meanings or is_gap(text):
             return next(iter(meanings), None)
+        problem = (
+            f"{text[:40]!r} is none of {listing(self.categories)}. Fix it, or have it listed as a "
+            "category, an alias or a code for missing."
+        )
         if not self.others_missing:
-            raise CellError(
-                f"{text[:40]!r} is none of {listing(self.categories)}. Fix it, or have it listed "
-                "as a category, an alias or a code for missing."
-            )
-        reader.count_unknown(line, self.name, text, n_rows)
+            raise CellError(problem)
+        reader.count_unknown(line, self.name, text, problem, n_rows)
         return None
 
     def _number(self, cell: object, line: int, reader: CellReader) -> float:
@@ -303,7 +304,6 @@ class Schema:
         X: pd.DataFrame,
         others: Iterable[str] = (),
         needed: Collection[str] = (),
-        *,
         needs_values: bool = False,
     ) -> pd.DataFrame:
         """Check a table that is in memory, and return its features, cleaned."""
@@ -312,7 +312,7 @@ class Schema:
         header, reader = list(X.columns), CellReader("X")
         found = self.find("X", [as_name(h).strip() for h in header], ["label", *others], needed)
         columns = [None if at is None else X[header[at]] for at in found]
-        table = self.table(columns, range(len(X)), reader, needs_values=needs_values)
+        table = self.table(columns, range(len(X)), reader, needs_values)
         reader.finish(len(X))
         return table
 
@@ -325,17 +325,16 @@ class Schema:
         columns: Sequence[ArrayLike | None],
         lines: Sequence[int],
         reader: CellReader,
-        *,
         needs_values: bool = False,
     ) -> pd.DataFrame:
         """From each feature's cells, or None for a column that is absent."""
-        gaps = np.full(len(lines), np.nan)
-        table = pd.DataFrame(
-            {
-                column.name: column.read(gaps if cells is None else _plain(cells), lines, reader)
-                for column, cells in zip(self.features, columns, strict=True)
-            }
-        )
+        gaps, values = np.full(len(lines), np.nan), {}
+        is_dropped = np.isin(lines, list(reader.dropped)) if reader.dropped else None
+        for column, given in zip(self.features, columns, strict=True):
+            cells = gaps if given is None else _plain(given)
+            cells = cells if is_dropped is None else np.where(is_dropped, np.nan, cells)
+            values[column.name] = column.read(cells, lines, reader)
+        table = pd.DataFrame(values)
         if needs_values and not reader.has_faults:  # a wrong cell looks like a gap here
             for row in np.flatnonzero(table.isna().all(axis=1)).tolist():
                 reader.lacks(lines[row], "", "no column has a value to predict from")

@@ -60,7 +60,7 @@ def as_header(names: Iterable[object]) -> list[str]:
 
 def as_texts(cells: ArrayLike) -> list[str]:
     """A column that is in memory, as a file would spell it."""
-    return ["" if pd.isna(cell) is True else str(cell) for cell in pd.Series(cells, dtype=object)]
+    return pd.Series(cells, dtype=object).fillna("").map(str).tolist()
 
 
 class Parquet(Sheet):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -10,11 +11,10 @@ import numpy as np
 import pandas as pd
 
 from skghofl._base.caller import setting
-from skghofl._base.clients import as_subjects
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.labels import as_labels
 from skghofl._base.names import as_name
 from skghofl._base.types import FloatArray
+from skghofl._io.batches import BatchReader, Given, in_blocks
 from skghofl._io.csv_file import CsvFile
 from skghofl._io.dicom import is_dicom, patients
 from skghofl._io.numbers import CellReader, are_numbers
@@ -28,7 +28,6 @@ from skghofl._io.sheets import (
     StatisticsPackage,
 )
 from skghofl._io.source import Batch, ReadOptions, Source, row_names
-from skghofl._io.targets import ALL_ROWS
 from skghofl._io.workbook import WORKBOOK_SUFFIXES, Workbook
 
 _SAMPLED_ROWS = 100
@@ -56,7 +55,7 @@ class Table(Source):
         self._roles = roles = find_roles(path, header, options, self._holds_numbers)
         self.kind, self.feature_names = roles.kind, roles.feature_names
         self.n_features = None if self.feature_names is None else len(self.feature_names)
-        self.targets = roles.targets.targets if roles.targets else None
+        self.targets = roles.targets
         # An unnamed first column is the row index that pandas and R write.
         self._unnamed = [at for at, name in enumerate(header) if at and not name]
 
@@ -69,7 +68,7 @@ class Table(Source):
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
         sheet, options, roles = self._sheet, self._options, self._roles
-        reader = CellReader(
+        cells = CellReader(
             self._path,
             sheet.unit,
             sheet.decimal or options.decimal,
@@ -78,54 +77,41 @@ class Table(Source):
         )
         if self.n_features:
             size = min(size, max(CELLS_AT_ONCE // len(sheet.header), 1))
-        rows, n_rows = sheet.rows({*roles.surveyed, *roles.inputs}), 0
-        is_empty = np.array([at is not None for at in roles.listed])
-        while not reader.has_enough_faults and (chunk := list(islice(rows, size))):
-            batch = self._batch(chunk, n_rows, reader, survey=survey)
-            n_rows += len(chunk)
-            if batch.table is not None:
+        # A file's labels are read even where none are needed, as predictions show them.
+        reading = options if options.labelled else replace(options, labels="optional")
+        reader = BatchReader(roles, reading, cells)
+        blocks = in_blocks(sheet.rows({*roles.surveyed, *roles.inputs}), size)
+        is_empty, n_rows = np.array([at is not None for at in roles.listed]), 0
+        for batch in reader.checked(self._batch(*block, reader, survey) for block in blocks):
+            if survey and batch.table is not None:
                 is_empty &= batch.table.isna().all().to_numpy()
-            if not reader.has_faults:  # else it reads on only to name them all
-                yield batch
-        reader.finish(n_rows)
-        if survey and options.columns and options.labelled and n_rows > 1 and is_empty.any():
+                n_rows += len(batch.table)
+            yield batch
+        if options.columns and options.labelled and n_rows > 1 and is_empty.any():
             empty = listing(np.array(options.columns.names)[is_empty])
             warn(f"{self._path} has no value in {empty}: a gap in every row.")
 
-    def _batch(self, chunk: list[Row], start: int, reader: CellReader, *, survey: bool) -> Batch:
-        roles, options, lines = self._roles, self._options, [line for line, _ in chunk]
+    def _batch(self, rows: range, chunk: list[Row], reader: BatchReader, survey: bool) -> Batch:
+        roles, cells, lines = self._roles, reader.cells, [line for line, _ in chunk]
 
         def texts(column: int) -> list[str]:
-            return [cells[column].strip() for _, cells in chunk]
+            return [row[column].strip() for _, row in chunk]
 
-        self._check_cells(chunk, reader)
-        named = {role: texts(column) for role, column in roles.named.items()}
-        weights = self._weights(chunk, reader)
-        labels = as_labels(named["label"]) if "label" in named else None
-        subjects = as_subjects(named["subject"]) if "subject" in named else None
-        clients = np.array([*map(as_name, named["client"])]) if "client" in named else None
-        targets = table = None
-        if roles.targets is not None:
-            targets = roles.targets.read([*map(texts, roles.targets.positions)], lines, reader)
-            labels = np.full(len(chunk), ALL_ROWS)
-        if options.columns is not None:
-            columns = [
-                None if at is None else ["" if n in reader.dropped else row[at] for n, row in chunk]
-                for at in roles.listed
-            ]
-            table = options.columns.table(columns, lines, reader, needs_values=options.needs_values)
-
-        names, inputs = row_names(range(start, start + len(chunk))), table
+        self._check_cells(chunk, cells)
+        batch = reader.read(texts, lines, Given(sample_weight=self._weights(chunk, cells)))
+        batch = replace(batch, names=row_names(rows))
+        if "client" in roles.named:
+            batch = replace(batch, clients=np.array([*map(as_name, texts(roles.named["client"]))]))
         if self.kind == "image":
-            names = texts(roles.inputs[0])
-            inputs = [*map(self._image_path, names)]
-            subjects = patients(inputs) if self._has_patients else subjects
+            paths = [*map(self._image_path, names := texts(roles.inputs[0]))]
+            subjects = patients(paths) if self._has_patients else batch.subjects
+            batch = replace(batch, names=names, inputs=paths, subjects=subjects)
         elif self.kind == "text":
-            inputs = [cells[roles.inputs[0]] for _, cells in chunk]
-        elif table is None and not survey:
-            inputs = self._features(chunk, reader)
-        dropped = {at: reader.dropped.pop(n) for at, n in enumerate(lines) if n in reader.dropped}
-        return Batch(names, inputs, labels, weights, clients, dropped, subjects, table, targets)
+            batch = replace(batch, inputs=[row[roles.inputs[0]] for _, row in chunk])
+        elif batch.table is None and not survey:
+            batch = replace(batch, inputs=self._features(chunk, cells))
+        dropped = {at: cells.dropped.pop(n) for at, n in enumerate(lines) if n in cells.dropped}
+        return replace(batch, dropped=dropped)
 
     def _check_cells(self, chunk: list[Row], reader: CellReader) -> None:
         roles = self._roles
@@ -140,14 +126,14 @@ class Table(Source):
                 if not cells[at].strip():
                     reader.lacks(line, roles.header[at], "empty")
 
-    def _weights(self, chunk: list[Row], reader: CellReader) -> FloatArray:
+    def _weights(self, chunk: list[Row], reader: CellReader) -> FloatArray | None:
         if (at := self._roles.named.get("weight")) is None:
-            return np.ones(len(chunk))
+            return None
         name = self._roles.header[at]
-        weights = np.ravel([reader.numbers([cells[at]], line, [name]) for line, cells in chunk])
+        weights = np.array([reader.needed_number(cells[at], line, name) for line, cells in chunk])
         for row in np.flatnonzero(weights < 0):
             reader.refuse(chunk[row][0], name, f"a weight of {weights[row]:g}. Use zero or more.")
-        return weights
+        return weights.clip(0)
 
     def _features(self, chunk: list[Row], reader: CellReader) -> pd.DataFrame:
         columns, names = self._roles.inputs, self.feature_names or ()

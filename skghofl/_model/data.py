@@ -14,8 +14,9 @@ from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.options import options_of
 from skghofl._base.rows import UNLABELLED
+from skghofl._io.batches import Given
 from skghofl._io.inputs import kind_at, open_source
-from skghofl._io.memory import Arrays, DataSet, Given
+from skghofl._io.memory import Arrays, DataSet
 from skghofl._io.records import Records, as_records
 from skghofl._io.roles import kind_of, named_columns
 from skghofl._io.sheets import as_header
@@ -46,11 +47,9 @@ class Data:
         if self.is_file and any(column is not None for column in self.given):
             raise InputError(f"{X} holds its own labels. Leave y out, or give a list of inputs.")
         for name, declared in options_of(options).items():
-            is_set = (
-                declared.metadata["group"] == "tables"
-                and getattr(options, name) != declared.default
-            )
-            if is_set and not self.is_file and (name in _FOR_FILES or self._header is None):
+            if declared.metadata["group"] != "tables" or getattr(options, name) == declared.default:
+                continue
+            if not self.is_file and (name in _FOR_FILES or self._header is None):
                 raise InputError(f"{name} says how to read a file, but X is no path. Leave it out.")
 
     @property
@@ -104,16 +103,12 @@ class Data:
     def open(self, chain: Chain) -> Source:
         """For a fitted model, which takes the subjects that were held out."""
         options = self.options_for(chain)
-        if chain.columns is not None:
+        if chain.columns is not None and chain.columns.is_fitted:
             # A site is scored on what it has, and may lack a column just as its upload did.
             imputation, is_scored = chain.columns.imputation, options.labelled
-            options = replace(
-                options,
-                needed_columns=imputation.complete_columns
-                if is_scored
-                else imputation.used_columns,
-                needs_values=not is_scored and chain.embedder is None,
-            )
+            needed = imputation.complete_columns if is_scored else imputation.used_columns
+            needs_values = not is_scored and chain.embedder is None
+            options = replace(options, needed_columns=needed, needs_values=needs_values)
         source, share = self._source(chain, options), options.holdout
         if share is None or share == 1:
             return source
