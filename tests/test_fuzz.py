@@ -40,7 +40,7 @@ TABLE = b"a,b,c,d,label,subject\n" + b"".join(
 )
 TABLES = {
     "plain.csv": TABLE,
-    "tabs.tsv": TABLE.replace(b",", b"\t").replace(b"s3", b'"s3').replace(b"s5", b's5"'),
+    "tabs.tsv": TABLE.replace(b",", b"\t").replace(b"s3", b'"s\n3"'),
     "from-r.txt": b'"a" "b" "c" "label"\n'
     + b"".join(b'"%d" %d TRUE %d "%d"\n' % (n + 1, n, n * n, n % 2) for n in range(8)),
 }
