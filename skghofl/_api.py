@@ -20,10 +20,11 @@ from skghofl._heads.multilabel import MultiLabelHeadClassifier
 from skghofl._heads.personalized import PersonalizedClassifier
 from skghofl._heads.protohyper import ProtoHyperClassifier
 from skghofl._heads.ridge import RidgeHeadRegressor
+from skghofl._io.draft import draft_columns
 from skghofl._model.fit import fit_from_stats
 from skghofl._model.model_file import load_model, save_model
 from skghofl._model.predict import predict_subjects
-from skghofl._model.table_encoder import TableEncoder, draft_columns
+from skghofl._model.table_encoder import TableEncoder
 from skghofl._privacy.keys import create_key
 from skghofl._privacy.noising import add_noise
 from skghofl._privacy.site_ledger import PrivacyLedger

@@ -7,13 +7,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
 
 from skghofl import (
     Federation,
+    GaussianHeadClassifier,
     OTAligner,
     RidgeHeadRegressor,
     StatsAccumulator,
     Study,
+    TableEncoder,
     collect_stats,
     create_key,
     fit_from_stats,
@@ -144,3 +148,31 @@ def test_numbers_are_clipped_to_their_range_and_a_wrong_unit_is_refused():
         collect_stats(None, X, 100 * y, target_range=(0, 1), **options)
     with pytest.raises(ValueError, match=r"must be \(low, high\)"):
         collect_stats(None, X, y, target_range=(1, 0), **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*reveals every client")
+@pytest.mark.parametrize("head", ["lda", "nb"])
+def test_a_masked_table_is_aligned_in_two_rounds_as_a_plain_one_is_in_one(head, tmp_path):
+    table = pd.DataFrame(X + np.repeat([0, 0.1, 0.2], 120)[:, None], columns=["u", "v", "w"])
+    table.loc[::5, "u"] = np.nan
+    columns, rows = dict.fromkeys(table, "number"), {site: site == CLIENTS for site in SITES}
+    keys = {site: create_key(tmp_path / f"{site}.key") for site in SITES}
+    plain = Study(columns=columns, moments="full")
+    masked = Study(columns=columns, labels=[0, 1], sites=keys, secure_sum=True)
+
+    def uploads(study, **options):
+        return [
+            study.collect(table[at], Y[at], client=s, exact=True, **options)
+            for s, at in rows.items()
+        ]
+
+    steps = make_pipeline(TableEncoder(columns), OTAligner(method="marginal"))
+    first_round = Federation(uploads(plain, use_labels=False))
+    save_model(fit_from_stats(clone(steps), first_round), aligner := tmp_path / "aligner")
+    for site, stats in zip(SITES, uploads(masked, aligner=aligner), strict=True):
+        masked.mask(stats, tmp_path / site, key=tmp_path / f"{site}.key")
+    found = masked.fit([tmp_path / site for site in SITES], head, aligner=aligner)
+    one_round = make_pipeline(steps, GaussianHeadClassifier(head))
+    expected = fit_from_stats(one_round, Federation(uploads(plain)))
+    new = with_clients(table, CLIENTS)
+    assert_allclose(found.predict_proba(new), expected.predict_proba(new), atol=1e-6)

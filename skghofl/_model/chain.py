@@ -15,17 +15,12 @@ from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.types import ClientIds, RowsLike
 from skghofl._features.embedder import Embedder
 from skghofl._features.feature_map import recorded_map
-from skghofl._heads.base import BaseHead
 from skghofl._heads.fitted import FittedHead
-from skghofl._heads.target_head import TargetHead
+from skghofl._heads.head import Head
 from skghofl._model.affine_step import PCAStep, ScalerStep
-from skghofl._model.aligner_step import AlignerStep
-from skghofl._model.column_step import ColumnStep
 from skghofl._model.embedder_step import EmbedderStep
 from skghofl._model.foreign import ForeignStep, no_transformer
-from skghofl._model.head_step import HeadStep
 from skghofl._model.table_encoder import TableEncoder
-from skghofl._model.target_step import TargetStep
 from skghofl._spec.records import AlignmentRecord, CodingRecord, MapRecord, StepRecord
 from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
@@ -34,10 +29,6 @@ from skghofl._stats.step import Step, Transformer
 WRAPPERS = {wrapper.wraps: wrapper for wrapper in (ScalerStep, PCAStep)}
 ADAPTERS: dict[type, Any] = {  # TRANSITIONAL
     Embedder: EmbedderStep,
-    OTAligner: AlignerStep,
-    TableEncoder: ColumnStep,
-    BaseHead: HeadStep,
-    TargetHead: TargetStep,
 }
 
 
@@ -75,7 +66,7 @@ def assembled(named: list[tuple[str, BaseEstimator]]) -> Pipeline:
 class Chain:
     embedder: EmbedderStep | None
     steps: Sequence[Transformer]
-    head: HeadStep | None = None
+    head: Head | None = None
 
     @classmethod
     def of(cls, model: object) -> Self:
@@ -85,7 +76,7 @@ class Chain:
                 raise no_transformer(head)
             if isinstance(step, ForeignStep):
                 step.check_is_transformer()
-            if isinstance(step, HeadStep):
+            if isinstance(step, Head):
                 head = step
             elif isinstance(step, EmbedderStep):
                 if position:
@@ -110,7 +101,7 @@ class Chain:
                 "Collect them again."
             ) from error
 
-    def then(self, *steps: Transformer, head: HeadStep | None = None) -> "Chain":
+    def then(self, *steps: Transformer, head: Head | None = None) -> "Chain":
         return Chain(self.embedder, [*self.steps, *steps], head)
 
     def model(self) -> BaseEstimator:
@@ -128,25 +119,35 @@ class Chain:
         return "text" if self.steps and self.steps[0].takes_text else "features"
 
     @property
-    def aligners(self) -> list[AlignerStep]:
-        return [step for step in self.steps if isinstance(step, AlignerStep)]
+    def aligners(self) -> list[OTAligner]:
+        return [step for step in self.steps if isinstance(step, OTAligner)]
 
     @property
-    def columns(self) -> ColumnStep | None:
-        return next((step for step in self.steps if isinstance(step, ColumnStep)), None)
+    def columns(self) -> TableEncoder | None:
+        return next((step for step in self.steps if isinstance(step, TableEncoder)), None)
 
     def at_site(self) -> "Chain":
         """What a site runs. Gaps are filled at the server, so any later steps wait for that too."""
         if (columns := self.columns) is None:
             return self
         position = self.steps.index(columns)
-        later = [step for step in self.steps[position + 1 :] if not _can_wait(step)]
+        later = [step for step in self.steps[position + 1 :] if not step.is_affine(1)]
         if wrong := later or (self.steps[:position] if self.embedder is None else []):
             raise InputError(
                 f"A site cannot run {wrong[0]!r} beside a TableEncoder, as only the server can "
                 "fill in the gaps. It can then scale, sketch and align the statistics, or use PCA."
             )
         return Chain(self.embedder, [*self.steps[:position], columns.at_site()])
+
+    def after_site(self) -> Sequence[Transformer]:
+        """What a site applies to a table's statistics, in the second of two rounds of alignment.
+
+        They are gathered from coded columns first, which is where the guard can see rare values.
+        """
+        columns = self.columns
+        if columns is None or all(step.input_width is None for step in self.aligners):
+            return []
+        return self.steps[self.steps.index(columns) :]
 
     @property
     def on_rows(self) -> list[Step]:
@@ -175,7 +176,7 @@ class Chain:
     ) -> RowsLike:
         """Apply the transformers to rows that are embedded already, and to any columns beside."""
         for step in self.steps:
-            if isinstance(step, ColumnStep) and self.embedder and table is not None:
+            if isinstance(step, TableEncoder) and self.embedder and table is not None:
                 rows = step.beside(rows, table)
             else:
                 rows = step.apply(rows, clients)
@@ -191,7 +192,7 @@ class Chain:
                     f"{step.name} {why}, so skghofl cannot vouch that all sites ran the same step. "
                     "Give them one copy, and declare its version, as in provenance={'step': 'v1'}."
                 )
-            gaps = step.schema.gaps() if isinstance(step, ColumnStep) and step.schema else None
+            gaps = step.schema.gaps() if isinstance(step, TableEncoder) and step.schema else None
             probe = replace(self, steps=[step]).transform(probe, client, gaps)
         return spec, read_bare_rows(probe).values.shape[1]
 
@@ -225,11 +226,6 @@ class Chain:
         return not (self.steps and any(isinstance(step, AlignmentRecord) for step in spec.steps))
 
 
-def _can_wait(step: Transformer) -> bool:
-    is_fitted_aligner = isinstance(step, AlignerStep) and step.input_width is not None
-    return step.is_affine(1) and not is_fitted_aligner
-
-
 def _recorded_step(record: StepRecord, spec: Spec) -> Transformer:
     if isinstance(record, MapRecord):
         return recorded_map(record)
@@ -239,8 +235,7 @@ def _recorded_step(record: StepRecord, spec: Spec) -> Transformer:
                 "The sites' copies of the study differ in aliases, ranges or codes for missing. "
                 f"Say which the model is to have, with {setting('study')}."
             )
-        encoder = TableEncoder(spec.columns[0].settings, max_norm=record.max_norm)
-        return Chain.of(encoder).steps[0]  # TRANSITIONAL
+        return TableEncoder(spec.columns[0].settings, max_norm=record.max_norm)
     cure = (
         f"Give the aligner that they used, with {setting('aligner')}."
         if isinstance(record, AlignmentRecord)

@@ -5,17 +5,12 @@ from dataclasses import replace
 from typing import TypeVar
 
 from skghofl._align.aligner import ALIGNMENT_NEEDS
-from skghofl._base.caller import by_caller
 from skghofl._base.errors import InputError
-from skghofl._heads.registry import HEAD_OF_TASK, named_head
-from skghofl._io.targets import TASKS
 from skghofl._model.chain import Chain
-from skghofl._model.target_step import TargetStep
 from skghofl._stats.federation import Statistics, as_stats, uploads_of
 from skghofl._stats.moments import covers
-from skghofl._stats.screening import check_sites, screened
+from skghofl._stats.screening import check_sites
 from skghofl._stats.step import Transformer
-from skghofl._stats.summary import Summary
 from skghofl._stats.targets import features_of
 from skghofl._stats.uploads import Needs, Uploads
 
@@ -71,29 +66,16 @@ def fit_from_stats(estimator: Model, stats: Statistics, *, keep: Iterable[str] =
 
 def fit_chain(chain: Chain, uploads: Uploads) -> None:
     first = uploads.first
-    _check_task(chain, first)
     n_features, names = features_of(first)
     at_server = Chain(None, chain.bind(first.spec, n_features), chain.head)
     if at_server.columns is None:
         _name_columns(chain.steps[: len(chain.steps) - len(at_server.steps)], n_features, names)
     if at_server.steps:
         uploads = uploads.require(needs_of(at_server, uploads.level, n_features))
-    with screened(uploads):
-        for step in at_server.steps:
-            uploads = step.fit_push(uploads)
-        if chain.head is not None:
-            chain.head.estimator.fit_stats(as_stats(uploads))
-
-
-def _check_task(chain: Chain, upload: Summary) -> None:
-    if (targets := upload.spec.targets) is None:
-        return
-    if chain.aligners or not isinstance(chain.head, TargetStep | None):
-        wrong, right = (*chain.aligners, chain.head)[0], named_head(HEAD_OF_TASK[targets.task])
-        raise InputError(
-            f"{upload.name} holds {TASKS[targets.task]}, which {wrong!r} does not serve. Use "
-            f"{by_caller(python=type(right).__name__, command='--head auto')}, with no alignment."
-        )
+    for step in at_server.steps:
+        uploads = step.fit_push(uploads)
+    if chain.head is not None:
+        chain.head.fit_uploads(uploads)
 
 
 def _name_columns(
@@ -148,6 +130,6 @@ def register(chain: Chain, uploads: Uploads) -> None:
     """Register new clients with the aligner, after any sketch that the server applied before it."""
     aligner, first = chain.aligners[0], uploads.first
     before = Chain(chain.embedder, chain.steps[: chain.steps.index(aligner)])
-    for sketch in before.bind(first.spec, first.n_features):
+    for sketch in before.bind(first.spec, features_of(first)[0]):
         uploads = sketch.push(uploads)
-    aligner.estimator.register(as_stats(uploads))
+    aligner.register(as_stats(uploads))

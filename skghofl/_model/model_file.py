@@ -14,8 +14,8 @@ from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.types import PathLike, State
 from skghofl._features.feature_map import FeatureMap
 from skghofl._features.registry import EMBEDDERS
-from skghofl._heads.registry import HEADS, TARGET_HEADS
-from skghofl._heads.saved import SavedHead
+from skghofl._heads.base import SavedHead
+from skghofl._heads.registry import HEADS
 from skghofl._io.container import NewerVersionError, check_version, read_file, write_file
 from skghofl._model.chain import ADAPTERS, WRAPPERS, Chain, assembled, named_steps, unwrapped
 from skghofl._model.foreign import ForeignStep
@@ -23,7 +23,7 @@ from skghofl._model.table_encoder import TableEncoder
 from skghofl._stats.step import Step
 
 _VERSION = 1
-_HEADS = (*map(type, (HEADS | TARGET_HEADS).values()), SavedHead)
+_HEADS = (*map(type, HEADS.values()), SavedHead)
 # A file can name no other classes, so opening it runs no code.
 _STORED: dict[str, Any] = {
     **{cls.__name__: cls for cls in (*EMBEDDERS, FeatureMap, TableEncoder, OTAligner, *_HEADS)},
@@ -81,7 +81,7 @@ def model_state(model: BaseEstimator, client: object) -> State:
     last = chain.head or next(reversed(chain.aligners), None)
     if last is None:
         raise InputError(f"{model!r} has no head or aligner, so nothing in it is fitted.")
-    check_is_fitted(last.estimator)
+    check_is_fitted(last)
     if chain.embedder is not None and last.spec.is_embedded:
         # A Pipeline that was put together by hand has not been checked yet.
         before = Chain(chain.embedder, [step for step in chain.steps if step is not last])

@@ -16,15 +16,17 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skghofl._base.caller import called_from
 from skghofl._base.errors import InputError, SkghoflWarning, listing, warn
 from skghofl._base.extras import require_extra
 from skghofl._base.progress import progress_bar
-from skghofl._base.rows import UNLABELLED
+from skghofl._base.types import RowsLike
 from skghofl._io.source import Batch, Source
+from skghofl._io.targets import Targets
 from skghofl._model.chain import Chain
-from skghofl._model.data import InMemory
+from skghofl._model.data import Data
 from skghofl._model.embedder_step import EmbedderStep
 from skghofl._model.stream import unit_of
 from skghofl._privacy.rules import Screened, warn_of_alike_subjects
@@ -41,38 +43,42 @@ _one_at_a_time = threading.Lock()  # an encoder uses all of its worker's cores
 _worker_embedder: dict[str, EmbedderStep] = {}
 
 
-def is_dask(value: Any) -> bool:
+def is_dask(value: object) -> bool:
     return hasattr(value, "__dask_graph__")
 
 
 class Partitions(Source):
     """A Dask array or DataFrame with its labels. As a source, it has just its first row."""
 
-    def __init__(self, embedder: EmbedderStep | None, X: Any, *columns: Any) -> None:
+    def __init__(self, chain: Chain, data: Data, targets: Targets | None) -> None:
+        X = data.X
         if hasattr(X, "chunks") and X.ndim > 1:
             X = X.rechunk(dict.fromkeys(range(1, X.ndim), -1))
-        self.parts = list(zip(_pieces(X), *(_beside(X, own) for own in columns), strict=True))
-        first: Any = next(
-            (part for part in (_compute(p[0])[0] for p in self.parts) if len(part)), []
-        )
-        self._first = InMemory(embedder, first[:1], UNLABELLED, None)
+        self.parts = list(zip(_pieces(X), *(_beside(X, each) for each in data.given), strict=True))
+        first = next((part for part in map(_compute, self.parts) if len(part[0])), None)
+        if first is None:
+            raise InputError("X holds no rows. Check that it is the right input.")
+        row = (None if column is None else column[:1] for column in first)
+        reading = replace(data.options, holdout=None)
+        self._first = Data(reading, *row).open_for_upload(chain, targets)
         self.kind, self.n_features = self._first.kind, self._first.n_features
+        self.targets = self._first.targets
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
         return (replace(batch, labels=None) for batch in self._first.batches(size, survey=survey))
 
 
-def _pieces(collection: Any) -> list[Any]:
+def _pieces(collection: Any) -> list[object]:
     # Unoptimised, X and y share the tasks that they come from, so a shuffle orders both alike.
     pieces = collection.to_delayed(optimize_graph=False)
     return pieces.ravel().tolist() if isinstance(pieces, np.ndarray) else pieces
 
 
-def _beside(X: Any, column: Any) -> list[Any]:
+def _beside(X: Any, column: Any) -> list[object]:
     """Labels, weights or subjects, in the pieces that X is in."""
     import dask.array
 
-    if column is None or column is UNLABELLED:
+    if column is None:
         return [None] * X.npartitions
     sizes = X.chunks[0] if hasattr(X, "chunks") else (np.nan,)
     if not np.isnan(sizes).any() and not hasattr(column, "divisions"):
@@ -81,7 +87,7 @@ def _beside(X: Any, column: Any) -> list[Any]:
             raise InputError(
                 f"X has {sum(sizes)} rows but y has {column.shape[0]}. Give one a row."
             )
-        column = column.rechunk({0: sizes})
+        column = column.rechunk({0: sizes} | dict.fromkeys(range(1, column.ndim), -1))
     if not is_dask(column) or column.npartitions != X.npartitions:
         raise InputError(
             "Labels, weights and subjects must be partitioned as X is. Take them from the same "
@@ -90,13 +96,13 @@ def _beside(X: Any, column: Any) -> list[Any]:
     return _pieces(column)
 
 
-def run_partitions(task: Task, source: Partitions, scheduler: Any) -> Outcome:
+def run_partitions(task: Task, source: Partitions, scheduler: object) -> Outcome:
     import dask
 
     sent, cap = _Sent(task), task.rules.cap
     tasks = [dask.delayed(_of_partition)(sent, n, *part) for n, part in enumerate(source.parts)]
     with _connected(scheduler) as client:
-        (result,) = _compute(_tree(tasks), scheduler=client)
+        result = _compute(_tree(tasks), scheduler=client)
     if cap and (over := [subject for subject, n_rows in result.taken.items() if n_rows > cap]):
         raise InputError(
             f"The subjects {listing(over, 3)} have more than {cap} rows, which may lie in any "
@@ -106,7 +112,7 @@ def run_partitions(task: Task, source: Partitions, scheduler: Any) -> Outcome:
     return _finished(task, result)
 
 
-def run_source(task: Task, source: Source, n_rows: int, scheduler: Any) -> Outcome:
+def run_source(task: Task, source: Source, n_rows: int, scheduler: object) -> Outcome:
     with _connected(scheduler) as client, progress_bar(n_rows, unit_of(source), "auto") as advance:
         import dask
 
@@ -116,7 +122,7 @@ def run_source(task: Task, source: Source, n_rows: int, scheduler: Any) -> Outco
         total: list[_Result] = []
         while wave := list(islice(chunks, _TASKS_PER_THREAD * n_threads)):
             tasks = [dask.delayed(_of_chunk)(sent, chunk) for chunk in wave]
-            total = [_joined(*total, *_compute(_tree(tasks), scheduler=client))]
+            total = [_joined(*total, _compute(_tree(tasks), scheduler=client))]
             advance(sum(len(chunk.batch.names) for chunk in wave))
     return _finished(task, total[0])
 
@@ -140,13 +146,13 @@ def _connected(scheduler: Any) -> Iterator[Any]:
         yield client
 
 
-def _compute(task: Any, scheduler: Any = None) -> Any:
+def _compute(task: object, scheduler: object = None) -> Any:
     import dask
 
-    return dask.compute(task, scheduler=scheduler)
+    return dask.compute(task, scheduler=scheduler)[0]
 
 
-def _tree(tasks: list[Any]) -> Any:
+def _tree(tasks: list[object]) -> object:
     import dask
 
     while len(tasks) > 1:
@@ -196,12 +202,13 @@ def _of_chunk(sent: _Sent, chunk: _Chunk) -> _Result:
         return _run(sent.task, chunk, len(chunk.batch.names), chunk.start)
 
 
-def _of_partition(sent: _Sent, number: int, X: Any, y: Any, *columns: Any) -> _Result:
+def _of_partition(sent: _Sent, number: int, X: RowsLike, *given: ArrayLike | None) -> _Result:
     task, labelled = sent.task, sent.task.reading.labelled
     if not len(X):
         return _Result(task.begun(), [])
     try:
-        source = InMemory(task.chain.embedder, X, y if labelled else UNLABELLED, *columns)
+        data = Data(task.reading, X, *given)
+        source = data.open_for_upload(task.chain, task.spec.targets, is_part=True)
         screened = Screened(source, task.rules, "X", labelled=labelled)
         return replace(_run(task, screened, len(X), 0), taken=screened.taken)
     except InputError as error:

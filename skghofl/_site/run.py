@@ -11,7 +11,6 @@ from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.options import check_options, option
 from skghofl._features.feature_map import linear_map
 from skghofl._io.source import Batch, Source
-from skghofl._io.targets import Targets
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.stream import Survey, unit_of
@@ -29,7 +28,7 @@ from skghofl._stats.files import check_relabelling
 from skghofl._stats.moments import MAX_BYTES, Moments, check_size
 from skghofl._stats.summarise import checked_rank
 from skghofl._stats.summary import Summary, add
-from skghofl._stats.uploads import Uploads
+from skghofl._stats.uploads import Needs, Uploads
 
 _PROBED_ROWS = 256
 
@@ -78,39 +77,29 @@ class SiteRun:
         rules: Rules,
         declared: Spec | None = None,
     ) -> None:
-        self.rank = checked_rank(level, rank)
-        chain, targets, rules = chain.at_site(), rules.targets, replace(rules, exact=upload.exact)
+        self.rank, self._upload = checked_rank(level, rank), upload
         features = {
             Feature.of_moments(level): True,
             Feature.BOUND: rules.max_norm,
             Feature.MIN_COUNT: rules.min_count,
-            Feature.TARGETS: targets,
+            Feature.TARGETS: rules.targets,
             Feature.LABEL_FREE: not data.options.labelled,
             Feature.ALIGNER: chain.aligners,
             Feature.DASK: cluster.is_dask(data.X),
         }
         check_combination(in_use(features) | upload.features)
-        _check_reach(chain, data, targets)
-        contribution = Contribution.new(upload.client, upload.part)
-        declared = Spec() if declared is None else declared
-        self._data, self._rules, self._scheduler = data, rules, upload.scheduler
-        self.source: Source
-        self._has_subjects = data.columns[2] is not None
-        if cluster.is_dask(data.X):  # the survey sees only its first row
-            self.source = cluster.Partitions(chain.embedder, data.X, *data.columns)
-            self.survey = Survey.of(
-                self._screened(replace(rules, max_rows_per_subject=None, is_noised=False)),
-                data.name,
-            )
-        else:
-            self.source = data.open_for_upload(chain, targets)
-            self._rules = replace(rules, targets=self.source.targets)
-            self.survey = self._checked_survey()
-
-        if upload.subsets > 1 and self._has_subjects and rules.least:
+        self._level, self._later = level, chain.after_site()
+        if self._later and rules.is_counted:
             raise InputError(
-                f"A subset's mean may be one subject's. Leave {setting('subsets')} out."
+                f"Once they are aligned, a table's values cannot be counted. Leave "
+                f"{setting('count_first', True)} or {setting('aligner')} out."
             )
+        if self._later and level != "means":  # from which any moments after the map are exact
+            level, rank = "full", None
+        contribution, chain = Contribution.new(upload.client, upload.part), chain.at_site()
+        self._data, self._rules = data, replace(rules, exact=upload.exact)
+        self._open(chain)
+
         chain = chain.then()  # a head only says which columns to read
         if chain.embedder is not None and rules.max_norm is not None:
             chain = replace(chain, embedder=chain.embedder.row_by_row())
@@ -118,33 +107,20 @@ class SiteRun:
             probe = next(iter(self.source.batches(1))).inputs
         else:
             probe = chain.embedder.encoder().probe_row
+        declared = Spec() if declared is None else declared
         client = contribution.client or min(self.survey.clients, default=None)
-        if rules.max_norm is not None:
-            cap = rules.max_rows_per_subject and int(rules.max_rows_per_subject)
-            declared = replace(declared, bound=Bound(float(rules.max_norm), cap))
         spec, width = chain.trace(probe, client, declared)
         is_table = chain.embedder is None and spec.is_table(
             width, has_indicator=_has_indicator(next(iter(self.source.batches(_PROBED_ROWS))))
         )
-        coding = Coding.recorded(spec) if chain.columns else None
-        first = coding.n_embedded if coding else 0 if is_table else width
-        is_mapped = spec.steps != declared.steps  # here, and not on trust
-        bound = _bound(spec.longest_row if is_mapped else np.inf, rules.max_norm)
-        if bound.steps and chain.columns:
-            raise InputError(
-                "Cutting rows would spoil the imputation. Have the ranges scale them, with "
-                f"TableEncoder(columns, max_norm={rules.max_norm:g})."
-            )
+        coding = Coding.of(spec) if chain.columns else None
+        n_embedded = coding.n_embedded if coding else 0 if is_table else width
+        # Only a step that ran here bounds the rows. A declared one is not taken on trust.
+        longest_row = spec.longest_row if spec.steps != declared.steps else np.inf
+        bound = _shortening(longest_row, rules.max_norm, has_columns=coding is not None)
         for step in bound.steps:
             spec = step.spec_after(spec, np.zeros((1, width)))
-        targets, holdout = self.source.targets, data.options.holdout
-        spec = replace(
-            spec,
-            targets=targets,
-            repeats_subjects=targets is not None and self._repeats_subjects(),
-            holdout=holdout and float(holdout),
-            protection=replace(spec.protection, subjects=rules.is_noised and self._has_subjects),
-        )
+        spec = self._with_site_facts(spec)
         self.n_features = width + spec.n_targets
         check_size(level, len(self.survey.labels), self.n_features, upload.max_bytes, self.rank)
         names = None if chain.steps else getattr(probe, "columns", None)
@@ -156,9 +132,9 @@ class SiteRun:
             rank=rank,
             n_features=self.n_features,
             is_table=is_table,
-            variables=variables_of(coding, targets, names, range(first, self.n_features)),
+            variables=variables_of(coding, spec.targets, names, range(n_embedded, self.n_features)),
             spec=spec,
-            rules=rules,
+            rules=self._rules,
             reading=data.options,
             subsets=upload.subsets,
             with_fourth=upload.fourth_moment,
@@ -166,11 +142,43 @@ class SiteRun:
             caller=current_caller(),
         )
 
+    def _open(self, chain: Chain) -> None:
+        """Open the source, and take the first pass over it."""
+        data, rules = self._data, self._rules
+        self.source: Source
+        if cluster.is_dask(data.X):  # the survey sees only its first row
+            self.source = cluster.Partitions(chain, data, rules.targets)
+            uncapped = self._screened(replace(rules, max_rows_per_subject=None, is_noised=False))
+            self.survey = Survey.of(uncapped, data.name)
+            self._has_subjects = uncapped.has_subjects
+        else:
+            self.source = data.open_for_upload(chain, rules.targets)
+            self._rules = replace(rules, targets=self.source.targets)
+            self.survey = self._checked_survey()
+        if self._upload.subsets > 1 and self._has_subjects and rules.least:
+            raise InputError(
+                f"A subset's mean may be one subject's. Leave {setting('subsets')} out."
+            )
+
+    def _with_site_facts(self, spec: Spec) -> Spec:
+        rules, holdout = self._rules, self._data.options.holdout
+        cap = rules.max_rows_per_subject and int(rules.max_rows_per_subject)
+        return replace(
+            spec,
+            targets=self.source.targets,
+            bound=None if rules.max_norm is None else Bound(float(rules.max_norm), cap),
+            repeats_subjects=self.source.targets is not None and self._repeats_subjects(),
+            holdout=holdout and float(holdout),
+            protection=replace(spec.protection, subjects=rules.is_noised and self._has_subjects),
+        )
+
     def _repeats_subjects(self) -> bool:
         if not self._has_subjects:
             return False
         if self._rules.max_norm is not None:  # what depends on the rows would leave with no noise
             return (self._rules.max_rows_per_subject or 1) > 1
+        if isinstance(self.source, cluster.Partitions):  # no pass sees them all, so they may
+            return True
         batches = self._screened().batches(1024, survey=True)
         named = [batch.subjects[batch.usable] for batch in batches if batch.subjects is not None]
         subjects = np.concatenate(named)
@@ -224,15 +232,19 @@ class SiteRun:
         summaries = _without_small_means(outcome.summaries, self._rules.least)
         uploads = Uploads.of(map(outcome.guard.shown, summaries))
         outcome.watch.report(self._data.name, uploads.first, self._rules)
+        for step in self._later:
+            uploads = step.push(uploads)
+        if self._later:
+            uploads = uploads.require(Needs(self._level, "The upload"))
         return uploads.apart() if self._task.subsets > 1 else uploads
 
     def _stream(self) -> Outcome:
         task, n_rows = replace(self._task, rules=self._rules), self.survey.n_rows
         if isinstance(self.source, cluster.Partitions):
-            return cluster.run_partitions(task, self.source, self._scheduler)
-        if self._scheduler is None:
+            return cluster.run_partitions(task, self.source, self._upload.scheduler)
+        if self._upload.scheduler is None:
             return task.run(self._screened(), n_rows, is_all=True)
-        return cluster.run_source(task, self._screened(), n_rows, self._scheduler)
+        return cluster.run_source(task, self._screened(), n_rows, self._upload.scheduler)
 
 
 def _has_indicator(batch: Batch) -> bool:
@@ -263,16 +275,13 @@ def _without_small_means(subsets: list[Summary], least: int) -> list[Summary]:
     return [add(joined[number]) for number in sorted(joined)]
 
 
-def _check_reach(chain: Chain, data: Data, targets: Targets | None) -> None:
-    if cluster.is_dask(data.X) and (chain.columns or targets or data.options.holdout):
-        raise InputError(
-            "Listed columns, a task and holdout need a file or rows in memory, and no Dask "
-            "collection. A file's work can still go to a scheduler."
-        )
-
-
-def _bound(longest: float, max_norm: float | None) -> Chain:
+def _shortening(longest_row: float, max_norm: float | None, *, has_columns: bool) -> Chain:
     """A step that shortens rows, unless they are short enough already."""
-    if max_norm is None or longest <= max_norm:
+    if max_norm is None or longest_row <= max_norm:
         return Chain(None, [])
+    if has_columns:
+        raise InputError(
+            "Cutting rows would spoil the imputation. Have the ranges scale them, with "
+            f"TableEncoder(columns, max_norm={max_norm:g})."
+        )
     return Chain(None, [linear_map(max_norm=max_norm)])

@@ -8,7 +8,6 @@ from skghofl._base.caller import by_caller
 from skghofl._base.clients import client_groups
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.rows import Sample
-from skghofl._io.targets import TASKS
 from skghofl._spec.spec import Spec
 from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import LEVELS, MAX_BYTES
@@ -120,14 +119,6 @@ class Uploads(tuple[Upload, ...]):
 
     def by_client(self) -> dict[str, Summary]:
         return {client: add(own) for client, own in self.parts().items()}
-
-    def check_classes(self, user: str) -> None:
-        """Targets stand among the columns, where they would pass for features."""
-        if targets := self.first.spec.targets:
-            raise InputError(
-                f"{self.first.name} holds {TASKS[targets.task]}, which {user} does not serve. Use "
-                "MultiLabelHeadClassifier or RidgeHeadRegressor, with no alignment."
-            )
 
     def check_masks(self) -> None:
         """Before they are written as they are."""

@@ -1,24 +1,17 @@
 """The work of a site: from inputs to the statistics that it uploads."""
 
-import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
 
-import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
-from skghofl._base.errors import listing, warn
 from skghofl._base.params import check_flag, check_positive
 from skghofl._base.types import Inputs, Relabelling
 from skghofl._io.source import ReadOptions
 from skghofl._io.targets import ALL_ROWS
 from skghofl._model.chain import Chain
-from skghofl._model.data import Data, column_for
-from skghofl._model.data_set import label_column
+from skghofl._model.data import Data
 from skghofl._model.foreign import no_transformer
-from skghofl._model.records import Records, as_records
 from skghofl._privacy.noising import check_budget
 from skghofl._site.run import UploadOptions
 from skghofl._stats.federation import Federation, as_federation
@@ -158,8 +151,12 @@ def collect_stats(
     >>> collect_stats(None, X, y, client="oslo")
     <ClassStatistics of oslo: 6 rows, 2 classes, 1 features, moments='pooled'>
     """
-    reading = ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable))
-    data = _data(reading, X, y, sample_weight, subjects, use_labels=use_labels)
+    labels = "required" if use_labels else "ignored"
+    reading = ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable), labels=labels)
+    data = Data(reading, X, y, sample_weight, subjects)
+    steps = _site_chain(embed, max_norm, public_steps)
+    if task is None:
+        data.do_without_labels(steps)
     study = StudySettings.of_keywords(
         moments=moments,
         rank=rank,
@@ -184,7 +181,7 @@ def collect_stats(
         data=data,
         upload=upload,
         relabel=relabel,
-        steps=_site_chain(embed, max_norm, public_steps),
+        steps=steps,
         provenance=provenance,
     )
     return ClassStatistics(site.collect().total())
@@ -292,7 +289,7 @@ def private_stats(
     )
     site = Site(
         study=study,
-        data=_data(ReadOptions.of(read_options), X, y, None, subjects),
+        data=Data(ReadOptions.of(read_options), X, y, None, subjects),
         upload=UploadOptions(client=client, part=part),
         relabel=relabel,
         steps=_site_chain(embed, max_norm, public_steps),
@@ -371,26 +368,6 @@ def collect_subset_means(
         provenance=provenance,
     )
     return as_federation(site.collect())
-
-
-def _holds_labels(X: Inputs, reading: ReadOptions) -> bool:
-    if isinstance(X, pd.DataFrame):
-        return column_for(X, "label", reading) is not None
-    if not isinstance(X, Records):
-        return isinstance(X, str | os.PathLike)
-    if not (found := label_column(X, reading)) and len(X.first) > 1:
-        warn(
-            f"X has no label column, only {listing(X.first)}, so the statistics are label-free. "
-            "Name the column with label_column, or accept this with use_labels=False."
-        )
-    return bool(found)
-
-
-def _data(reading: ReadOptions, X: Inputs, y: Any, *columns: Any, use_labels: bool = True) -> Data:
-    X = as_records(X, wants_labels=use_labels and y is None)
-    if not use_labels or (y is None and not _holds_labels(X, reading)):
-        reading = replace(reading, labels="ignored")
-    return Data(reading, X, y, *columns)
 
 
 def _site_chain(

@@ -22,7 +22,6 @@ from skghofl._features.pixels import as_pixel_range
 from skghofl._features.row_map import RowMap
 from skghofl._io.schema import Schema
 from skghofl._io.targets import ALL_ROWS, as_targets
-from skghofl._model.chain import Chain
 from skghofl._model.embedder_step import EmbedderStep
 from skghofl._model.table_encoder import TableEncoder
 from skghofl._privacy.keys import fingerprint
@@ -355,12 +354,7 @@ def maps_of(study: StudySettings, kind: str) -> list[Transformer]:
 def _columns_of(study: StudySettings, kind: str, mapping: list[str]) -> Transformer:
     if kind == "features" and mapping:
         raise InputError(f"{setting(mapping[0])} does not apply to listed columns. Leave it out.")
-    if kind != "features" and study.max_norm:
-        raise InputError(
-            "Differential privacy does not serve pictures or texts together with columns. Use one "
-            "or the other."
-        )
-    return Chain.of(TableEncoder(study.columns, max_norm=study.max_norm)).at_site().steps[0]
+    return TableEncoder(study.columns, max_norm=study.max_norm).at_site()
 
 
 def embedder_of(

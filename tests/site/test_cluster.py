@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.preprocessing import FunctionTransformer
 
-from skghofl import ClassStatistics, SkghoflWarning, TimmEmbedder, collect_stats
+from skghofl import ClassStatistics, SkghoflWarning, TableEncoder, TimmEmbedder, collect_stats
 from tests.helpers import LEVELS, TINY, assert_same_stats, stats_of
 
 distributed = pytest.importorskip("distributed")
@@ -54,7 +54,9 @@ def test_a_worker_that_ends_mid_run_costs_no_row_and_doubles_none(cluster, data,
             os._exit(1)
         return rows
 
-    found = collect_stats(FunctionTransformer(end_once), X, y, scheduler=cluster)
+    found = collect_stats(
+        FunctionTransformer(end_once), X, y, scheduler=cluster, provenance={"step": "v1"}
+    )
     assert os.path.exists(marker)
     assert_same_stats(found, stats_of(X, y))
 
@@ -93,3 +95,20 @@ def test_the_guard_counts_across_partitions(data):
     with pytest.warns(SkghoflWarning, match="fewer than 3 rows of '7'"):
         found = collect_stats(None, da.from_array(X, 5), y, min_count=3, small_classes="drop")
     assert_same_stats(found, stats_of(X[y != 7], y[y != 7]))
+
+
+def test_a_dask_frame_serves_listed_columns_targets_and_a_holdout():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"age": rng.normal(size=200), "sex": rng.choice(["F", "M"], 200)})
+    table = table.assign(stay=2 * table["age"], subject=np.arange(200))
+    table.loc[::7, "age"] = np.nan
+    encoder = TableEncoder({"age": "number", "sex": {"type": "category", "categories": ["F", "M"]}})
+    options = {"task": "regression", "targets": ["stay"], "holdout": 0.3, "exact": True}
+    whole = collect_stats(encoder, table, **options)
+    spread = dd.from_pandas(table, npartitions=5)
+    assert_same_stats(collect_stats(encoder, spread, **options), whole)
+    assert 120 < whole.counts.sum() < 160
+    X, Y = table[["stay"]].to_numpy(), rng.normal(size=(200, 2))
+    arrays = da.from_array(X, chunks=30), da.from_array(Y, chunks=(70, 1))
+    found = collect_stats(None, *arrays, task="regression")
+    assert_same_stats(found, collect_stats(None, X, Y, task="regression"))
