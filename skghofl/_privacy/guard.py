@@ -12,7 +12,7 @@ from skghofl._base.types import IntArray
 from skghofl._privacy.cells import Cells, Variable, Waiting, columns_of
 from skghofl._privacy.census import SubjectSums
 from skghofl._privacy.rules import FEWEST_SUBJECTS, Rules
-from skghofl._privacy.spread import Cleared, Spread
+from skghofl._privacy.spread import ScatterCut
 from skghofl._stats.moments import covers
 from skghofl._stats.summary import Summary
 
@@ -106,6 +106,6 @@ class Guard:
         for variable in self.variables:
             groups[variable.columns] = variable.columns[0]
         classes = labels if self._cleared_classes is None else self._cleared_classes
-        cleared = Cleared(self._n_embedded, groups, columns_of(self._cleared), classes)
-        moments = Spread(summary.moments, labels, self.subjects, cleared).shown()
-        return replace(summary, moments=moments)
+        cleared = columns_of(self._cleared), classes
+        cut = ScatterCut(summary.moments, labels, self.subjects, self._n_embedded, groups, *cleared)
+        return replace(summary, moments=cut.shown())

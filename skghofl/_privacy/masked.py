@@ -26,7 +26,7 @@ from skghofl._privacy.recovery import (
 )
 from skghofl._privacy.shared_noise import SharedNoise
 
-_VERSION = 2
+_VERSION = 3
 LEAST_SITES = 3  # of two, each could subtract its own statistics from the sum
 PRESENT = " present"  # in a key's file, marks the list that it endorsed in a round
 _MODELS = " models"  # and those that it evaluated there

@@ -16,10 +16,10 @@ from skghofl._base.linalg import pack_triangle, triangle_size, unpack_triangle
 from skghofl._base.params import check_positive
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._io.targets import ALL_ROWS, Targets
-from skghofl._privacy.rules import check_can_be_protected, check_ranges
+from skghofl._privacy.rules import check_ranges
 from skghofl._privacy.shared_noise import UNIT, SharedNoise
 from skghofl._spec.spec import Bound
-from skghofl._stats.contribution import Release, privacy_spent
+from skghofl._stats.contribution import privacy_spent
 from skghofl._stats.denoising import CLASS_SHARES, TARGET_SHARES, ranges_of
 from skghofl._stats.federation import Federation, uploads_of
 from skghofl._stats.moments import Moments, Noise
@@ -109,8 +109,7 @@ def add_noise(
     total = uploads.map(checked_for_noise).total()
     exact = Layout.of(total, labels).vector(total)
     noise = SharedNoise(float(epsilon), float(delta), 1, 1, 1, sensitivity_of(total), len(exact))
-    numbers, release = noise.added_to(exact), noise.release(1, secrets.token_hex(8))
-    return ClassStatistics(noised_summary(total, labels, numbers, noise.deviation(1), release))
+    return ClassStatistics(noised_summary(total, labels, noise.added_to(exact), noise))
 
 
 def sensitivity_of(summary: Summary) -> float:
@@ -124,14 +123,16 @@ def noised_summary(
     header: Summary,
     classes: Collection[object],
     numbers: IntArray,
-    deviation: float,
-    release: Release,
+    noise: SharedNoise,
+    release_id: str | None = None,
 ) -> Summary:
-    layout = Layout.of(header, classes)
+    """From the noised vector, in steps of the grid. Shared noise has a share from each client."""
+    layout, n_shares = Layout.of(header, classes), min(noise.n_sites, len(header.clients))
+    release = noise.release(n_shares, release_id or secrets.token_hex(8))
     return replace(
         header,
         classes=layout.classes,
-        moments=layout.moments(numbers / UNIT, deviation),
+        moments=layout.moments(numbers / UNIT, noise.deviation(n_shares)),
         contributions=tuple(replace(c, release=release) for c in header.contributions),
     )
 
@@ -186,7 +187,11 @@ def bound_of(summary: Summary) -> Bound:
 def checked_for_noise(summary: Summary) -> Summary:
     if summary.moments.noise is not None:
         raise InputError(f"{summary.name} has noise already. Add no more.")
-    check_can_be_protected(summary.moments.level, is_protected=True)
+    if summary.moments.level == "compact":  # which no site makes of bounded rows
+        raise InputError(
+            f"{summary.name} has directions that a site chose by its own rows, so it cannot be "
+            f"noised. Collect it with {setting('moments', 'pooled')}."
+        )
     if bound_of(summary).max_norm < summary.spec.longest_row:
         raise InputError(
             f"{summary.name} was aligned or sketched after its rows were bounded, so one row can "

@@ -13,7 +13,7 @@ from skghofl._base.names import folded
 from skghofl._base.params import check_choice, check_count, check_flag, check_positive
 from skghofl._base.types import AnyArray, IntArray
 from skghofl._io.source import Batch, Source
-from skghofl._io.targets import TASKS, Targets
+from skghofl._io.targets import Targets
 
 FEWEST_SUBJECTS = 3  # the mean and the variance of two give both
 
@@ -44,18 +44,8 @@ class Rules:
             raise InputError(
                 f"A cap on rows serves differential privacy. Give {setting('max_norm')} too."
             )
-        if self.targets is not None and self.relabel:
-            raise InputError(
-                f"{setting('relabel')} does not serve {TASKS[self.targets.task]}. Leave it out."
-            )
         if self.is_noised:
             check_ranges(self.targets)
-        if self.max_norm is not None and self.min_count is not None:
-            raise InputError(
-                "The disclosure guard cannot go with differential privacy: one row could decide "
-                "whether a whole class is there, which the noise does not hide. Leave "
-                f"{setting('min_count')} out."
-            )
 
     @property
     def cuts_scatters(self) -> bool:
@@ -90,15 +80,6 @@ def check_ranges(targets: Targets | None) -> None:
                 "outgrow the noise. Have every site subtract one constant from that number, or "
                 "give it in a smaller unit."
             )
-
-
-def check_can_be_protected(level: str, *, is_protected: bool) -> None:
-    if is_protected and level == "compact":
-        raise InputError(
-            f"A site chooses the directions of {setting('moments', 'compact')} by its own rows, so "
-            f"they can be neither masked nor noised. Use {setting('moments', 'pooled')}; under a "
-            "secure sum without noise, 'full' serves too."
-        )
 
 
 class Screened(Source):

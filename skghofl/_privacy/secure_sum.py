@@ -1,6 +1,5 @@
 """Masked uploads, of which the server learns only the sum."""
 
-import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -71,8 +70,7 @@ class UploadSums:
         return Layout.of(summary, self.classes).vector(summary), sensitivity_of(summary)
 
     def with_noise(self, numbers: IntArray, noise: SharedNoise) -> Self:
-        release = noise.release(1, secrets.token_hex(8))
-        summary = noised_summary(self._summary, self.classes, numbers, noise.deviation(1), release)
+        summary = noised_summary(self._summary, self.classes, numbers, noise)
         return replace(self, uploads=Uploads.of([summary]))
 
     def words(self, n_sites: int, noised: IntArray | None) -> Iterable[AnyArray]:
@@ -185,13 +183,12 @@ def unmask(paths: Sequence[PathLike], expected: Round | None) -> Summary:
         windows = windows or upload.windows
         has_class_variances &= upload.has_class_variances
     total, header = files.opened(), add(headers)
-    if noise := files.noise:
-        numbers, n_shares = from_pairs(total[0]), len(headers)
+    if files.noise:
+        numbers = from_pairs(total[0])
         check_digit(numbers[-1])
         # Opening the same files again gives the same sum, and so is no new release.
-        release = noise.release(n_shares, files.round.binding[:16])
-        deviation = noise.deviation(n_shares)
-        summary = noised_summary(header, header.classes, numbers[:-1], deviation, release)
+        release_id = files.round.binding[:16]
+        summary = noised_summary(header, header.classes, numbers[:-1], files.noise, release_id)
     else:
         segments: Iterator[AnyArray] = map(from_words, total)
         if windows:

@@ -13,7 +13,8 @@ import numpy as np
 from scipy.special import log_ndtr
 
 from skghofl._base.errors import InputError
-from skghofl._base.types import FloatArray, IntArray, State
+from skghofl._base.types import FloatArray, IntArray
+from skghofl._io.stored import Stored
 from skghofl._stats.contribution import Release
 
 UNIT = 2.0**28  # steps of the grid in 1; sums of 2**32 rows then leave room for the noise
@@ -45,7 +46,7 @@ def least_ratio(epsilon: float, delta: float) -> float:
 
 
 @dataclass(frozen=True)
-class SharedNoise:
+class SharedNoise(Stored):
     """Any `counted` shares give the guarantee, for a vector that a row or subject moves so far."""
 
     epsilon: float
@@ -94,14 +95,9 @@ class SharedNoise:
             condition += f" If all {n_present} in the sum are, epsilon is {best:g} to outsiders."
         return Release(self.epsilon, self.delta, id_, condition)
 
-    @classmethod
-    def from_state(cls, state: State) -> "SharedNoise":
-        budget = float(state["epsilon"]), float(state["delta"])
-        sites = int(state["n_sites"]), int(state["honest"]), int(state["counted"])
-        noise = cls(*budget, *sites, float(state["sensitivity"]), int(state["size"]))
-        if not (noise.epsilon > 0 and 0 < noise.delta < 1 and noise.deviation(1) > 0):
+    def check_stored(self) -> None:
+        if not (self.epsilon > 0 and 0 < self.delta < 1 and self.deviation(1) > 0):
             raise ValueError("its noise should be positive")
-        return noise
 
 
 def discrete_gaussian(numbers: IntArray, scale: float) -> IntArray:

@@ -32,23 +32,16 @@ _OWN_VARIANCE = 1 / 3  # the share of a direction's that makes it one subject's
 
 
 @dataclass(frozen=True, eq=False)
-class Cleared:
-    """What the guard on a table's cells has found fit to show."""
-
-    n_embedded: int  # the first columns, which it does not judge
-    groups: IntArray  # the variable that each column codes; class means imply products within one
-    columns: IntArray  # whose products with every column single out no one at the site
-    classes: Collection[str]  # of which that holds for all judged columns, within the class
-
-
-@dataclass(frozen=True, eq=False)
-class Spread:
-    """Cuts one site's moments."""
+class ScatterCut:
+    """Cuts one site's moments, given what the guard on a table's cells has found fit to show."""
 
     moments: Moments
     labels: list[str]
     subjects: SubjectSums
-    cleared: Cleared
+    n_embedded: int  # the first columns, whose cells are not judged
+    groups: IntArray  # the variable that each column codes; class means imply products within one
+    cleared_columns: IntArray  # whose products with every column single out no one at the site
+    cleared_classes: Collection[str]  # within which that holds for all judged columns
 
     def shown(self) -> Moments:
         """The very same moments, where there are subjects enough."""
@@ -66,27 +59,26 @@ class Spread:
         return Block(sums, self.moments.means[classes])
 
     def _is_whole(self, c: int) -> bool:
-        is_cleared = self.labels[c] in self.cleared.classes
-        return is_cleared and (self._block([c]).is_large or not self.cleared.n_embedded)
+        is_cleared = self.labels[c] in self.cleared_classes
+        return is_cleared and (self._block([c]).is_large or not self.n_embedded)
 
-    def _cleared_columns(self, classes: IntArray) -> IntArray:
+    def _cleared_in(self, classes: IntArray) -> IntArray:
         """They were judged over all classes, which says nothing of some."""
-        return self.cleared.columns if len(classes) == len(self.labels) else np.arange(0)
+        return self.cleared_columns if len(classes) == len(self.labels) else np.arange(0)
 
     def _is_large(self, classes: IntArray) -> bool:
-        n_embedded = self.cleared.n_embedded
-        is_cleared = n_embedded + len(self._cleared_columns(classes)) == len(self.cleared.groups)
-        return is_cleared and (self._block(classes).is_large or not n_embedded)
+        is_cleared = self.n_embedded + len(self._cleared_in(classes)) == len(self.groups)
+        return is_cleared and (self._block(classes).is_large or not self.n_embedded)
 
     def _cut(
         self, scatter: FloatArray, classes: IntArray, spent: list[FloatArray]
     ) -> tuple[FloatArray, Withheld | None]:
         """Some classes' joint scatter, beside which they have shown these directions."""
-        groups, n_spent = self.cleared.groups, sum(map(len, spent))
+        groups, n_spent = self.groups, sum(map(len, spent))
         if self._is_large(classes):
             return self._without_lone_columns(scatter, classes), None
         block = self._block(classes)
-        rest, points = _given(scatter, block.points, self._cleared_columns(classes))
+        rest, points = _given(scatter, block.points, self._cleared_in(classes))
         rows = _directions(rest, points, block.n_directions - n_spent, spent)
         rest = rest - rows.T @ rows
         variances = np.where(np.bincount(groups)[groups] == 1, np.diag(rest).clip(0), 0)
@@ -106,7 +98,7 @@ class Spread:
 
     def _lone_columns(self, classes: AnyArray | list[int]) -> AnyArray:
         is_lone = self.subjects.lone_columns([self.labels[c] for c in classes])
-        is_lone[self.cleared.n_embedded :] = False
+        is_lone[self.n_embedded :] = False
         return is_lone
 
     def _without_lone_columns(
@@ -131,7 +123,7 @@ class Spread:
 
     def _compact(self, held: Directions) -> Moments:
         # A class whose whole scatter is shown could be subtracted, and so hides no other.
-        may_be_whole = held.rank >= held.n_features or not self.cleared.n_embedded
+        may_be_whole = held.rank >= held.n_features or not self.n_embedded
         classes = [c for c in range(len(held)) if not (may_be_whole and self._is_whole(c))]
         small = self._of_classes({c: held[c] for c in classes})
         stacks = [
@@ -144,14 +136,14 @@ class Spread:
         return self._with_pooled(moments, np.array(classes), [*small.values()])
 
     def _full(self) -> Moments:
-        moments, groups = self.moments, self.cleared.groups
+        moments, groups = self.moments, self.groups
         packed = moments.triangles("full")  # changed in place, for its size
         small = [c for c in range(len(packed)) if not self._is_whole(c)]
         for c in range(len(packed)):
             if c not in small and self._lone_columns([c]).any():
                 scatter = unpack_triangle(packed[c], symmetric=True)
                 packed[c] = pack_triangle(self._without_lone_columns(scatter, [c]))
-        if small and self.cleared.n_embedded == len(groups):
+        if small and self.n_embedded == len(groups):
             return self._as_compact(small)
         shown = self._of_classes(
             {c: self._leading(c, self._block([c]).n_directions) for c in small}
@@ -169,7 +161,7 @@ class Spread:
 
     def _as_compact(self, small: list[int]) -> Moments:
         """Few directions of a class are compact moments, which heads know how to complete."""
-        moments, width = self.moments, len(self.cleared.groups)
+        moments, width = self.moments, len(self.groups)
         rows = [
             self._leading(c, self._block([c]).n_directions if c in small else width)
             for c in range(len(self.labels))

@@ -78,7 +78,7 @@ def _squares(moments: Moments) -> FloatArray:
 
 def _variables(summary: Summary) -> list[Variable]:
     """Those of a table and its labels."""
-    coding, targets = Coding.recorded(summary.spec), summary.spec.targets
+    coding, targets = Coding.of(summary.spec), summary.spec.targets
     variables = variables_of(coding, targets, summary.feature_names, range(summary.n_features))
     return [variable for variable in variables if variable.kind != "target"]
 

@@ -6,7 +6,7 @@ Rows are guarded and bounded on their way into the sums, by `Rules`.
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
@@ -131,7 +131,7 @@ class Exit:
         words, client = sums.words(n_sites, numbers), client_name(self.client)
         state, spending = mask_words(words, round_, client, self.key, models)
         state |= sums.masked_state(state["masked"], n_sites, is_noised=self.is_noised)
-        state |= {"noise": asdict(noise)} if noise else {}
+        state |= {"noise": noise.to_state()} if noise else {}
         self._leave(self.line(), partial(write_file, kind=self.kind, state=state), spending)
         return sums
 

@@ -1,6 +1,6 @@
 """Whom a study's sites must trust: the quorum, and how many of them must be honest."""
 
-# ruff: noqa: ANN001, ANN002, ANN202
+# ruff: noqa: ANN002, ANN202
 from dataclasses import dataclass
 
 from skghofl._base.caller import setting
@@ -73,10 +73,7 @@ class Trust:
         return self.n_sites - 2 * self.most_absent - 1
 
 
-def check_trust(study):  # type: ignore[no-untyped-def]  # TRANSITIONAL, to the end
-    Trust(len(study.sites), study.quorum, study.honest_sites, study.noise)
-
-
+# TRANSITIONAL, to the end
 def shared_noise(*args):  # type: ignore[no-untyped-def]
     return __import__("sys").modules["skghofl._study.roster"].shared_noise(*args)
 

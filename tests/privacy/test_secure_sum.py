@@ -194,7 +194,7 @@ def test_alignment_takes_two_rounds(cli, masked):
     mask, table = masked
     for site in SITES:
         flags = ["--client", site, "--no-labels", "-o", f"{site}.free"]
-        assert "with no study" in cli(
+        assert "neither masks nor noise" in cli(
             "stats", f"{site}.csv", *flags, "--study", "study.toml", status=1
         )
         cli("stats", f"{site}.csv", *flags)

@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-BYTES = 7
