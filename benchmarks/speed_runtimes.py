@@ -21,7 +21,7 @@ from speed_embedding import MODEL, row_error, workload
 from timing import Result, race
 
 from skghofl import FeatureMap, TimmEmbedder, collect_stats
-from skghofl._features.networks import has_bfloat16
+from skghofl._features.networks.image_encoder import has_bfloat16
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 DEVICE_RATE, WIDTH = 1500, 2048  # rows a second, and features, of the stand-in
@@ -32,7 +32,7 @@ def peers(model: torch.nn.Module, batch: np.ndarray, folder: Path) -> dict[str, 
     import onnxruntime
     from onnxruntime import quantization
 
-    from skghofl._features.compiled import openvino  # with its telemetry shut out
+    from skghofl._features.networks.compiled import openvino  # with its telemetry shut out
 
     class Calibration(quantization.CalibrationDataReader):
         feeds = iter([{"x": each[None]} for each in batch[:8]])

@@ -17,13 +17,12 @@ from skghofl._base.clients import client_name
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.extras import require_extra
 from skghofl._base.types import FloatArray, PathLike
+from skghofl._features.name_check import transformers_location
 from skghofl._features.timm_embedder import TimmEmbedder
-from skghofl._features.timm_names import transformers_location
 from skghofl._heads.saved import check_is_numbers
 from skghofl._heads.scorers import LinearScorer
 from skghofl._io.atomic import check_destination, replacing
 from skghofl._model.chain import Chain
-from skghofl._model.embedder_step import EmbedderStep
 from skghofl._model.target_step import TargetStep
 
 _TOLERANCE = 1e-3  # of the spread of the scores
@@ -166,7 +165,7 @@ def to_timm(model: Any, *, client: Any = None) -> Any:
         raise InputError("A timm model takes pictures alone, and no columns. Export it as ONNX.")
     import torch
 
-    from skghofl._features.timm_networks import timm_network
+    from skghofl._features.networks.image_models import timm_network
 
     if timm.input_size or transformers_location(timm.model, timm.weights):
         raise InputError(
@@ -291,13 +290,13 @@ class _Export:
     def probe(self) -> tuple[FloatArray, FloatArray]:
         """A few inputs, and the scores that they should get."""
         if self.embedder is not None:
-            from skghofl._features.preprocessing import probe_picture
+            from skghofl._features.networks.preprocessing import probe_picture
 
             pictures = [probe_picture().rotate(angle) for angle in (0, 50, 180)]
             exact = copy.copy(self.embedder.estimator).set_params(
                 device="cpu", precision="float32", cache=None
             )
-            prepare = EmbedderStep(exact.set_params(image_shape=None)).encoder().preprocessing.whole
+            prepare = exact.set_params(image_shape=None).encoder().preprocessing.whole
             inputs = np.array([np.asarray(prepare(picture)) for picture in pictures], np.float32)
             return inputs, self.scores(np.asarray(exact.transform(pictures), np.float64))
         rows = np.random.default_rng(0).normal(size=(8, self.first.n_features_in))
@@ -311,7 +310,7 @@ class _Export:
         if point := self.head.operating_point:
             facts["operating_point"] = json.dumps(point._asdict(), ensure_ascii=False)
         if self.embedder is not None:
-            facts["preprocessing"] = self.embedder.encoder().provenance["preprocessing"]
+            facts["preprocessing"] = self.embedder.encoder().facts["preprocessing"]
         elif self.first.feature_names is not None and self.columns is None:
             facts["features"] = json.dumps(self.first.feature_names, ensure_ascii=False)
         if self.columns is not None:

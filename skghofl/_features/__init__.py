@@ -1,1 +1,1 @@
-"""From images to rows. Importing this package imports neither torch nor timm."""
+"""From images and texts to rows. Importing this package imports neither torch nor timm."""

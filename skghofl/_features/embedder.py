@@ -1,32 +1,40 @@
-"""What embedders share: a lazily loaded encoder, a record of it, batching and the cache."""
+"""What embedders share: a lazily loaded encoder, a record of it, and their place in a model."""
 
-from abc import ABCMeta, abstractmethod
+import copy
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import numpy as np
 import pandas as pd
+from joblib import effective_n_jobs
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, gen_batches
 
 from skghofl._base.caller import setting
 from skghofl._base.clients import keep_clients, split_clients
-from skghofl._base.errors import InputError, listing
+from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.names import locate
 from skghofl._base.options import check_options, option
 from skghofl._base.progress import progress_bar
-from skghofl._base.provenance import PRECISION, describe_field, first_difference
-from skghofl._base.types import FloatArray, PathLike
-from skghofl._features.batch import BatchRun, batches_ahead, in_order
-from skghofl._features.cache import EmbeddingCache
+from skghofl._base.types import FloatArray, PathLike, State
+from skghofl._features.batches import Embedded, EmbeddingCache, EmbeddingRun, Input, Remarks, Tag
+from skghofl._io.container import check_version
+from skghofl._spec.spec import Spec, first_difference
+from skghofl._stats.step import RowMaker
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from skghofl._features.networks.encoder import Encoder
+
+E = TypeVar("E", bound="Encoder")
+
+_VERSION = 1
+_MOST_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class MachineOptions:
     weights: PathLike | None = option(
         None, "A local copy of the encoder's weights, for use offline.", "encoder", type=Path
     )
-    device: Any = option("auto", "auto, cpu, cuda, cuda:N or mps.", "encoder", type=str)
+    device: object = option("auto", "auto, cpu, cuda, cuda:N or mps.", "encoder", type=str)
     precision: Literal["auto", "float32", "float16", "bfloat16", "int8"] = option(
         "auto",
         "auto is float16 on CUDA, and for pictures bfloat16 on a CPU that has it. int8 is the "
@@ -70,72 +78,65 @@ def pixel_range_option(show_default: str) -> Any:
 class SiteOptions(MachineOptions):
     """Those, and the ones that only some embedders have."""
 
-    pixel_range: Any = pixel_range_option("the study's or model's, or their whole depth")
+    pixel_range: tuple[float, float] | None = pixel_range_option(
+        "the study's or model's, or their whole depth"
+    )
 
 
-class Encoder(Protocol):
-    """A loaded network."""
+class Embedder(
+    RowMaker, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator, Generic[E], ABC
+):
+    """A frozen encoder as a transformer, and as a model's first step.
 
-    device: str
-    provenance: dict[str, str]  # all that decides its rows, which sites must share
-    fingerprint: str  # the cache's key
-    probe_row: FloatArray  # (1, d)
-
-    def precision_for(self, asked: str) -> str: ...
-
-    def forward(self, inputs: Any, precision: str) -> FloatArray: ...
-
-
-class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator, metaclass=ABCMeta):
-    """A frozen encoder as a transformer.
-
-    It can be pinned to a provenance without loading anything, so a server builds a whole
+    It can be pinned to a spec without loading anything, so a server builds a whole
     model without torch. The pin is checked when the encoder first loads.
     """
 
-    _kind: ClassVar[str]  # what one input is called
-    _column: ClassVar[str]  # where a table keeps them
+    step_name = "embed"
+    kind: ClassVar[str]  # what one input is called
+    study_settings: ClassVar[Mapping[str, str]]  # the parameter that each one sets
+    _column: ClassVar[str]  # where a table keeps the inputs
     _identity: ClassVar[tuple[str, ...]]  # the parameters that decide which encoder loads
-    _study_settings: ClassVar[Mapping[str, str]] = {}  # the parameter that each one sets
-    _prefix: ClassVar[str] = ""  # of the encoders' names that choose it over its kind's usual one
+    _stored: ClassVar[tuple[str, ...]] = ()  # those that describe inputs, which a model file keeps
 
-    model: Any
     weights: PathLike | None
-    device: str
     precision: str
     batch_size: int | None
     cache: PathLike | None
     progress: bool | str
-    _loaded: tuple[list[Any], Any]  # the identity, and its `Encoder`
+    n_jobs: int | None = 1
+
+    _encoder: E
+    _loaded_with: list[object] | None = None  # the values of `_identity`
+    _spec = Spec()  # to which it is pinned; empty if it is not
 
     @abstractmethod
-    def _load(self) -> Encoder: ...
+    def _load(self) -> E: ...
 
     @abstractmethod
-    def _inputs(self, X: Any, *, reset: bool) -> Sequence[Any]:
-        """Check X, and return its inputs without reading them."""
+    def _content_key(self, item: object) -> str: ...
 
     @abstractmethod
-    def _content_key(self, item: Any) -> str: ...
-
-    @abstractmethod
-    def _prepare(self, item: Any) -> Any:
+    def _prepare(self, item: Input) -> object:
         """Turn an input into what the encoder's ``forward`` takes, or raise the reason why not."""
 
     @abstractmethod
-    def _name(self, item: Any, row: int) -> str:
-        """What a message calls this input."""
+    def _judge(self, remarks: Remarks) -> None:
+        """Warn of, or refuse, what `_prepare` remarked on in a whole run."""
+
+    @abstractmethod
+    def _local_weights(self) -> PathLike | None: ...
 
     @abstractmethod
     def _declared(self) -> dict[str, str]:
-        """The provenance that the parameters alone imply."""
+        """The facts that the parameters alone imply."""
 
     @classmethod
     @abstractmethod
-    def _params_from(cls, provenance: Mapping[str, str]) -> dict[str, Any]:
-        """The parameters that a provenance implies."""
+    def _described_by(cls, spec: Spec) -> Self:
+        """An embedder with the parameters that a spec implies."""
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: object, y: object = None) -> Self:
         """Load the encoder and remember which it is. Nothing is learned from ``X``.
 
         Parameters
@@ -150,13 +151,12 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
         self
             The embedder, with its encoder loaded.
         """
-        self._inputs(X, reset=True)
-        for stale in ("_pinned", "_loaded"):  # a module or a weights file may have changed
-            self.__dict__.pop(stale, None)
-        self._pinned = self._provenance()
+        self.inputs(X, reset=True)
+        self._spec, self._loaded_with = Spec(), None  # a module or a weights file may have changed
+        self._spec = Spec(facts=self._loaded_facts())
         return self
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: object) -> FloatArray | pd.DataFrame:
         """Embed the inputs, keeping any client ids. No fit is needed first.
 
         Parameters
@@ -170,147 +170,214 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator,
         ndarray or DataFrame of shape (n_samples, n_features_out)
             A float32 row for each input, as a DataFrame if there are client ids to keep.
         """
-        inputs = self._inputs(X, reset=False)
-        rows = np.empty((len(inputs), self._encoder().probe_row.shape[1]), dtype=np.float32)
-        with self._running(), progress_bar(len(inputs), self._kind, self.progress) as advance:
-            batches = (
-                (block, [inputs[row] for row in range(block.start, block.stop)])
-                for block in gen_batches(len(inputs), self._batch_size)
-            )
-            for block, found, problems in self._embed_all(batches, len(inputs)):
+        inputs = self.inputs(X)
+        rows = np.empty((len(inputs), self.encoder().probe_row.shape[1]), dtype=np.float32)
+        batches = (
+            (block, [inputs[row] for row in range(block.start, block.stop)])
+            for block in gen_batches(len(inputs), self.inputs_per_batch())
+        )
+        with self.running(), progress_bar(len(inputs), self.kind, self.progress) as advance:
+            for block, found, problems in self.embed_all(batches):
                 if problems:
                     position = min(problems)
-                    name = self._name(inputs[block.start + position], block.start + position)
+                    name = self.name_of(inputs[block.start + position], block.start + position)
                     raise InputError(f"Cannot embed {name}: {problems[position]}. Mend or drop it.")
                 rows[block] = found
                 advance(len(found))
         return keep_clients(rows, X)
 
-    def _running(self) -> AbstractContextManager[None]:
-        """Wraps all the batches of one run."""
-        return nullcontext()
-
-    def _local_weights(self) -> PathLike | None:
-        return self.weights
-
-    @property
-    def _batch_size(self) -> int:
-        return self.batch_size or (32 if self._encoder().device == "cpu" else 128)
-
-    @property
-    def _precision(self) -> str:
-        return self._loaded[1].precision_for(self.precision)
-
-    @property
-    def _manner(self) -> str:
-        """What else decides the rows in a cache."""
-        return self._precision
-
-    def _precision_record(self) -> dict[str, str]:
-        self._encoder()
-        return {} if self._precision == "float32" else {PRECISION: self._precision}
-
-    def _embed_all(
-        self, batches: Iterable[tuple[T, Sequence[Any]]], n_inputs: int
-    ) -> Iterator[tuple[T, FloatArray, dict[int, str]]]:
-        """Embed tagged batches in order; it may read some ahead."""
-        if self._encoder().device == "cpu":  # a second thread would only take the network's cores
-            yield from ((tag, *self._embed(items)) for tag, items in batches)
-            return
-        launcher = ThreadPoolExecutor(1)
-        try:
-            started = (
-                (tag, launcher.submit(copy_context().run, self._embed, items))
-                for tag, items in batches
-            )
-            yield from in_order(started, batches_ahead(self._batch_size))
-        finally:
-            launcher.shutdown(cancel_futures=True)
-
-    def _embed(self, items: Sequence[Any]) -> tuple[FloatArray, dict[int, str]]:
-        """Embed a batch. Inputs that fail keep a row of NaN, and are returned with the reasons."""
-        encoder = self._encoder()
-        rows = np.full((len(items), encoder.probe_row.shape[1]), np.nan, dtype=np.float32)
-        cache = None
-        if self.cache is not None:
-            cache = EmbeddingCache(self.cache, encoder.fingerprint + self._manner, rows.shape[1])
-        forward = partial(encoder.forward, precision=self._precision)
-        n_jobs = getattr(self, "n_jobs", 1)
-        batch = BatchRun(items, rows, self._content_key, self._prepare, forward, cache, n_jobs)
-        batch.run()
-        return rows, batch.problems
-
-    def _column_of(self, X: Any) -> Any:
-        """Reduce a table to its column of inputs."""
-        X, _ = split_clients(X)
-        if hasattr(X, "columns"):
-            columns = list(X.columns)
-            (position,) = (
-                [0] if len(columns) == 1 else locate([self._column], list(map(str, columns)))
-            )
-            if position is None:
+    def inputs(self, X: object, *, reset: bool = False) -> Sequence[object]:
+        """Check X, and return its inputs without reading them."""
+        values, _ = split_clients(X)
+        if hasattr(values, "columns"):
+            columns = list(values.columns)
+            (position,) = locate([self._column], list(map(str, columns))) if columns[1:] else [0]
+            if position is None or not columns:
                 raise InputError(
                     f"X needs a {self._column!r} column, but has {listing(columns)}. Rename one."
                 )
-            X = X[columns[position]].to_numpy()
-        if isinstance(X, pd.Series):
-            X = X.to_numpy()
-        if isinstance(X, np.ndarray) and X.shape[1:] == (1,) and X.dtype.kind in "OU":
-            X = X[:, 0]
-        indexable = hasattr(X, "__len__") and hasattr(X, "__getitem__")
-        if not indexable or isinstance(X, str | bytes | dict):
-            raise InputError(f"X must be a list of {self._kind}s, not a {type(X).__name__}.")
-        if not len(X):
-            raise InputError(f"X holds no {self._kind}s.")
-        return X
+            values = values[columns[position]].to_numpy()
+        if isinstance(values, pd.Series):
+            values = values.to_numpy()
+        if (
+            isinstance(values, np.ndarray)
+            and values.shape[1:] == (1,)
+            and values.dtype.kind in "OU"
+        ):
+            values = values[:, 0]
+        indexable = hasattr(values, "__len__") and hasattr(values, "__getitem__")
+        if not indexable or isinstance(values, str | bytes | dict):
+            raise InputError(f"X must be a list of {self.kind}s, not a {type(values).__name__}.")
+        if not len(values):
+            raise InputError(f"X holds no {self.kind}s.")
+        return values
+
+    def name_of(self, item: object, row: int) -> str:
+        """What a message calls this input."""
+        return f"the {self.kind} in row {row}"
+
+    def encoder(self) -> E:
+        """Load the network, and refuse any but the one that is pinned."""
+        self._check_params()
+        settings = [getattr(self, name) for name in self._identity]
+        if self._loaded_with != settings:
+            self._encoder, self._loaded_with = self._load(), settings
+        self._compare(self._spec.facts, self._encoder.facts)
+        return self._encoder
+
+    def inputs_per_batch(self) -> int:
+        return self.batch_size or self.encoder().batch_size
+
+    def running(self) -> AbstractContextManager[None]:
+        """Wraps all the batches of one run."""
+        return nullcontext()
+
+    def embed_all(self, batches: Iterable[tuple[Tag, Iterable[object]]]) -> Iterator[Embedded[Tag]]:
+        """Embed tagged batches in order; it may read some ahead."""
+        encoder = self.encoder()
+        run = EmbeddingRun(
+            self._content_key,
+            self._prepare,
+            partial(encoder.forward, precision=self._precision),
+            n_features=encoder.probe_row.shape[1],
+            n_threads=min(effective_n_jobs(self.n_jobs), _MOST_THREADS),
+            cache=None if self.cache is None else EmbeddingCache(self.cache, self._cache_name()),
+        )
+        yield from run.in_turn(batches) if encoder.device == "cpu" else run.ahead(batches)
+        self._judge(run.remarks)
+
+    def row_by_row(self) -> Self:
+        """A copy that embeds each input alone, as a bound on one row's effect needs.
+
+        Rounding depends on a batch's shape, so one input would move its neighbours' rows a little.
+        """
+        cache = self.cache and os.path.join(self.cache, "row-by-row")
+        alone: Self = copy.copy(self).set_params(batch_size=1, cache=cache)
+        alone._encoder, alone._loaded_with = self.encoder(), self._loaded_with
+        return alone
+
+    def for_workers(self, spec: Spec) -> Self:
+        """A copy for other machines, which refuses weights that differ from these."""
+        weights, cache = (path and os.path.abspath(path) for path in (self.weights, self.cache))
+        embedder: Self = copy.copy(self).set_params(weights=weights, cache=cache, progress=False)
+        embedder._spec = replace(spec, steps=())
+        return embedder
+
+    def spec_after(self, spec: Spec, probe: object = None) -> Spec:
+        """That of its rows, with what a user declares."""
+        facts, declared = self._loaded_facts(), spec.facts
+        for key, text in facts.items():
+            if declared.get(key, text) != text:
+                raise InputError(f"provenance declares {key} {declared[key]}, but it is {text}.")
+        precisions = self.precisions() or spec.precisions
+        return replace(spec, facts={**facts, **declared}, precisions=precisions)
+
+    def traced(self, declared: Spec) -> Spec:  # TRANSITIONAL
+        return self.spec_after(Spec.stored(declared))
+
+    def precision_record(self) -> Spec:  # TRANSITIONAL
+        return Spec(precisions=self.precisions())
+
+    def precisions(self) -> tuple[str, ...]:
+        """What a spec records of this site's own way to the rows."""
+        precision = self.encoder().precision_for(self.precision)
+        return () if precision == "float32" else (precision,)
+
+    def pin(self, spec: Spec, n_features: int | None) -> None:
+        """Serve a head made from these rows. What can be checked without a download, is."""
+        spec = Spec.stored(spec)  # TRANSITIONAL
+        if not spec.is_embedded:
+            self._check_bare_rows(spec.facts, n_features)
+            self._spec = Spec(facts=self._loaded_facts())
+            return
+        self._check_params()
+        spec, known = replace(spec, steps=()), self._declared()
+        is_local = self._loaded_with or self.weights is not None or "encoder" not in known
+        if is_local and self._spec != spec:
+            self._spec = Spec()
+            known = self._loaded_facts()
+        self._compare(spec.facts, {**known, "embedder": type(self).__name__})
+        self._spec = spec
+
+    def _check_bare_rows(self, declared: Mapping[str, str], n_features: int | None) -> None:
+        """Check what little is known of rows that came ready-made."""
+        facts, width = self._loaded_facts(), self.encoder().probe_row.shape[1]
+        shared = {key: declared[key] for key in facts if key in declared}
+        self._compare(facts | shared, facts)
+        if n_features not in (None, width):
+            raise InputError(
+                f"The statistics have a width of {n_features} features, but the embedder gives "
+                f"{width}. Use the encoder that the sites used."
+            )
+        if not shared:
+            warn(
+                "The statistics do not record how their rows were made, so the embedder cannot be "
+                "checked against them. collect_stats keeps that record."
+            )
+
+    @classmethod
+    def recorded(cls, spec: Spec) -> Self:
+        """The embedder that a spec describes, pinned to it and not yet loaded."""
+        embedder: Self = cls._described_by(spec)
+        embedder._spec = replace(spec, steps=())
+        return embedder
+
+    def stored_form(self, client: str | None) -> tuple[str, State]:
+        self._compare(self._spec.facts, self._declared())
+        params, local = self.get_params(), self._local_weights()
+        return type(self).__name__, {
+            "version": _VERSION,
+            "provenance": self._spec.provenance or self._loaded_facts(),
+            "weights_file": None if local is None else os.fspath(local),
+            "params": {key: list(params[key]) for key in self._stored if params[key] is not None},
+        }
+
+    @classmethod
+    def restored(cls, state: State) -> Self:
+        check_version(state["version"], _VERSION)
+        stored, local = state["params"], state["weights_file"]
+        params = {key: tuple(stored[key]) if key in stored else None for key in cls._stored}
+        # On another machine the file is not there, and the download is tried; the hash decides.
+        weights = local if local is not None and os.path.exists(str(local)) else None
+        return cls.recorded(Spec.stored(state["provenance"])).set_params(weights=weights, **params)
+
+    def facts(self) -> list[tuple[str, str]]:
+        return self._spec.shown()
 
     def _check_params(self) -> None:
         check_options(self, MachineOptions)
 
-    def _encoder(self) -> Any:
-        self._check_params()
-        settings = [getattr(self, name) for name in self._identity]
-        if getattr(self, "_loaded", (None,))[0] != settings:
-            self._loaded = settings, self._load()
-        encoder = self._loaded[1]
-        self._compare(getattr(self, "_pinned", None), encoder.provenance)
-        return encoder
+    @property
+    def _precision(self) -> str:
+        return self._encoder.precision_for(self.precision)
 
-    def _provenance(self) -> dict[str, str]:
-        return {**self._encoder().provenance, "embedder": type(self).__name__}
+    def _cache_name(self) -> str:
+        """All that decides the rows in a cache."""
+        return self._encoder.fingerprint + self._precision
 
-    def _pin(self, provenance: Mapping[str, str]) -> None:
-        """Serve a head made with this provenance. What can be checked without a download, is."""
-        self._check_params()
-        declared = self._declared()
-        is_local = hasattr(self, "_loaded") or self.weights is not None or "encoder" not in declared
-        if is_local and getattr(self, "_pinned", None) != provenance:
-            self.__dict__.pop("_pinned", None)
-            declared = self._provenance()
-        self._compare(provenance, {**declared, "embedder": type(self).__name__})
-        self._pinned = dict(provenance)
+    def _loaded_facts(self) -> dict[str, str]:
+        return {**self.encoder().facts, "embedder": type(self).__name__}
 
-    def _compare(self, expected: Mapping[str, str] | None, found: Mapping[str, str]) -> None:
-        if expected is not None and (key := first_difference({**expected, **found}, expected)):
-            cure = (
-                f"Give the file of the weights that the sites used, as {setting('weights')}."
-                if key == "weights"
-                else "Use the same, or fit the model again."
-            )
+    def _compare(self, expected: Mapping[str, str], found: Mapping[str, str]) -> None:
+        if expected and (difference := first_difference({**expected, **found}, expected)):
+            cure = "Use the same, or fit the model again."
+            if difference.field == "weights":
+                cure = f"Give the file of the weights that the sites used, as {setting('weights')}."
             raise InputError(
-                f"The model was made with {describe_field(expected, key)}, but this "
-                f"{type(self).__name__} has {describe_field(found, key)}. {cure}"
+                f"The model was made with {difference.theirs}, but this {type(self).__name__} "
+                f"has {difference.ours}. {cure}"
             )
 
     @property
     def _n_features_out(self) -> int:
-        if not (hasattr(self, "_pinned") or hasattr(self, "_loaded")):
+        if not (self._spec.facts or self._loaded_with):
             raise AttributeError("The encoder is not loaded.")
-        return self._encoder().probe_row.shape[1]
+        return self.encoder().probe_row.shape[1]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # The encoder may sit on a GPU that the receiving process lacks; it loads again there.
-        return {key: value for key, value in super().__getstate__().items() if key != "_loaded"}
+        state = super().__getstate__()
+        return {key: state[key] for key in state if key not in ("_encoder", "_loaded_with")}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -2,9 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from sklearn.utils import Tags
 
@@ -13,14 +11,21 @@ from skghofl._base.errors import InputError, counted, warn
 from skghofl._base.extras import require_extra
 from skghofl._base.names import as_name
 from skghofl._base.params import check_choice, check_count
-from skghofl._base.types import FloatArray, PathLike
-from skghofl._features.embedder import Embedder, Encoder
+from skghofl._base.types import PathLike
+from skghofl._features.batches import Input, Remarks
+from skghofl._features.embedder import Embedder
+from skghofl._spec.spec import Spec
+
+if TYPE_CHECKING:
+    from skghofl._features.networks.text_encoder import TextEncoder
 
 DEFAULT_TEXT_MODEL = "distilbert/distilbert-base-uncased"
 _BARE_POOLINGS = ("cls", "mean")
+_CACHE_VERSION = 2  # raise it when a text comes to be prepared or remarked on differently
+_CUT = "cut"  # the remark on a text that is too long
 
 
-class TextEmbedder(Embedder):
+class TextEmbedder(Embedder["TextEncoder"]):
     """Embed texts with a frozen Hugging Face model. It needs the ``text`` extra.
 
     ``X`` is a list of strings, or a table with a ``text`` column. An empty text is an error
@@ -65,10 +70,14 @@ class TextEmbedder(Embedder):
     (1, 768)
     """
 
-    _kind = "text"
+    kind = "text"
+    study_settings: ClassVar = {
+        "encoder": "model",
+        "text_pooling": "pooling",
+        "max_length": "max_length",
+    }
     _column = "text"
     _identity = ("model", "weights", "pooling", "max_length", "device")
-    _study_settings: ClassVar = {"text_pooling": "pooling", "max_length": "max_length"}
 
     def __init__(
         self,
@@ -100,15 +109,15 @@ class TextEmbedder(Embedder):
             raise InputError(f"int8 is for pictures. Leave {setting('precision')} out.")
         check_count("max_length", self.max_length, optional=True)
 
-    def _load(self) -> Encoder:
+    def _load(self) -> "TextEncoder":
         require_extra("text", "Embedding text")
-        from skghofl._features.text_encoder import TextEncoder
+        from skghofl._features.networks.text_encoder import TextEncoder
 
         pooling, max_length = self.pooling, self.max_length
         # A head keeps the rows that it was fitted on, even those of a sentence encoder's network.
-        if pooling == "auto" and getattr(self, "_pinned", {}).get("pooling") in _BARE_POOLINGS:
-            pooling = self._pinned["pooling"]
-            max_length = max_length or int(self._pinned["max_length"])
+        if pooling == "auto" and self._spec.facts.get("pooling") in _BARE_POOLINGS:
+            pooling = self._spec.facts["pooling"]
+            max_length = max_length or int(self._spec.facts["max_length"])
         return TextEncoder(os.fspath(self.model), self.weights, pooling, max_length, self.device)
 
     def _local_weights(self) -> PathLike | None:
@@ -123,47 +132,34 @@ class TextEmbedder(Embedder):
         return {key: str(value) for key, value in declared.items() if value is not None}
 
     @classmethod
-    def _params_from(cls, provenance: Mapping[str, str]) -> dict[str, Any]:
-        pooling = provenance["pooling"]
-        return {
-            "model": provenance["encoder"],
-            "pooling": pooling if pooling in _BARE_POOLINGS else "auto",
-            "max_length": int(provenance["max_length"]),
-        }
+    def _described_by(cls, spec: Spec) -> Self:
+        pooling = spec.facts["pooling"] if spec.facts["pooling"] in _BARE_POOLINGS else "auto"
+        return cls(spec.facts["encoder"], pooling=pooling, max_length=int(spec.facts["max_length"]))
 
-    def _inputs(self, X: Any, *, reset: bool) -> Sequence[Any]:
-        return self._column_of(X)
+    def _content_key(self, item: object) -> str:
+        return hashlib.sha256(f"{_CACHE_VERSION} {normalised(item)}".encode()).hexdigest()
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        encoder = self._encoder()
-        encoder.n_cut = 0
-        yield
-        if encoder.n_cut:
-            warn(f"Cut {counted(encoder.n_cut, 'text')} to {encoder.max_length} tokens.")
+    def _prepare(self, item: Input) -> str:
+        text = normalised(item.value)
+        if self._encoder.is_cut(text):
+            item.remarks.add(_CUT)
+        return text
 
-    def _embed(self, items: Sequence[Any]) -> tuple[FloatArray, dict[int, str]]:
-        rows, problems = super()._embed(items)
-        if texts := [self._prepare(item) for i, item in enumerate(items) if i not in problems]:
-            self._encoder().count_cut(texts)
-        return rows, problems
-
-    def _content_key(self, item: Any) -> str:
-        return hashlib.sha256(self._prepare(item).encode()).hexdigest()
-
-    def _prepare(self, item: Any) -> str:
-        if not isinstance(item, str):
-            raise InputError(f"it is {item!r:.40}, not a string")
-        if not item.strip():
-            raise InputError("it is empty")
-        # Byte-level tokenizers would take these invisible differences for other words.
-        return as_name(item.strip().replace("\N{NO-BREAK SPACE}", " ").replace("\r\n", "\n"))
-
-    def _name(self, item: Any, row: int) -> str:
-        return f"the text in row {row}"
+    def _judge(self, remarks: Remarks) -> None:
+        if n_cut := remarks.counts[_CUT]:
+            warn(f"Cut {counted(n_cut, 'text')} to {self._encoder.max_length} tokens.")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.string = True
         tags.input_tags.two_d_array = False
         return tags
+
+
+def normalised(text: object) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"it is {text!r:.40}, not a string")
+    if not text.strip():
+        raise InputError("it is empty")
+    # Byte-level tokenizers would take these invisible differences for other words.
+    return as_name(text.strip().replace("\N{NO-BREAK SPACE}", " ").replace("\r\n", "\n"))

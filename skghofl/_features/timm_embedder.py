@@ -1,35 +1,43 @@
 """Images to rows, through a frozen timm or transformers model."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
-from joblib import effective_n_jobs
+from PIL import Image
 
 from skghofl._base.caller import setting
 from skghofl._base.clients import split_clients
-from skghofl._base.errors import InputError, warn
+from skghofl._base.errors import InputError
 from skghofl._base.params import check_choice, check_count, check_flag
-from skghofl._base.provenance import PRECISION
 from skghofl._base.rows import read_rows, remember_features
-from skghofl._base.types import FloatArray, PathLike
-from skghofl._features import images
-from skghofl._features.batch import NOT_FINITE, Remarked
-from skghofl._features.embedder import Embedder, Encoder, T
-from skghofl._features.pixels import PixelRange, as_pixel_range, range_record, recorded_ranges
-from skghofl._features.remarks import Remarks
-from skghofl._features.timm_names import as_timm_takes, folder_of
+from skghofl._base.types import AnyArray, PathLike
+from skghofl._features.batches import Input, Remarks
+from skghofl._features.embedder import Embedder
+from skghofl._features.images.decoding import content_key, decode, path_of, strict_decoding
+from skghofl._features.images.pixels import (
+    RANGED,
+    PixelRange,
+    as_pixel_range,
+    judge_remarks,
+    range_record,
+    recorded_ranges,
+)
+from skghofl._features.name_check import as_timm_takes, folder_of
+from skghofl._spec.spec import Spec
+
+if TYPE_CHECKING:
+    import torch
+
+    from skghofl._features.networks.image_encoder import ImageEncoder
 
 DEFAULT_MODEL = "resnet18.a1_in1k"
-RESIZES = ("checkpoint", "squash", "pad")
-_MOST_WORKERS = 32
 _MOST_PIXELS = 2048  # a side
-_OPTIONAL = ("layers", "mirror", "input_size")
+_SHAPING = ("resize", "layers", "mirror", "input_size")
 
 
-class TimmEmbedder(Embedder):
+class TimmEmbedder(Embedder["ImageEncoder"]):
     """Embed images with a frozen timm or Hugging Face model, or with your own module.
 
     ``X`` is a list of paths, PIL images or arrays (HW, HWC or CHW); an array of images; a
@@ -69,10 +77,10 @@ class TimmEmbedder(Embedder):
         on CIFAR-100. One that moves a test picture's row too far gives way to float32. Only
         ``"float32"`` decodes large JPEGs at full size. Sites that differ in precision still merge.
     batch_size : int, default=None
-        Images embedded at once. By default 32 on a CPU and 128 on a GPU, which takes smaller
-        parts if its memory is short.
+        Images embedded at once. By default 32 on a CPU. On a GPU it is 128, or as many as fill
+        64 MiB, and the GPU takes smaller parts if its memory is short.
     n_jobs : int, default=-1
-        Workers that decode images; -1 is one a core.
+        Threads that decode images; -1 is one a core.
     cache : path, default=None
         A folder for embeddings, keyed by each image's content and the encoder. It serves
         every fit of a grid search, and lets an interrupted run resume.
@@ -102,17 +110,18 @@ class TimmEmbedder(Embedder):
     (2, 512)
     """
 
-    _kind = "image"
+    kind = "image"
+    study_settings: ClassVar = {"encoder": "model"} | {n: n for n in ("pixel_range", *_SHAPING)}
     _column = "path"
-    _identity = ("model", "weights", "preprocess", "resize", "device", *_OPTIONAL)
-    _study_settings: ClassVar = {name: name for name in ("resize", "pixel_range", *_OPTIONAL)}
+    _identity = ("model", "weights", "preprocess", "device", *_SHAPING)
+    _stored = ("image_shape", "pixel_range")
 
     def __init__(
         self,
-        model: Any = DEFAULT_MODEL,
+        model: "str | torch.nn.Module" = DEFAULT_MODEL,
         *,
         weights: PathLike | None = None,
-        preprocess: Callable[[Any], Any] | None = None,
+        preprocess: Callable[[Image.Image], "torch.Tensor"] | None = None,
         resize: str = "checkpoint",
         input_size: int | None = None,
         layers: str = "last",
@@ -144,7 +153,7 @@ class TimmEmbedder(Embedder):
 
     def _check_params(self) -> None:
         super()._check_params()
-        check_choice("resize", self.resize, RESIZES)
+        check_choice("resize", self.resize, ("checkpoint", "squash", "pad"))
         check_choice("layers", self.layers, ("last", "all"))
         check_flag("mirror", self.mirror)
         check_count("input_size", self.input_size, optional=True)
@@ -152,169 +161,112 @@ class TimmEmbedder(Embedder):
             raise InputError(f"{setting('input_size')} must be at most {_MOST_PIXELS}.")
         if self.preprocess is not None and (self.resize != "checkpoint" or self.input_size):
             raise InputError("preprocess does its own resizing. Leave resize and input_size out.")
-        self._range()
+        as_pixel_range(self.pixel_range)
 
     def _range(self) -> PixelRange:
-        return as_pixel_range(self.pixel_range)
+        """The given range, or else one that the sites used. `_judge` refuses a guess among them."""
+        ranges = recorded_ranges(self._spec.precisions)
+        return as_pixel_range(self.pixel_range) or (ranges[0] if ranges else None)
 
     def _local_weights(self) -> PathLike | None:
         return self.weights or (folder_of(self.model) if isinstance(self.model, str) else None)
 
-    def _precision_record(self) -> dict[str, str]:
-        """Like the precision, the range is a site's own way to the same rows."""
-        record = super()._precision_record()
-        if (own := self._range()) is None:
-            return record
-        return {PRECISION: f"{self._precision}, {range_record(own)}"}
+    def precisions(self) -> tuple[str, ...]:
+        precisions = super().precisions()
+        if (pixel_range := self._range()) is None:
+            return precisions
+        return self._precision, range_record(pixel_range)
 
-    def _load(self) -> Encoder:
-        from skghofl._features.image_encoder import ImageEncoder
+    def _load(self) -> "ImageEncoder":
+        from skghofl._features.networks.image_encoder import ImageEncoder
 
-        return ImageEncoder(
-            self.model,
-            self.weights,
-            self.preprocess,
-            self.resize,
-            self.device,
-            self.layers,
-            self.mirror,
-            self.input_size,
-        )
+        return ImageEncoder(**{name: getattr(self, name) for name in self._identity})
 
     def _declared(self) -> dict[str, str]:
+        declared = {}
         # Only timm can say which checkpoint a name without a tag stands for.
         name = as_timm_takes(self.model) if isinstance(self.model, str) else ""
-        is_exact = "." in name and self.preprocess is None and folder_of(name) is None
-        exact = {"encoder": name} if is_exact else {}
-        return {
-            **exact,
-            **({"input_size": str(self.input_size)} if self.input_size else {}),
-            "resize": self.resize,
-            "layers": self.layers,
-            "mirror": "yes" if self.mirror else "no",
-        }
+        if "." in name and self.preprocess is None and folder_of(name) is None:
+            declared["encoder"] = name
+        if self.input_size:
+            declared["input_size"] = str(self.input_size)
+        mirror = "yes" if self.mirror else "no"
+        return declared | {"resize": self.resize, "layers": self.layers, "mirror": mirror}
 
-    def _compare(self, expected: Mapping[str, str] | None, found: Mapping[str, str]) -> None:
+    def _compare(self, expected: Mapping[str, str], found: Mapping[str, str]) -> None:
         usual = {"layers": "last", "mirror": "no"}  # which provenance does not record
-        usual["input_size"] = (expected or {}).get("preprocessing", "").partition("x")[0]
+        usual["input_size"] = expected.get("preprocessing", "").partition("x")[0]
         super()._compare(expected and {**usual, **expected}, {**usual, **found})
 
     @classmethod
-    def _params_from(cls, provenance: Mapping[str, str]) -> dict[str, Any]:
-        ranges = recorded_ranges(provenance)
-        return {
-            "model": provenance["encoder"],
-            "resize": provenance["resize"],
-            "input_size": int(size) if (size := provenance.get("input_size")) else None,
-            "layers": provenance.get("layers", "last"),
-            "mirror": "mirror" in provenance,
-            "pixel_range": ranges[0] if len(ranges) == 1 else None,
-        }
+    def _described_by(cls, spec: Spec) -> Self:
+        facts, ranges = spec.facts, recorded_ranges(spec.precisions)
+        return cls(
+            facts["encoder"],
+            resize=facts["resize"],
+            input_size=int(facts["input_size"]) if "input_size" in facts else None,
+            layers=facts.get("layers", "last"),
+            mirror="mirror" in facts,
+            pixel_range=ranges[0] if len(ranges) == 1 else None,
+        )
 
-    def _inputs(self, X: Any, *, reset: bool) -> Sequence[Any]:
+    def inputs(self, X: object, *, reset: bool = False) -> Sequence[object]:
         if self.image_shape is not None:
-            return self._unflatten(X, reset=reset)
+            return list(self._unflatten(X, self.image_shape, reset=reset))
         shape = tuple(getattr(X, "shape", ()))
-        if len(shape) == 2 and _is_numeric_table(X):
+        if len(shape) == 2 and np.asarray(split_clients(X)[0][:1]).dtype.kind in "biuf":
             raise InputError(
                 f"X is a table of numbers of shape {shape}, which looks like features. "
                 "If its rows are flattened pictures, give image_shape."
             )
         if len(shape) == 3 and shape[2] in (1, 3, 4):
             raise InputError(f"X of shape {shape} looks like one picture. Put it in a list.")
-        return self._column_of(X)
+        return super().inputs(X)
 
-    def _unflatten(self, X: Any, *, reset: bool) -> Any:
+    def _unflatten(self, X: object, image_shape: Sequence[int], *, reset: bool) -> AnyArray:
         rows = read_rows(self, X, reset=reset)
-        own = np.asarray(split_clients(X)[0])  # integers have another natural range than floats
-        pixels = own if own.dtype.kind in "biu" else rows.values
+        given = np.asarray(split_clients(X)[0])  # integers have another natural range than floats
+        pixels = given if given.dtype.kind in "biu" else rows.values
         try:
-            shape = pixels[0].reshape(self.image_shape).shape
+            shape = pixels[0].reshape(image_shape).shape
         except (ValueError, TypeError) as error:
             raise InputError(
-                f"Rows of {pixels.shape[1]} values do not fit image_shape={self.image_shape!r}."
+                f"Rows of {pixels.shape[1]} values do not fit image_shape={image_shape!r}."
             ) from error
         if reset:
             remember_features(self, pixels.shape[1], rows.feature_names)
         return pixels.reshape(-1, *shape)
 
-    def _running(self) -> AbstractContextManager[None]:
-        if self._range() is None and (theirs := recorded_ranges(getattr(self, "_pinned", {}))):
-            warn(
-                f"The sites used {' and '.join(map(range_record, theirs))}, but the model has "
-                f"none. If these pictures have more than 8 bits, give {setting('pixel_range')}."
-            )
-        return images.strict_decoding()
+    def name_of(self, item: object, row: int) -> str:
+        return path_of(_image_of(item)) or super().name_of(item, row)
 
-    def _content_key(self, item: Remarked) -> str:
-        return images.content_key(item.item, self._range())
+    def running(self) -> AbstractContextManager[None]:
+        return strict_decoding()
 
-    def _prepare(self, item: Remarked) -> Any:
-        preprocessing = self._loaded[1].preprocessing
+    def _cache_name(self) -> str:
+        return super()._cache_name() + ("" if self.precision == "float32" else ", reduced")
+
+    def _content_key(self, item: object) -> str:
+        return content_key(_image_of(item), self._range())
+
+    def _prepare(self, item: Input) -> AnyArray:
+        preprocessing = self._encoder.preprocessing
         least_side = None if self.precision == "float32" else preprocessing.least_side
-        picture = images.decode(item.item, self._range(), item.remarks, least_side)
+        picture = decode(_image_of(item.value), self._range(), item.remarks, least_side)
         return preprocessing.prepare(picture, exact=self._precision == "float32")
 
-    @property
-    def _manner(self) -> str:
-        return self._precision + ("" if self.precision == "float32" else ", reduced")
-
-    def _embed_all(
-        self, batches: Iterable[tuple[T, Sequence[Any]]], n_inputs: int
-    ) -> Iterator[tuple[T, FloatArray, dict[int, str]]]:
-        remarks = Remarks()
-        marked = ((tag, [Remarked(_image_of(item)) for item in items]) for tag, items in batches)
-        tagged = (((tag, items), items) for tag, items in marked)
-        for (tag, items), rows, problems in self._embed_marked(tagged, n_inputs):
-            for position, each in enumerate(items):
-                if position not in problems:
-                    remarks.add(each.remarks, _path_of(each.item))
-            yield tag, rows, problems
-        remarks.say()
-
-    def _embed_marked(
-        self, batches: Iterable[tuple[T, Sequence[Remarked]]], n_inputs: int
-    ) -> Iterator[tuple[T, FloatArray, dict[int, str]]]:
-        if not self._decodes_ahead():
-            yield from super()._embed_all(batches, n_inputs)
-            return
-        from skghofl._features.feeder import fed_batches
-
-        encoder, precision = self._encoder(), self._precision
-        for tag, rows, problems in fed_batches(
-            batches,
-            self._prepare,
-            encoder.stage,
-            lambda batch: (
-                encoder.forward(batch, precision) if len(batch) else encoder.probe_row[:0]
-            ),
-            batch_shape=(self._batch_size, *encoder.probe.shape),
-            n_inputs=n_inputs,
-            n_workers=min(effective_n_jobs(self.n_jobs), _MOST_WORKERS),
-        ):
-            broken = np.flatnonzero(~np.isfinite(rows).all(1)).tolist()
-            yield tag, rows, dict.fromkeys(broken, NOT_FINITE) | problems
-
-    def _decodes_ahead(self) -> bool:
-        """On a CPU, decoding would only take cores from the network."""
-        return self._encoder().device != "cpu" and self.cache is None and self.preprocess is None
-
-    def _name(self, item: Any, row: int) -> str:
-        return _path_of(_image_of(item)) or f"the image in row {row}"
+    def _judge(self, remarks: Remarks) -> None:
+        ranges = recorded_ranges(self._spec.precisions)
+        if self.pixel_range is None and len(ranges) > 1 and remarks.counts[RANGED]:
+            raise InputError(
+                f"The sites used {' and '.join(map(range_record, ranges))}. Some of these pictures "
+                f"have more than 8 bits, so give their range as {setting('pixel_range')}."
+            )
+        paths = {remark: path_of(_image_of(item)) for remark, item in remarks.examples.items()}
+        judge_remarks(remarks.n_inputs, remarks.counts, paths)
 
 
-def _path_of(image: Any) -> str:
-    return os.fsdecode(
-        image if isinstance(image, str | os.PathLike) else getattr(image, "filename", "")
-    )
-
-
-def _is_numeric_table(X: Any) -> bool:
-    X, _ = split_clients(X)
-    return np.asarray(X[:1]).dtype.kind in "biuf"
-
-
-def _image_of(item: Any) -> Any:
+def _image_of(item: object) -> object:
     """Take the image from a data set's ``(image, label)`` or ``{"image": ...}``."""
     if isinstance(item, Mapping):
         return item.get("image", item)

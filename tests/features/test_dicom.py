@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from skghofl._features.images import decode, strict_decoding
+from skghofl._features.images.decoding import decode, strict_decoding
 from tests.helpers import TINY
 
 pydicom = pytest.importorskip("pydicom")

@@ -1,93 +1,180 @@
 """The paths that keep a GPU busy. Each also runs on the CPU, so only the device is new."""
 
-import multiprocessing
-import subprocess
-import sys
+import threading
+import time
 
 import numpy as np
 import pytest
 import timm
 import torch
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from sklearn.base import clone
 
 from skghofl import SkghoflWarning, TimmEmbedder, collect_stats
-from skghofl._features import feeder
-from skghofl._features.folding import folded
+from skghofl._features.batches import EmbeddingRun
+from skghofl._features.networks import encoder as encoder_module
+from skghofl._features.networks.image_encoder import folded
 from tests.helpers import DEVICES, assert_same_stats, picture, write_images
 
 
-@pytest.fixture(params=["threads", "processes"])
-def ahead(request, monkeypatch):
-    monkeypatch.setattr(TimmEmbedder, "_decodes_ahead", lambda self: self.n_jobs == 2)
-    monkeypatch.setattr(feeder, "_TASK_SIZE", 2)
-    if request.param == "processes":
-        monkeypatch.setattr(feeder, "_LEAST_FOR_PROCESSES", 0)
+@pytest.fixture
+def ahead(monkeypatch):
+    """Makes a CPU read ahead from then on, as a GPU does."""
+    return lambda: monkeypatch.setattr(EmbeddingRun, "in_turn", EmbeddingRun.ahead)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")
-def test_decoding_ahead_changes_no_row_and_skips_the_same_files(embedder, ahead, device, tmp_path):
-    paths, labels = write_images(tmp_path, per_class=13)
-    plain = embedder.set_params(device=device, batch_size=5, n_jobs=1, precision="float32")
-    fed, children = clone(plain).set_params(n_jobs=2), multiprocessing.active_children()
-    assert_allclose(fed.transform(paths), plain.transform(paths), atol=1e-6)
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_decoding_ahead_changes_no_row_and_skips_the_same_files(
+    embedder, ahead, device, has_cache, tmp_path
+):
+    paths, labels = write_images(tmp_path / "site", per_class=13)
+    fed = clone(embedder).set_params(device=device, cache=tmp_path / "c" if has_cache else None)
+    for each in (embedder, fed):
+        each.set_params(batch_size=5, precision="float32")
+    rows, whole = embedder.transform(paths), paths[22].read_bytes()
     paths[22].write_bytes(b"not a picture")
+    with pytest.warns(SkghoflWarning, match="Skipped 1 input"):
+        stats = collect_stats(embedder, paths, labels, skip_unreadable=True)
+    ahead()
     with pytest.raises(ValueError, match=r"green.9\.png"):
         fed.transform(paths)
     with pytest.warns(SkghoflWarning, match="Skipped 1 input"):
-        both = [collect_stats(e, paths, labels, skip_unreadable=True) for e in (fed, plain)]
-    assert_same_stats(*both, 1e-3)
-    assert set(multiprocessing.active_children()) <= set(children)
+        assert_same_stats(collect_stats(fed, paths, labels, skip_unreadable=True), stats, 1e-3)
+    paths[22].write_bytes(whole)
+    assert_allclose(fed.transform(paths), rows, atol=1e-6 if device == "cpu" else 1e-2)
 
 
-@pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")
 def test_remarks_come_back_from_the_decoders(embedder, ahead, site):
     paths = site[1]
     for path in paths[5:8]:
         Image.fromarray(np.full((8, 8), 3000, "u2")).save(path)
+    ahead()
     with pytest.warns(SkghoflWarning, match=r"3 pictures \(such as .*green.1\.png\) came out"):
         embedder.set_params(n_jobs=2, batch_size=5).transform(paths)
 
 
-FEEDING_FOR_EVER = """
-import itertools, multiprocessing, time
-from skghofl._features import batch, feeder
+def test_a_device_takes_one_batch_at_a_time_and_goes_on_while_the_caller_is_busy():
+    decoded, running, most, all_done = set(), [], {"decoded": 0, "running": 0}, threading.Event()
 
-batches = itertools.repeat((None, [batch.Remarked("a.png")]))
-sizes = {"batch_shape": (32, 1), "n_inputs": 10**6, "n_workers": 3}
-next(fed := feeder.fed_batches(batches, lambda item: 0, len, str, **sizes))
-print(len(multiprocessing.active_children()), flush=True)
-time.sleep(60)
-"""
+    def prepare(item):
+        decoded.add(item.value)
+        return item.value
+
+    def forward(names):
+        running.append(names)
+        time.sleep(0.005)
+        most["decoded"] = max(most["decoded"], len(decoded))
+        most["running"] = max(most["running"], len(running))
+        running.pop()
+        decoded.difference_update(names)
+        if names == ["9"]:
+            all_done.set()
+        return np.array([names], float)
+
+    run = EmbeddingRun(str, prepare, forward, n_features=1, n_threads=2, cache=None)
+    batches = run.ahead((n, [str(n)]) for n in range(10))
+    assert next(batches)[0] == 0
+    assert all_done.wait(30)
+    assert [(tag, rows.item()) for tag, rows, _ in batches] == [(n, n) for n in range(1, 10)]
+    assert most["running"] == 1
+    assert most["decoded"] <= 2
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="decoders are forked on Linux alone")
-def test_forked_decoders_end_with_their_parent():
-    parent = subprocess.Popen([sys.executable, "-c", FEEDING_FOR_EVER], stdout=subprocess.PIPE)
-    assert int(parent.stdout.readline()) == 3
-    parent.terminate()
-    parent.communicate(timeout=30)  # the pipe stays open for as long as any decoder lives
+def test_few_batches_of_a_data_sets_images_are_read_ahead():
+    numbers = iter(range(100))
+    run = EmbeddingRun(str, lambda item: item.value, np.array, 1, n_threads=1, cache=None)
+    next(run.ahead((n, [np.ones(1)]) for n in numbers))
+    assert next(numbers) == 3
 
 
-class Hungry(torch.nn.Module):
-    def __init__(self, most):
-        super().__init__()
-        self.most = most
+@pytest.mark.parametrize(("side", "expected"), [(224, 128), (518, 83), (2048, 5)])
+def test_a_gpus_batch_is_bounded_in_bytes(embedder, side, expected):
+    encoder = embedder.encoder()
+    encoder.device, encoder.probe = "cuda:0", np.empty((side, side, 3), np.uint8)
+    assert embedder.inputs_per_batch() == expected
+
+
+def test_a_device_that_fails_gives_way_to_the_cpu_unless_it_was_named(embedder, monkeypatch):
+    expected = embedder.transform([picture()])
+    # This device computes nothing, and raises as one that lacks an operator does.
+    monkeypatch.setattr(encoder_module, "resolve_device", lambda asked: "meta")
+    with pytest.warns(SkghoflWarning, match=r"On meta, the encoder fails .* so the CPU is used"):
+        rows = embedder.set_params(device="auto").transform([picture()])
+    assert_array_equal(rows, expected)
+    with pytest.raises(ValueError, match=r"On cuda, the encoder fails .* device='cpu'"):
+        embedder.set_params(device="cuda").transform([picture()])
+
+
+class OnAGpu(torch.nn.Flatten):
+    """Stands for a module whose weights refuse the CPU's tensors until they are moved."""
+
+    is_moved = False
+
+    def cpu(self):
+        self.is_moved = True
+        return self
 
     def forward(self, batch):
-        if len(batch) > self.most:
-            raise torch.OutOfMemoryError
+        if not self.is_moved:
+            raise RuntimeError("Expected all tensors to be on the same device")
+        return batch
+
+    def forward_intermediates(self, batch, indices=None):
+        return self(batch), [batch, batch[:, :1]][: len(indices or "ab")]
+
+    def forward_head(self, batch):
         return batch
 
 
-def test_a_batch_that_does_not_fit_runs_in_parts():
+def test_a_module_on_a_gpu_is_probed_as_a_copy_on_the_cpu():
+    module = OnAGpu()
+    embedder = TimmEmbedder(module, preprocess=lambda _: torch.ones(3, 2, 2), layers="all")
+    assert embedder.transform([picture()]).shape == (1, 3 + 12)
+    assert not module.is_moved
+
+
+class Hungry(torch.nn.Module):
+    def __init__(self, most, error):
+        super().__init__()
+        self.most, self.error = most, error
+
+    def forward(self, batch):
+        if len(batch) > self.most:
+            raise self.error
+        return batch
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"),
+        RuntimeError("Invalid buffer size: 12.25 GB"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_a_batch_that_does_not_fit_runs_in_parts(error):
     pictures = [picture(seed, size=(2, 2)) for seed in range(11)]
-    rows = TimmEmbedder(Hungry(3), preprocess=lambda p: np.array(p)[:2, :2]).transform(pictures)
-    assert_allclose(rows, np.reshape(pictures, (11, -1)))
+    embedder = TimmEmbedder(Hungry(3, error), preprocess=lambda p: np.array(p)[:2, :2])
+    assert_allclose(embedder.transform(pictures), np.reshape(pictures, (11, -1)))
     with pytest.raises(ValueError, match="even one input"):
-        TimmEmbedder(Hungry(0), preprocess=np.array).transform(pictures)
+        TimmEmbedder(Hungry(0, error), preprocess=np.array).transform(pictures)
+
+
+def test_a_batch_that_cannot_be_copied_to_the_device_runs_in_parts(embedder, monkeypatch):
+    pictures, to = [picture(seed) for seed in range(5)], torch.Tensor.to
+    expected = embedder.transform(pictures)
+
+    def copy(tensor, *args, **kwargs):
+        if tensor.ndim == 4 and len(tensor) > 2:
+            raise torch.OutOfMemoryError
+        return to(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "to", copy)
+    assert_allclose(embedder.transform(pictures), expected, atol=1e-5)
+    assert embedder.encoder()._most_at_once == 2
 
 
 @pytest.mark.gpu
@@ -103,7 +190,7 @@ def test_a_gpu_that_is_short_of_memory_still_embeds(embedder):
         rows = embedder.transform(pictures)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert embedder._encoder()._runner._most < 512
+    assert embedder.encoder()._most_at_once < 512
     assert_allclose(rows, expected, atol=0.01 * np.abs(expected).max())
 
 

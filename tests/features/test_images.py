@@ -4,7 +4,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageFile
 
-from skghofl._features.images import decode
+from skghofl._features.images.decoding import decode
 from tests.helpers import picture
 
 RAMP = np.arange(256, dtype="u2").reshape(16, 16)

@@ -58,7 +58,7 @@ def test_only_float32_decodes_a_large_photograph_in_full(embedder, tmp_path, mon
     exif[0x0112] = 6
     picture(size=(40, 30)).resize((1800, 1000)).save(path := tmp_path / "a.jpg", exif=exif)
     rows, sizes = [], []
-    preprocessing = embedder.set_params(cache=tmp_path / "cache")._encoder().preprocessing
+    preprocessing = embedder.set_params(cache=tmp_path / "cache").encoder().preprocessing
     prepare = preprocessing.prepare
     monkeypatch.setattr(
         preprocessing, "prepare", lambda p, exact: sizes.append(p.size) or prepare(p, exact=exact)

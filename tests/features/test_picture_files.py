@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageCms
 
 from skghofl._base.errors import InputError
-from skghofl._features.images import decode
+from skghofl._features.images.decoding import decode
 
 ROWS, COLUMNS = np.indices((32, 48))
 GREY = (ROWS * 5 + COLUMNS * 2).astype("u1")
@@ -30,7 +30,7 @@ def assert_shows(path, expected, pixel_range=None, atol=1, remarks=()):
     made = set()
     found = np.asarray(decode(path, pixel_range, made), int)
     assert_allclose(found, np.broadcast_to(np.atleast_3d(expected), (32, 48, 3)), atol=atol)
-    assert made == set(remarks)
+    assert made - {"ranged", "wide"} == set(remarks)  # those two are no doubts
 
 
 @pytest.fixture
@@ -323,6 +323,6 @@ def test_a_thin_strip_is_padded(embedder, shape):
         [np.full(shape, level, "u1") for level in (0, 255)]
     )
     assert not np.array_equal(dark, light)
-    prepare = embedder._encoder().preprocessing.prepare
+    prepare = embedder.encoder().preprocessing.prepare
     padded = prepare(Image.new("RGB", shape[:2], "white"), exact=True)
     assert_array_equal((padded == 255).all(2).sum(), len(padded))

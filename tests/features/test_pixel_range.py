@@ -48,13 +48,24 @@ def test_the_range_goes_from_the_flag_to_the_model(cli, weights, site, scans, by
     assert "nearly black" not in said
 
 
-def test_dark_pictures_are_counted_also_from_the_cache(cli, weights, scans):
+def test_dark_pictures_are_refused_if_all_are_also_from_the_cache(cli, weights, scans):
+    command = ["stats", scans, "--encoder", TINY, "--weights", weights, "--cache", "c", "-o", "s"]
     for _ in range(2):
-        flags = ["--encoder", TINY, "--weights", weights, "--cache", "cache"]
-        said = cli("stats", scans, *flags, "-o", "s")
-        assert "Warning: 12 pictures (such as" in said
+        said = cli(*command, status=1)
+        assert "All 12 pictures (such as" in said
         assert "nearly black" in said
         assert "--pixel-range BLACK WHITE" in said
+    assert "Warning: 12 pictures (such as" in cli(*command, "--pixel-range", 0, 65535)
+    picture().save(scans / "red" / "bright.png")
+    assert "Warning: 12 pictures (such as" in cli(*command)
+
+
+def test_wide_integers_that_would_be_scaled_unlike_are_refused(embedder, tmp_path):
+    paths = [tmp_path / "faint.tif", tmp_path / "bright.tif"]
+    for path, level in zip(paths, (200, 60000), strict=True):
+        tifffile.imwrite(path, np.full((8, 8), level, "u4"))
+    with pytest.raises(ValueError, match=r"faint\.tif\) stop at 255.* Give pixel_range"):
+        embedder.transform(paths)
 
 
 def test_an_error_in_a_decoding_thread_names_the_flag(cli, weights, scans):
@@ -63,13 +74,26 @@ def test_an_error_in_a_decoding_thread_names_the_flag(cli, weights, scans):
     assert "outside 0 to 1; give --pixel-range" in said
 
 
-def test_a_model_that_lacks_the_sites_range_says_so(embedder, scans):
-    stats = collect_stats(clone(embedder).set_params(pixel_range=(0, 4095)), scans)
+def test_a_model_that_lacks_the_sites_range_takes_it(embedder, scans):
+    ranged, paths = clone(embedder).set_params(pixel_range=(0, 4095)), sorted(scans.glob("*/*"))
+    stats = collect_stats(ranged, scans)
     model = fit_from_stats(make_pipeline(embedder, GaussianHeadClassifier()), stats)
     save_model(model, scans / "model")
     for each in (model, load_model(scans / "model")):
-        with pytest.warns(SkghoflWarning, match="range 0 to 4095, but the model has none"):
-            each.predict([picture()])
+        assert_allclose(each[0].transform(paths), ranged.transform(paths))
+
+
+def test_among_several_ranges_deep_pictures_need_one_named(embedder, scans):
+    one, other = (
+        collect_stats(clone(embedder).set_params(pixel_range=(0, top)), scans, client=str(top))
+        for top in (4095, 4000)
+    )
+    model = fit_from_stats(make_pipeline(embedder, GaussianHeadClassifier()), one + other)
+    model.predict([picture()])
+    with pytest.raises(ValueError, match=r"0 to 4000 and pixel range 0 to 4095.* as pixel_range"):
+        model.predict([scans / "red" / "0.tif"])
+    model[0].set_params(pixel_range=(0, 4095))
+    assert model.predict([scans / "red" / "0.tif"]) == ["red"]
 
 
 def test_one_site_of_a_study_may_have_a_range_of_its_own(cli, weights, site, scans):
@@ -87,7 +111,7 @@ def test_a_model_of_8_bit_pictures_takes_a_range_for_deeper_ones(cli, weights, s
     cli("stats", site[0], "--encoder", TINY, "--weights", weights, "-o", "s")
     cli("fit", "s", "-o", "model")
     command = ["predict", "model", scans, "--weights", weights, "-o", "p.csv"]
-    assert "nearly black" in cli(*command)
+    assert "nearly black" in cli(*command, status=1)
     assert "Accuracy: 100.0%" in cli(*command, "--pixel-range", 0, 4095)
 
 

@@ -1,7 +1,6 @@
 """Narrow numbers and other devices give the CPU's float32 rows, or say that they do not."""
 
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from numpy.testing import assert_array_equal
 from sklearn.base import clone
 
 from skghofl import SkghoflWarning, TextEmbedder, TimmEmbedder, collect_stats
-from skghofl._features import image_encoder, int8, networks
+from skghofl._features.networks import encoder, image_encoder, int8
 from tests.helpers import picture
 
 PICTURES = [picture(seed) for seed in range(5)]
@@ -20,7 +19,7 @@ PICTURES = [picture(seed) for seed in range(5)]
 def compiled(tmp_path, monkeypatch):
     if not image_encoder.has_extra("openvino"):
         pytest.skip("it needs the openvino extra")
-    from skghofl._features import compiled
+    from skghofl._features.networks import compiled
 
     monkeypatch.setattr(compiled.platformdirs, "user_cache_path", lambda name: tmp_path / "kept")
     monkeypatch.setattr(int8, "_N_PICTURES", 8)
@@ -71,7 +70,7 @@ def test_auto_takes_bfloat16_where_the_cpu_has_it_and_the_network_is_large(
         monkeypatch.setattr(image_encoder, "has_extra", lambda name, has=has_openvino: has)
         assert moved((quick := clone(embedder)).transform(PICTURES), exact) < 0.04
         assert quick._precision == "bfloat16"
-        assert bool(quick._encoder()._compiled) == has_openvino
+        assert bool(quick.encoder()._compiled) == has_openvino
 
 
 def test_a_network_that_cannot_be_compiled_runs_in_float32(embedder, compiled, monkeypatch):
@@ -79,7 +78,7 @@ def test_a_network_that_cannot_be_compiled_runs_in_float32(embedder, compiled, m
     quick = clone(embedder).set_params(precision="int8")
     with pytest.warns(SkghoflWarning, match="cannot run this network .* float32 is used"):
         assert_array_equal(quick.transform(PICTURES), embedder.transform(PICTURES))
-    assert quick._precision_record() == {}
+    assert quick.precisions() == ()
 
 
 def test_text_refuses_int8():
@@ -106,44 +105,11 @@ def test_a_precision_that_moves_the_probe_gives_way_to_float32():
 
 
 @pytest.mark.parametrize(("row", "words"), [([[1, 1.0]], "moves by 100%"), ([[np.nan, 0]], "lost")])
-def test_a_device_that_gives_another_row_is_left(row, words):
-    visited = []
+def test_a_device_that_gives_another_row_is_left(row, words, monkeypatch):
+    class Faulty(encoder.Encoder):
+        def _rows(self, inputs):
+            return torch.tensor([[1, 0.0]] if self.device == "cpu" else row)
 
-    def probe(device):
-        visited.append(device)
-        return np.array([[1, 0.0]] if device == "cpu" else row)
-
+    monkeypatch.setattr(encoder, "resolve_device", str)
     with pytest.warns(SkghoflWarning, match=f"On mps, .*{words}, so the CPU is used"):
-        networks.placed(probe, "mps")
-    assert visited == ["cpu", "mps", "cpu"]
-
-
-def test_the_memory_error_of_mps_halves_the_batch():
-    def forward(batch):
-        if len(batch) > 2:
-            raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")
-        return batch
-
-    assert networks.Runner(forward, "cpu")(torch.ones(7, 1), "float32").shape == (7, 1)
-
-
-@pytest.mark.parametrize("has_cache", [False, True])
-def test_one_thread_drives_a_device_and_goes_on_while_the_caller_is_busy(
-    embedder, has_cache, tmp_path, monkeypatch
-):
-    encoder = embedder.set_params(batch_size=1, cache=tmp_path if has_cache else None)._encoder()
-    threads, all_launched = [], threading.Event()
-
-    def forward(batch, precision):
-        threads.append(threading.get_ident())
-        if len(threads) == len(PICTURES):
-            all_launched.set()
-        return encoder.probe_row
-
-    monkeypatch.setattr(encoder, "device", "mps")
-    monkeypatch.setattr(encoder, "forward", forward)
-    batches = embedder._embed_all(((n, [each]) for n, each in enumerate(PICTURES)), 5)
-    assert next(batches)[0] == 0
-    assert all_launched.wait(30)
-    assert [tag for tag, *_ in batches] == [1, 2, 3, 4]
-    assert len(set(threads) - {threading.get_ident()}) == len(set(threads)) == 1
+        assert Faulty(torch.nn.Identity(), "probe", "mps").device == "cpu"

@@ -104,7 +104,7 @@ def test_rows_are_the_librarys_and_each_kind_has_its_own_record(tmp_path):
     for name, make in ENCODERS.items():
         embedder = TextEmbedder(folder := make(tmp_path / name))
         assert_allclose(embedder.transform(TEXTS), library_rows(folder), atol=1e-5, err_msg=name)
-        records.add(embedder._provenance()["pooling"])
+        records.add(embedder._loaded_facts()["pooling"])
     assert len(records) == len(ENCODERS)
 
 
@@ -173,7 +173,7 @@ def test_a_models_own_code_is_never_run(tmp_path):
 
 def test_without_the_library_only_sentence_encoders_are_refused(tmp_path, monkeypatch):
     folder = encoder_in(tmp_path, mean())
-    monkeypatch.setattr("skghofl._features.text_encoder.distributions", lambda name: [])
+    monkeypatch.setattr("skghofl._features.networks.text_encoder.distributions", lambda name: [])
     with pytest.raises(ValueError, match=r"sentence-transformers 6.*pip install"):
         TextEmbedder(folder).transform(TEXTS)
     assert TextEmbedder(tmp_path / "bare").transform(TEXTS).shape == (6, 16)
@@ -183,7 +183,7 @@ def test_a_copy_without_its_modules_is_pointed_out(tmp_path, monkeypatch):
     def offline(*args, **kwargs):
         raise OSError
 
-    monkeypatch.setattr("skghofl._features.text_files.snapshot_download", offline)
+    monkeypatch.setattr("skghofl._features.networks.text_encoder.snapshot_download", offline)
     folder = network_in(tmp_path)
     with pytest.warns(SkghoflWarning, match=r"lacks the modules\.json"):
         rows = TextEmbedder("sentence-transformers/tiny", weights=folder).transform(TEXTS)

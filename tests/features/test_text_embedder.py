@@ -23,6 +23,7 @@ from skghofl import (
     load_model,
     save_model,
 )
+from skghofl._features.text_embedder import normalised
 from tests.helpers import DEVICES, downloaded, read_csv
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "card", "lost", "my", "rate", "the", "cafe"]
@@ -75,15 +76,15 @@ def test_a_batch_equals_each_text_alone_in_plain_transformers(folder, pooling, d
 
 
 def test_invisible_differences_never_reach_the_tokenizer():
-    assert TextEmbedder()._prepare(" my\xa0cafe\u0301\r\ncard ") == "my café\ncard"
+    assert normalised(" my\xa0cafe\u0301\r\ncard ") == "my café\ncard"
 
 
 def test_a_sentence_encoder_pools_as_it_says(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "sentence")
-    assert TextEmbedder(copy)._provenance()["pooling"] == "cls"
+    assert TextEmbedder(copy)._loaded_facts()["pooling"] == "cls"
     (copy / "1_Pooling").mkdir()
     (copy / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
-    assert TextEmbedder(copy)._provenance()["pooling"] == "mean"
+    assert TextEmbedder(copy)._loaded_facts()["pooling"] == "mean"
 
 
 @pytest.mark.parametrize("cached", [False, True])
@@ -175,4 +176,4 @@ def test_a_pretrained_sentence_encoder_tells_topics_apart():
         texts, ["card", "card", "fx", "fx"]
     )
     assert pipe.predict(["Someone took my Visa", "Dollars to yen?"]).tolist() == ["card", "fx"]
-    assert embedder._provenance()["pooling"] == "mean, Normalize"
+    assert embedder._loaded_facts()["pooling"] == "mean, Normalize"

@@ -20,8 +20,8 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from skghofl import GaussianHeadClassifier, TimmEmbedder, with_clients
-from skghofl._features.cache import EmbeddingCache
-from skghofl._features.image_encoder import ImageEncoder
+from skghofl._features.batches import EmbeddingCache
+from skghofl._features.networks.image_encoder import ImageEncoder
 from tests.helpers import TINY, check_all, picture, write_weights
 
 SMALL = transforms.Compose([transforms.Resize((8, 8)), transforms.ToTensor()])
@@ -143,7 +143,7 @@ def test_weights_of_another_network_never_load_in_part(weights, tmp_path, change
 def test_the_same_weights_in_another_file_format_are_the_same_encoder(embedder, weights, tmp_path):
     torch.save({"state_dict": load_file(weights)}, tmp_path / "w.pth")
     other = TimmEmbedder("test_resnet", weights=tmp_path / "w.pth")
-    assert other._provenance() == embedder._provenance()
+    assert other._loaded_facts() == embedder._loaded_facts()
 
 
 def test_loading_leaves_the_global_random_state_alone(embedder):
@@ -233,9 +233,7 @@ def test_rows_that_an_earlier_decoder_cached_are_not_served(embedder, site, tmp_
     expected = embedder.set_params(cache=tmp_path / "cache").transform([path])
     (entry,) = (file for file in (tmp_path / "cache").rglob("*") if file.is_file())
     entry.unlink()
-    cache = EmbeddingCache(
-        tmp_path / "cache", embedder._encoder().fingerprint + embedder._manner, 96
-    )
+    cache = EmbeddingCache(tmp_path / "cache", embedder._cache_name())
     cache.put(hashlib.sha256(path.read_bytes() + b"None").hexdigest(), expected[0] + 1, ())
     assert len(list((tmp_path / "cache").iterdir())) == 1
     assert expected.shape == (1, 96)

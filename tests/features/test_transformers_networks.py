@@ -76,7 +76,7 @@ def test_another_input_size(name, resize, tmp_path):
     shape = saved(name, tmp_path).shape
     embedder = TimmEmbedder(str(tmp_path), input_size=48, resize=resize)
     assert embedder.transform(PICTURES).shape == shape
-    assert embedder._encoder().probe.shape == (48, 48, 3)
+    assert embedder.encoder().probe.shape == (48, 48, 3)
 
 
 def test_a_folder_serves_the_commands_and_export(cli, site, tmp_path):
@@ -114,5 +114,8 @@ def test_a_model_by_its_name_on_the_hub_and_from_a_copy():
     name = downloaded("facebook/dinov2-small")
     by_name = TimmEmbedder(name, input_size=56).fit(PICTURES)
     copy = snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
-    assert by_name._pinned["encoder"] == name
-    assert TimmEmbedder(name, weights=copy, input_size=56).fit(PICTURES)._pinned == by_name._pinned
+    assert by_name.spec.facts["encoder"] == name
+    assert (
+        TimmEmbedder(name, weights=copy, input_size=56).fit(PICTURES).spec.facts
+        == by_name.spec.facts
+    )

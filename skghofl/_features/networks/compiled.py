@@ -1,7 +1,6 @@
 """An image network on OpenVINO, compiled once and kept. Only a site that uses it imports this."""
 
 import hashlib
-import importlib
 import sys
 import tempfile
 import warnings
@@ -10,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import platformdirs
@@ -19,21 +17,21 @@ from filelock import FileLock
 
 from skghofl._base.errors import warn
 from skghofl._base.types import AnyArray, FloatArray
-from skghofl._features.int8 import public_pictures, quantised
-from skghofl._features.networks import UnsupportedError
-from skghofl._features.preprocessing import probe_picture
+from skghofl._features.networks.encoder import briefly
+from skghofl._features.networks.int8 import public_pictures, quantised
+from skghofl._features.networks.preprocessing import Preprocessing, probe_picture
 from skghofl._io.atomic import replacing
 
 # Importing OpenVINO reports to its makers, unless the client for that cannot be imported.
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-openvino: Any = importlib.import_module("openvino")
+import openvino  # type: ignore[import-untyped]  # noqa: E402
 
 _RECIPE = 1  # in the names of kept files: raise it when a network comes to compile differently
 _PARTS = ("network.xml", "network.bin")
 
 
 def compiled(
-    network: torch.nn.Module, preprocessing: Any, precision: str, key: str | None
+    network: torch.nn.Module, preprocessing: Preprocessing, precision: str, key: str | None
 ) -> Callable[[AnyArray], FloatArray]:
     """From a batch of prepared pictures to rows. With a ``key``, the work is done only once."""
     convert = partial(_converted, network, preprocessing, precision)
@@ -50,15 +48,14 @@ def compiled(
         model = core.read_model(graph, openvino.Tensor(np.frombuffer(weights, np.uint8).copy()))
         return partial(_rows, core.compile_model(model, "CPU", settings))
     except Exception as error:  # tracing and converting fail in many ways
-        reason = " ".join(str(error).split())[:200]
-        raise UnsupportedError(f"OpenVINO cannot run this network ({reason})") from error
+        raise RuntimeError(f"OpenVINO cannot run this network ({briefly(error)})") from error
 
 
-def _rows(model: Any, batch: AnyArray) -> FloatArray:
+def _rows(model: openvino.CompiledModel, batch: AnyArray) -> FloatArray:
     """Each core takes whole pictures, so that no row depends on its batch."""
-    rows: list[Any] = [None] * len(batch)
+    rows: dict[int, FloatArray] = {}
 
-    def keep(request: Any, position: int) -> None:
+    def keep(request: openvino.InferRequest, position: int) -> None:
         rows[position] = request.get_output_tensor().data.ravel().astype(np.float32)
 
     queue = openvino.AsyncInferQueue(model)
@@ -66,11 +63,11 @@ def _rows(model: Any, batch: AnyArray) -> FloatArray:
     for position in range(len(batch)):
         queue.start_async(batch[position : position + 1], position)
     queue.wait_all()
-    return np.stack(rows)
+    return np.stack([rows[position] for position in range(len(batch))])
 
 
 class _FromPrepared(torch.nn.Module):
-    def __init__(self, network: torch.nn.Module, preprocessing: Any) -> None:
+    def __init__(self, network: torch.nn.Module, preprocessing: Preprocessing) -> None:
         super().__init__()
         self.network, self._finish = network, preprocessing.finish
 
@@ -78,7 +75,9 @@ class _FromPrepared(torch.nn.Module):
         return self.network(self._finish(batch))
 
 
-def _converted(network: torch.nn.Module, preprocessing: Any, precision: str) -> list[bytes]:
+def _converted(
+    network: torch.nn.Module, preprocessing: Preprocessing, precision: str
+) -> list[bytes]:
     prepare = partial(preprocessing.prepare, exact=True)
     whole = _FromPrepared(network, preprocessing).eval()
     if precision == "int8":

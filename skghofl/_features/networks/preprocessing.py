@@ -1,9 +1,9 @@
-"""From a picture to a network's input. Only a site that embeds imports this module."""
+"""From a picture to a network's input."""
 
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,18 +16,31 @@ from torchvision.transforms import v2
 from skghofl._base.errors import InputError
 from skghofl._base.types import AnyArray
 
-Preprocess = Callable[[Image.Image], Any]
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor
+
+Preprocess = Callable[[Image.Image], torch.Tensor]
 
 _CROP_MODES = {"squash": "squash", "pad": "border"}
 _MARGIN = 1.25  # a picture that is decoded at reduced size stays this much larger than it is used
 
 
-def timm_config(network: torch.nn.Module) -> dict[str, Any]:
+def preprocessing_for(
+    network: torch.nn.Module,
+    processor: "BaseImageProcessor | None",
+    preprocess: Preprocess | None,
+    resize: str,
+    size: int | None,
+) -> "Preprocessing":
+    if preprocess is not None:
+        return CustomPreprocessing(preprocess)
+    if processor is not None:
+        return ProcessorPreprocessing(processor, resize, size)
     if not hasattr(network, "pretrained_cfg"):
         raise InputError(
             "A module that is not timm's needs preprocess, a function from a PIL image to a tensor."
         )
-    return resolve_model_data_config(network)
+    return CheckpointPreprocessing(resolve_model_data_config(network), resize, size)
 
 
 class CheckpointPreprocessing:
@@ -47,10 +60,9 @@ class CheckpointPreprocessing:
             f"{config['crop_pct']:g}, mean {_numbers(config['mean'])}, "
             f"std {_numbers(config['std'])}"
         )
-        *self._geometry, _ = create_transform(**config, use_prefetcher=True).transforms
         grey = [transforms.Grayscale()] if channels == 1 else []
         first = [partial(_thickened, side=min(height, width))] if resize == "pad" else []
-        self._geometry = [*first, *self._geometry]
+        self._geometry = [*first, *create_transform(**config, use_prefetcher=True).transforms[:-1]]
         self.whole = transforms.Compose([*grey, *first, *create_transform(**config).transforms])
         self._quick = _in_torch(self._geometry) if channels == 3 else None
         self.mean, self.std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
@@ -68,15 +80,16 @@ class CheckpointPreprocessing:
 
     def finish(self, batch: torch.Tensor) -> torch.Tensor:
         """Floats of shape (n, channels, height, width), with the channels still last in memory."""
-        self.mean, self.std = self.mean.to(batch.device), self.std.to(batch.device)
-        return batch.permute(0, 3, 1, 2).float().div_(255).sub_(self.mean).div_(self.std)
+        mean, std = self.mean.to(batch.device), self.std.to(batch.device)
+        return batch.permute(0, 3, 1, 2).float().div_(255).sub_(mean).div_(std)
 
 
 class ProcessorPreprocessing(CheckpointPreprocessing):
     """That of a transformers image processor, in the same two halves."""
 
-    def __init__(self, processor: Any, resize: str, size: int | None) -> None:
-        self._processor, self._sizes = processor, dict[str, Any]()
+    def __init__(self, processor: "BaseImageProcessor", resize: str, size: int | None) -> None:
+        self._processor = processor
+        self._sizes: dict[str, dict[str, int]] = {}
         channels, height, width = self._pixel_values(probe_picture()).shape
         if self._pixel_values(probe_picture().rotate(90, expand=True)).shape[1:] != (height, width):
             raise InputError("The model's pictures have no fixed size. Choose another encoder.")
@@ -90,14 +103,11 @@ class ProcessorPreprocessing(CheckpointPreprocessing):
             "crop_pct": 0.875,  # the usual, which only sets how far a photograph may be reduced
         }
         super().__init__(config, resize, size)
-        if not torch.allclose(
-            self.finish(self._bytes(probe_picture())[None])[0],
-            self._pixel_values(probe_picture()),
-            atol=1e-4,
-        ):
+        ours = self.finish(self._bytes(probe_picture())[None])[0]
+        if not torch.allclose(ours, self._pixel_values(probe_picture()), atol=1e-4):
             raise InputError("The model scales pixels in a way of its own. Choose another encoder.")
-        self._is_own = resize == "checkpoint"
-        if not self._is_own:
+        self._processor_resizes = resize == "checkpoint"
+        if not self._processor_resizes:
             return
         sizes = {name: getattr(processor, name, None) for name in ("size", "crop_size")}
         scale = self.shape[0] / height
@@ -107,11 +117,12 @@ class ProcessorPreprocessing(CheckpointPreprocessing):
             if lengths
         }
         self.whole = self._pixel_values
-        own = f"as its processor {json.dumps(self._sizes, sort_keys=True)}"
-        own += f" crop {share:g}" if (share := getattr(processor, "crop_pct", None)) else ""
-        self.description = self.description.replace("center crop 0.875", own)
+        cropping = f"as its processor {json.dumps(self._sizes, sort_keys=True)}"
+        if share := getattr(processor, "crop_pct", None):
+            cropping += f" crop {share:g}"
+        self.description = self.description.replace("center crop 0.875", cropping)
 
-    def _pixel_values(self, picture: Image.Image, **options: Any) -> torch.Tensor:
+    def _pixel_values(self, picture: Image.Image, **options: bool) -> torch.Tensor:
         done = self._processor(images=picture, return_tensors="pt", **self._sizes, **options)
         return done["pixel_values"][0]
 
@@ -120,7 +131,7 @@ class ProcessorPreprocessing(CheckpointPreprocessing):
         return pixels.permute(1, 2, 0).to(torch.uint8).contiguous()
 
     def prepare(self, picture: Image.Image, *, exact: bool) -> AnyArray:
-        if self._is_own:
+        if self._processor_resizes:
             return self._bytes(picture).numpy()
         return super().prepare(picture, exact=exact)
 
@@ -134,7 +145,7 @@ def _thickened(picture: Image.Image, side: int) -> Image.Image:
     return picture.resize((width, height))
 
 
-def _in_torch(geometry: Sequence[Any]) -> Any:
+def _in_torch(geometry: Sequence[torch.nn.Module]) -> Callable[[torch.Tensor], torch.Tensor] | None:
     """torch resizes bytes several times as fast as Pillow, to within a level or two of 255."""
     if [type(step) for step in geometry] != [transforms.Resize, transforms.CenterCrop]:
         return None
@@ -149,7 +160,7 @@ def _in_torch(geometry: Sequence[Any]) -> Any:
     return apply
 
 
-class OwnPreprocessing:
+class CustomPreprocessing:
     """A user's function, described by what it does to a fixed picture: its name proves nothing."""
 
     def __init__(self, preprocess: Preprocess) -> None:
@@ -170,6 +181,9 @@ class OwnPreprocessing:
 
     def finish(self, batch: torch.Tensor) -> torch.Tensor:
         return batch
+
+
+Preprocessing = CheckpointPreprocessing | CustomPreprocessing
 
 
 def _numbers(values: Sequence[float], digits: int = 6) -> str:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import cache
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -11,7 +11,11 @@ from skghofl._base.errors import InputError
 from skghofl._base.extras import require_extra
 from skghofl._base.labels import as_number
 from skghofl._base.types import AnyArray
-from skghofl._features.pixels import Scale, check_size, stretched
+from skghofl._features.images.pixels import Scale, check_size, stretched
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+    from pydicom.pixels.decoders.base import DecodeRunner
 
 # imagecodecs' decoder for each transfer syntax that pydicom and Pillow alone cannot read.
 _CODECS = {
@@ -59,7 +63,7 @@ def read_dicom(file: IO[bytes], scale: Scale) -> Image.Image:
     return Image.fromarray(255 - grey if is_inverse else grey)
 
 
-def _samples(header: Any) -> AnyArray:
+def _samples(header: "Dataset") -> AnyArray:
     import pydicom
 
     syntax = header.file_meta.get("TransferSyntaxUID")
@@ -72,12 +76,10 @@ def _samples(header: Any) -> AnyArray:
     return pydicom.pixels.pixel_array(header, decoding_plugin=plugin)
 
 
-def _grey(stored: AnyArray, header: Any, scale: Scale) -> AnyArray:
+def _grey(stored: AnyArray, header: "Dataset", scale: Scale) -> AnyArray:
     transform = _group(header, "PixelValueTransformationSequence")
-    slope, intercept = (
-        _number(transform, "RescaleSlope", 1),
-        _number(transform, "RescaleIntercept", 0),
-    )
+    slope = _number(transform, "RescaleSlope", 1)
+    intercept = _number(transform, "RescaleIntercept", 0)
     values = stored if (slope, intercept) == (1, 0) else stored.astype(float) * slope + intercept
     if transform.get("ModalityLUTSequence"):
         values, _ = _looked_up(stored, transform.ModalityLUTSequence[0], header)
@@ -86,9 +88,8 @@ def _grey(stored: AnyArray, header: Any, scale: Scale) -> AnyArray:
         return scale.to_bytes(values, scale.pixel_range)
     view = _group(header, "FrameVOILUTSequence")
     if view.get("VOILUTSequence"):
-        shown, top = _looked_up(
-            values, view.VOILUTSequence[0], header, may_be_negative=intercept < 0
-        )
+        table = view.VOILUTSequence[0]
+        shown, top = _looked_up(values, table, header, may_be_negative=intercept < 0)
         return stretched(shown, 0, top)
     centre, width = _number(view, "WindowCenter", 0), _number(view, "WindowWidth", 0)
     if width > 0:
@@ -97,14 +98,12 @@ def _grey(stored: AnyArray, header: Any, scale: Scale) -> AnyArray:
         return stretched(values, 0, 2**header.BitsStored - 1)
     shown = values[stored != header.get("PixelPaddingValue")]
     low, high = (float(shown.min()), float(shown.max())) if shown.size else (0, 0)
-    return (
-        scale.to_bytes(values, (low, high))
-        if np.isnan(low)
-        else stretched(values, low, high + (high == low))
-    )
+    if np.isnan(low):
+        raise InputError("it holds NaN or infinity")
+    return stretched(values, low, high + (high == low))
 
 
-def _number(group: Any, tag: str, usual: float) -> float:
+def _number(group: "Dataset", tag: str, usual: float) -> float:
     """The first of a tag's values. Some devices leave it empty, or write a decimal comma."""
     given = group.get(tag)
     if given is None or not (text := str(np.ravel(given)[0]).strip()):
@@ -115,7 +114,7 @@ def _number(group: Any, tag: str, usual: float) -> float:
 
 
 def _looked_up(
-    values: AnyArray, lut: Any, header: Any, *, may_be_negative: bool = False
+    values: AnyArray, lut: "Dataset", header: "Dataset", *, may_be_negative: bool = False
 ) -> tuple[AnyArray, int]:
     """By PS3.3 C.11.1 and C.11.2; and the value of white, which tables often overstate."""
     n_entries, first, _ = lut.LUTDescriptor
@@ -137,12 +136,11 @@ def _windowed(values: AnyArray, centre: float, width: float, function: str | Non
     if function == "SIGMOID":
         return stretched(np.tanh(2 * (values - centre) / width), -1, 1)
     low = centre - width / 2
-    return stretched(
-        values, low, low + (width if function == "LINEAR_EXACT" else max(width - 1, 1e-6))
-    )
+    span = width if function == "LINEAR_EXACT" else max(width - 1, 1e-6)
+    return stretched(values, low, low + span)
 
 
-def _group(header: Any, name: str) -> Any:
+def _group(header: "Dataset", name: str) -> "Dataset":
     """Enhanced files keep a frame's rescaling and window in a sequence of their own."""
     for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
         if header.get(groups) and (found := header.get(groups)[0].get(name)):
@@ -164,7 +162,7 @@ def is_available(syntax: str) -> bool:
     return syntax in _CODECS
 
 
-def decode_frame(frame: bytes, runner: Any) -> bytes:
+def decode_frame(frame: bytes, runner: "DecodeRunner") -> bytes:
     """pydicom's plugin, which undoes any colour transform and signs itself."""
     import imagecodecs
 

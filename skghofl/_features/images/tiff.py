@@ -1,20 +1,28 @@
 """A TIFF's first picture. tifffile gives the samples, and the tags say what they show."""
 
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import IO
 from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
 from PIL import ExifTags, Image
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
 
 from skghofl._base.errors import InputError
 from skghofl._base.types import AnyArray
-from skghofl._features.pixels import Scale, as_picture, check_size, stretched
-from skghofl._features.remarks import GUESSED, PALE, STACK
+from skghofl._features.images.pixels import (
+    GUESSED,
+    PALE,
+    STACK,
+    WIDE,
+    Scale,
+    as_picture,
+    check_size,
+    stretched,
+)
 
-_MODES = {
+_MODES: dict[int, str] = {
     PHOTOMETRIC.MINISWHITE: "L",
     PHOTOMETRIC.MINISBLACK: "L",
     PHOTOMETRIC.PALETTE: "P",
@@ -29,10 +37,10 @@ _CHANNEL_COLOURS = ((1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 1), (0, 1, 1), (1, 0
 _MOST_CHANNELS = 64
 
 
-def read_tiff(file: IO[bytes], scale: Scale, **flags: Any) -> Image.Image | None:
+def read_tiff(file: IO[bytes], scale: Scale, is_ome: bool | None = None) -> Image.Image | None:
     """Return the picture with its orientation and profile, or None if Pillow is to decode it."""
     # Each file is one picture, even if its metadata names others.
-    with tifffile.TiffFile(file, _multifile=False, **flags) as tiff:
+    with TiffFile(file, _multifile=False, is_ome=is_ome) as tiff:
         pictures = [series for series in tiff.series if not series.keyframe.is_reduced]
         if not tiff.series or _lacks_channels(tiff):
             raise InputError("it is cut short, or holds no picture")
@@ -48,29 +56,29 @@ def read_tiff(file: IO[bytes], scale: Scale, **flags: Any) -> Image.Image | None
         if _is_for_libtiff(page):
             return None
         _check_readable(page, len(numbers))
-        samples = np.dstack([_samples(series, number) for number in numbers])
+        samples = np.dstack([_samples(tiff, series, number) for number in numbers])
         image = _shown(samples, tiff, page, scale)
         image.info["icc_profile"] = page.iccprofile
         image.getexif()[ExifTags.Base.Orientation] = page.tags.valueof("Orientation", 1)
         return image
 
 
-def _lacks_channels(tiff: Any) -> bool:
+def _lacks_channels(tiff: TiffFile) -> bool:
     """Of a file that ends before its other pages, tifffile gives the first, and logs the loss."""
     if tiff.series[0].kind == "imagej" or (tiff.imagej_metadata or {}).get("channels", 1) == 1:
         return False
-    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
     return any(tiff.filehandle.read(tiff.tiff.offsetsize))  # the last page points to another
 
 
-def _is_for_libtiff(page: Any) -> bool:
+def _is_for_libtiff(page: TiffPage) -> bool:
     """Scanners' older codings, which tifffile reads in part or not at all."""
     if page.photometric == PHOTOMETRIC.YCBCR and page.compression != COMPRESSION.JPEG:
         return page.bitspersample == 8
     return page.compression in (*_FAX, COMPRESSION.OJPEG, COMPRESSION.THUNDERSCAN)
 
 
-def _check_readable(page: Any, n_pages: int) -> None:
+def _check_readable(page: TiffPage, n_pages: int) -> None:
     if page.photometric in (PHOTOMETRIC.CFA, PHOTOMETRIC.LINEAR_RAW):
         what = "camera raw values"
     elif page.photometric not in _MODES:
@@ -86,7 +94,7 @@ def _check_readable(page: Any, n_pages: int) -> None:
     raise InputError(f"a TIFF with {what} is not read; convert it to PNG")
 
 
-def _channel_pages(series: Any) -> range:
+def _channel_pages(series: TiffPageSeries) -> range:
     """Which of a series' pages make up its first picture."""
     if "C" not in series.axes or series.keyframe.samplesperpixel > 1:
         return range(1)
@@ -95,23 +103,23 @@ def _channel_pages(series: Any) -> range:
     return range(0, series.shape[axis] * step, step) if step else range(1)
 
 
-def _samples(series: Any, number: int) -> AnyArray:
+def _samples(tiff: TiffFile, series: TiffPageSeries, number: int) -> AnyArray:
     """One page, as (height, width, samples)."""
-    key, handle = series.keyframe, series.parent.filehandle
-    if series.is_truncated:  # ImageJ's large stacks have tags for their first page alone
-        dtype = series.parent.byteorder + key.dtype.char
+    key, handle = series.keyframe, tiff.filehandle
+    if series.is_truncated and series.dataoffset:  # ImageJ's large stacks have tags for one page
         handle.seek(series.dataoffset + number * key.nbytes)
-        stored = handle.read_array(dtype, key.size)
+        stored = handle.read_array(tiff.byteorder + series.dtype.char, key.size)
+    elif (page := series[number]) is None or (
+        key.compression != COMPRESSION.NONE  # some codecs would make the rest up
+        and np.add(page.dataoffsets, page.databytecounts).max() > handle.size
+    ):
+        raise InputError("it is cut short")
     else:
-        page = series[number]
-        ends = np.add(page.dataoffsets, page.databytecounts)
-        if key.compression != COMPRESSION.NONE and ends.max() > handle.size:
-            raise InputError("it is cut short")  # some codecs would make the rest up
         stored = page.asarray(maxworkers=1)
-    return np.dstack(stored.reshape(key.shaped)[:, 0])
+    return np.dstack(list(stored.reshape(key.shaped)[:, 0]))
 
 
-def _shown(samples: AnyArray, tiff: Any, page: Any, scale: Scale) -> Image.Image:
+def _shown(samples: AnyArray, tiff: TiffFile, page: TiffPage, scale: Scale) -> Image.Image:
     mode = _MODES[page.photometric]
     bits = page.bitspersample if isinstance(page.bitspersample, int) else 8  # 5-6-5 comes as bytes
     natural = _natural_range(samples, bits, scale)
@@ -120,6 +128,8 @@ def _shown(samples: AnyArray, tiff: Any, page: Any, scale: Scale) -> Image.Image
         alpha_kind = EXTRASAMPLE.UNASSALPHA
     has_alpha = alpha_kind in (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
     if mode == "P":
+        if page.colormap is None:
+            raise InputError("it lacks its palette")
         mode, colour = "RGB", _through_palette(samples[..., 0], page.colormap)
     elif mode == "LAB":  # a and b are signed, and so are their high bytes
         unsigned = samples[..., :3].view(f"u{samples.itemsize}")
@@ -145,7 +155,8 @@ def _natural_range(samples: AnyArray, bits: int, scale: Scale) -> tuple[int, int
     least = -(2 ** (bits - 1)) if samples.dtype.kind == "i" else 0
     if bits > 8 and scale.pixel_range is None and samples.min() >= 0:
         if bits >= 32 and (most := samples.max()) <= 65535:  # they mostly carry narrower values
-            scale.remarks.update([GUESSED] if 0 < most <= 255 else [])
+            if most > 0:
+                scale.remarks.add(GUESSED if most <= 255 else WIDE)
             return 0, 255 if most <= 255 else 65535
         if least:
             scale.remarks.add(PALE)
@@ -169,13 +180,13 @@ def _through_palette(indices: AnyArray, palette: AnyArray) -> AnyArray:
     return table.T.astype(np.uint8)[indices.astype(np.intp)]
 
 
-def _channel_tables(tiff: Any, n_channels: int) -> Sequence[AnyArray]:
+def _channel_tables(tiff: TiffFile, n_channels: int) -> Sequence[AnyArray]:
     """Each channel's colours for its 256 levels, of shape (3, 256)."""
     tables = (tiff.imagej_metadata or {}).get("LUTs", ())
     if np.shape(tables) == (n_channels, 3, 256):
         return tables
-    colours: Any = np.resize(_CHANNEL_COLOURS, (n_channels, 3))
-    if tiff.is_ome:
+    colours = np.resize(_CHANNEL_COLOURS, (n_channels, 3))
+    if tiff.ome_metadata:
         channels = ElementTree.fromstring(tiff.ome_metadata).findall(".//{*}Channel")[:n_channels]
         codes = [int(channel.get("Color", -1)) for channel in channels]  # RGBA; -1 is unset
         if len(codes) == n_channels and set(codes) != {-1}:

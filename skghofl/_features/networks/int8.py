@@ -7,7 +7,6 @@ others, 2023). Each input channel gets a scale of its own, which the weights tak
 
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +22,7 @@ _DAMPING = 0.01
 # From the first layer to the last. Two photographs excite every early channel fully, but few late
 # ones, and clipping costs more than coarse steps. So late channels get more room, and a span that
 # is nearer the layer's widest than their own.
-_HEADROOM, _OWN_SPAN = (1.05, 2.5), (1.0, 0.25)
+_HEADROOM, _SPAN_POWER = (1.05, 2.5), (1.0, 0.25)
 _BLOCK = 128
 
 
@@ -49,7 +48,7 @@ def quantised(network: nn.Module, pictures: Tensor) -> nn.Module:
     layers = [each for each in network.modules() if _is_dense(each)]
     seen: dict[nn.Module, _Inputs] = {}
 
-    def watch(layer: nn.Module, inputs: Any) -> None:
+    def watch(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         seen.setdefault(layer, _Inputs()).add(layer, inputs[0])
 
     hooks = [layer.register_forward_pre_hook(watch) for layer in layers]
@@ -65,7 +64,7 @@ def quantised(network: nn.Module, pictures: Tensor) -> nn.Module:
     return network
 
 
-def _is_dense(layer: Any) -> bool:
+def _is_dense(layer: nn.Module) -> bool:
     is_plain = type(layer) is nn.Conv2d and layer.groups == 1 and layer.padding_mode == "zeros"
     return type(layer) is nn.Linear or (is_plain and not isinstance(layer.padding, str))
 
@@ -77,7 +76,7 @@ class _Inputs:
         self.low, self.high = torch.zeros(1), torch.zeros(1)
         self.total, self.products, self.count = torch.zeros(1), torch.zeros(1), 0
 
-    def add(self, layer: Any, inputs: Tensor) -> None:
+    def add(self, layer: nn.Module, inputs: Tensor) -> None:
         is_linear = isinstance(layer, nn.Linear)
         channels = (inputs if is_linear else inputs.movedim(1, -1)).flatten(0, -2)
         self.low = torch.minimum(self.low, channels.amin(0))
@@ -89,7 +88,7 @@ class _Inputs:
             self.products = self.products + patches.T @ patches
 
 
-def _patches(conv: Any, inputs: Tensor) -> Tensor:
+def _patches(conv: nn.Conv2d, inputs: Tensor) -> Tensor:
     unfolded = functional.unfold(inputs, conv.kernel_size, conv.dilation, conv.padding, conv.stride)
     return unfolded.mT.flatten(0, 1)
 
@@ -97,13 +96,13 @@ def _patches(conv: Any, inputs: Tensor) -> Tensor:
 class _Rounded:
     """A layer on whole numbers, in the operations that OpenVINO knows for such."""
 
-    def __init__(self, layer: Any, inputs: _Inputs, depth: float) -> None:
+    def __init__(self, layer: nn.Module, inputs: _Inputs, depth: float) -> None:
         is_signed, is_linear = bool(inputs.low.min() < 0), isinstance(layer, nn.Linear)
         spans = inputs.high - inputs.low
         if is_linear or layer.in_channels > 3:  # else they are pixels, and 256 steps are exact
-            headroom, own = (np.interp(depth, [0, 1], ends) for ends in (_HEADROOM, _OWN_SPAN))
+            headroom, power = (np.interp(depth, [0, 1], ends) for ends in (_HEADROOM, _SPAN_POWER))
             widest = spans.max().clamp(min=1e-12)
-            spans = headroom * widest * (spans / widest).clamp(min=1e-2) ** own
+            spans = headroom * widest * (spans / widest).clamp(min=1e-2) ** power
         lowest = (inputs.high + inputs.low - spans) / 2 * is_signed
         steps, channelwise = spans / 255, (-1,) if is_linear else (-1, 1, 1)
         self.scale = (1 / steps).view(channelwise)

@@ -1,29 +1,34 @@
 """Turning a file, a PIL image or an array into the RGB picture that a viewer would show."""
 
 import hashlib
+import io
 import os
+import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from functools import lru_cache, partial
+from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 
 from skghofl._base.errors import InputError
-from skghofl._features.deep import deep_reader, read_heic
-from skghofl._features.dicom import read_dicom
-from skghofl._features.pixels import PixelRange, Scale, check_size, too_large
-from skghofl._features.profiles import in_srgb
+from skghofl._base.extras import require_extra
+from skghofl._base.types import AnyArray, PathLike
+from skghofl._features.images.dicom import read_dicom
+from skghofl._features.images.pixels import PixelRange, Scale, as_picture, check_size, too_large
 from skghofl._io.dicom import DICOM_SUFFIXES
 from skghofl._io.folders import IS_A_VOLUME, VOLUME_SUFFIXES
 
-_DECODER_VERSION = 2  # in the cache's keys: raise it when any file comes to decode differently
+_DECODER_VERSION = 3  # in the cache's keys: raise it when any file comes to decode differently
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _RAW_SUFFIXES = {".dng", ".cr2", ".nef", ".arw", ".pef", ".nrw", ".sr2", ".srw", ".3fr", ".iiq"}
+_CODESTREAM = b"\xff\x4f\xff\x51"  # JPEG 2000's start, 42 bytes before its depth
+_UNSEEN = 2  # levels of 255, by which makers' copies of sRGB differ
 _CHANNELS = (1, 3, 4)
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -52,7 +57,7 @@ def strict_decoding() -> Iterator[None]:
 
 
 def decode(
-    item: Any,
+    item: object,
     pixel_range: PixelRange = None,
     remarks: set[str] | None = None,
     least_side: int | None = None,
@@ -76,16 +81,23 @@ def decode(
         return _as_viewed(item, scale)
 
 
-def content_key(item: Any, pixel_range: PixelRange) -> str:
+def content_key(item: object, pixel_range: PixelRange) -> str:
     """Hash what the picture is, not where it lies; a file needs no decoding for that."""
     if isinstance(item, str | os.PathLike):
         with _reasons(), open(item, "rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-        digest.update(repr((pixel_range, _DECODER_VERSION)).encode())
     else:
         picture = decode(item, pixel_range)
         digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes())
+    digest.update(repr((pixel_range, _DECODER_VERSION)).encode())
     return digest.hexdigest()
+
+
+def path_of(item: object) -> str:
+    """The file that an image is in, or came from; empty if there is none."""
+    return os.fsdecode(
+        item if isinstance(item, str | os.PathLike) else getattr(item, "filename", "")
+    )
 
 
 @contextmanager
@@ -106,14 +118,15 @@ def _reasons() -> Iterator[None]:
         raise InputError(reason or type(error).__name__) from error
 
 
-def _unread_file(image: Any) -> str | None:
+def _unread_file(image: Image.Image) -> str | None:
     """The path of a file that is merely opened, and that Pillow alone might misread."""
-    is_unread = getattr(image, "tile", None) and image.tell() == 0
+    is_unread = isinstance(image, ImageFile.ImageFile) and image.tile and image.tell() == 0
+    path = path_of(image)
     is_delicate = image.format in ("TIFF", "PNG", "PPM")
-    return image.filename if is_unread and is_delicate and os.path.isfile(image.filename) else None
+    return path if is_unread and is_delicate and os.path.isfile(path) else None
 
 
-def _from_file(path: Any, scale: Scale) -> Image.Image:
+def _from_file(path: PathLike, scale: Scale) -> Image.Image:
     with open(path, "rb") as file:
         head = file.read(132)
         file.seek(0)
@@ -122,7 +135,7 @@ def _from_file(path: Any, scale: Scale) -> Image.Image:
         if head.startswith(_TIFF_STARTS):
             if os.path.splitext(path)[1].lower() in _RAW_SUFFIXES:  # its first page is a preview
                 raise InputError("camera raw is not read; convert it to PNG or TIFF")
-            from skghofl._features.tiff import read_tiff
+            from skghofl._features.images.tiff import read_tiff
 
             if (image := read_tiff(file, scale)) is not None:
                 return _as_viewed(image, scale)
@@ -131,11 +144,11 @@ def _from_file(path: Any, scale: Scale) -> Image.Image:
         elif os.fspath(path).lower().endswith(VOLUME_SUFFIXES):
             raise InputError(f"it {IS_A_VOLUME}")
         elif head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and b"avif" not in head[:40]:
-            return _as_viewed(read_heic(file, scale), scale)
+            return _as_viewed(_read_heic(file, scale), scale)
         return _by_pillow(file, scale)
 
 
-def _is_bare_dicom(path: Any, head: bytes) -> bool:
+def _is_bare_dicom(path: PathLike, head: bytes) -> bool:
     """With no preamble, a file starts with an element of the group 2 or 8."""
     starts = (b"\2\0", b"\x08\0", b"\0\x08")
     return os.fspath(path).lower().endswith(DICOM_SUFFIXES) and head.startswith(starts)
@@ -146,7 +159,7 @@ def _by_pillow(file: IO[bytes], scale: Scale) -> Image.Image:
         check_size(*image.size)
         if scale.least_side:
             image.draft(None, (scale.least_side, scale.least_side))
-        read_deep = deep_reader(image, file)
+        read_deep = _deep_reader(image, file)
         image.load()
         if read_deep is None:
             return _as_viewed(image, scale)
@@ -176,16 +189,16 @@ def _as_viewed(image: Image.Image, scale: Scale) -> Image.Image:
         image = Image.fromarray(scale.to_bytes(np.asarray(image), natural))
     mode = "L" if image.mode in ("L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
     if not image.has_transparency_data:
-        return in_srgb(image if image.mode == mode else image.convert(mode), profile)
+        return _in_srgb(image if image.mode == mode else image.convert(mode), profile)
     clear = image.convert("RGBA")
-    shown = in_srgb(clear.convert(mode), profile)
+    shown = _in_srgb(clear.convert(mode), profile)
     shown.putalpha(clear.getchannel("A"))
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), shown).convert("RGB")
 
 
-def _from_array(item: Any, scale: Scale) -> Image.Image:
+def _from_array(item: object, scale: Scale) -> Image.Image:
     is_tensor = hasattr(item, "detach")
-    pixels = np.asarray(item.detach().cpu() if is_tensor else item)
+    pixels = np.asarray(item.detach().cpu() if hasattr(item, "detach") else item)
     if pixels.dtype.kind not in "biuf" or pixels.ndim not in (2, 3):
         raise InputError(f"a {type(item).__name__} of shape {pixels.shape} is no path or picture")
     if pixels.ndim == 3:
@@ -201,3 +214,89 @@ def _from_array(item: Any, scale: Scale) -> Image.Image:
         return Image.fromarray(pixels)  # a range for deeper pictures is not meant for this one
     top = 1 if pixels.dtype.kind in "bf" else 65535 if pixels.dtype.str[1:] == "u2" else 255
     return Image.fromarray(scale.to_bytes(pixels, (0, top)))
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """Take an L, RGB or CMYK picture to RGB."""
+    transform = _profile_transform(bytes(profile), image.mode) if profile else None
+    return image.convert("RGB") if transform is None else transform.apply(image)
+
+
+@lru_cache(maxsize=16)  # building one takes longer than decoding a small picture
+def _profile_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (ImageCms.PyCMSError, OSError):
+        return None  # viewers, too, ignore a profile that is broken or for other channels
+    grid = np.indices((16, 16, 16), np.uint8).reshape(3, 64, 64).transpose(1, 2, 0) * 17
+    probe = Image.fromarray(grid).convert(mode)
+    change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
+    return transform if np.abs(change).max() > _UNSEEN else None
+
+
+def _deep_reader(
+    image: ImageFile.ImageFile, file: IO[bytes]
+) -> Callable[[Scale], Image.Image] | None:
+    """Pillow scales samples of more than 8 bits as it loads them, so those are read apart."""
+    top, decoder = 0, partial(_by_codec, image.format)
+    if image.format == "PNG":
+        top = 65535 if image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B") else 0
+    elif image.format == "PPM":
+        codec, _, offset, args = image.tile[0]
+        if codec != "raw" and isinstance(args, tuple):
+            shape = image.height, image.width, len(image.getbands())
+            top, decoder = args[-1], partial(_netpbm, codec, offset, shape)
+    elif image.format == "JPEG2000":
+        data = _whole(file)
+        top = 2 ** (data[data.index(_CODESTREAM) + 42] % 128 + 1) - 1
+    elif image.format == "AVIF":
+        flags = _whole(file).partition(b"av1C")[2][2]
+        top = 4095 if flags & 0x20 else 1023 if flags & 0x40 else 0
+    return (lambda scale: _deep_picture(decoder(_whole(file)), top, scale)) if top > 255 else None
+
+
+def _read_heic(file: IO[bytes], scale: Scale) -> Image.Image:
+    """libheif turns the picture upright, so its EXIF is left behind."""
+    require_extra("heic", "reading HEIC")
+    import pillow_heif
+
+    heic = pillow_heif.open_heif(file, convert_hdr_to_8bit=False, hdr_to_16bit=False)
+    check_size(*heic.size)
+    samples = np.asarray(heic)
+    if samples.dtype == np.uint8:
+        image = as_picture(heic.mode, samples)
+    else:
+        image = _deep_picture(samples, 2 ** heic.info["bit_depth"] - 1, scale)
+    image.info["icc_profile"] = heic.info.get("icc_profile")
+    return image
+
+
+def _whole(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read()
+
+
+def _by_codec(kind: str | None, data: bytes) -> AnyArray:
+    import imagecodecs
+
+    if kind == "AVIF":
+        return imagecodecs.avif_decode(data, index=0)
+    return (imagecodecs.png_decode if kind == "PNG" else imagecodecs.jpeg2k_decode)(data)
+
+
+def _netpbm(codec: str, offset: int, shape: tuple[int, int, int], data: bytes) -> AnyArray:
+    count = int(np.prod(shape))
+    if codec == "ppm_plain":
+        words = re.sub(rb"#.*", b"", data[offset:]).split()
+        return np.array(words[:count], np.uint16).reshape(shape)
+    return np.frombuffer(data, ">u2", count, offset).reshape(shape)
+
+
+def _deep_picture(samples: AnyArray, top: int, scale: Scale) -> Image.Image:
+    samples = np.atleast_3d(samples)
+    mode = "L" if samples.shape[2] < 3 else "RGB"
+    colour = scale.to_bytes(samples[..., : len(mode)], (0, top))
+    if samples.shape[2] == len(mode):
+        return as_picture(mode, colour)
+    return as_picture(mode + "A", colour, scale.opacity(samples[..., len(mode)], top))
