@@ -57,7 +57,7 @@ def test_dark_pictures_are_refused_if_all_are_also_from_the_cache(cli, weights, 
         assert "--pixel-range BLACK WHITE" in said
     assert "Warning: 12 pictures (such as" in cli(*command, "--pixel-range", 0, 65535)
     picture().save(scans / "red" / "bright.png")
-    assert "Warning: 12 pictures (such as" in cli(*command)
+    assert "Warning: 12 pictures (such as" in cli(*command, "--exact")
 
 
 def test_wide_integers_that_would_be_scaled_unlike_are_refused(embedder, tmp_path):

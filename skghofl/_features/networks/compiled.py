@@ -53,17 +53,13 @@ def compiled(
 
 def _rows(model: openvino.CompiledModel, batch: AnyArray) -> FloatArray:
     """Each core takes whole pictures, so that no row depends on its batch."""
-    rows: dict[int, FloatArray] = {}
-
-    def keep(request: openvino.InferRequest, position: int) -> None:
-        rows[position] = request.get_output_tensor().data.ravel().astype(np.float32)
-
-    queue = openvino.AsyncInferQueue(model)
-    queue.set_callback(keep)
-    for position in range(len(batch)):
-        queue.start_async(batch[position : position + 1], position)
-    queue.wait_all()
-    return np.stack([rows[position] for position in range(len(batch))])
+    # A callback in Python would wait for the GIL, which freeing the model holds: a deadlock.
+    requests = [model.create_infer_request() for _ in batch]
+    for request, picture in zip(requests, batch, strict=True):
+        request.start_async(picture[None])
+    for request in requests:
+        request.wait()
+    return np.array([request.get_output_tensor().data.ravel() for request in requests], np.float32)
 
 
 class _FromPrepared(torch.nn.Module):
