@@ -1,54 +1,47 @@
-"""``skghofl evaluate`` and ``skghofl calibrate``"""
+"""``skghofl evaluate``, ``calibrate``, ``search`` and ``select``"""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import pandas as pd
 import typer
 from scipy.special import expit
 
-from skghofl._base.errors import InputError, file_size, listing, warn
+from skghofl._base.errors import InputError, counted, file_size, listing
+from skghofl._base.types import State
 from skghofl._cli import options as opt
 from skghofl._cli.console import fits_terminal, say, show_table
-from skghofl._cli.flags import flag
-from skghofl._evaluation import metrics
-from skghofl._evaluation.comparison import chosen_metric
-from skghofl._evaluation.evaluation import (
-    Changes,
-    Evaluation,
-    changes_at,
-    counts_for,
-    entries_of,
-    metric_for,
-    read_evaluations,
-    scores_at,
+from skghofl._evaluation.calibration import Calibration, Changes, TargetRate
+from skghofl._evaluation.candidates import name_of, named_grid
+from skghofl._evaluation.evaluation import Evaluation, metric_for, read_evaluations
+from skghofl._evaluation.evaluator import SiteEvaluation
+from skghofl._evaluation.search import SERVER_FILE, SiteSearch, check_folder, opened_models
+from skghofl._evaluation.text import (
+    Table,
+    as_text,
+    comparison_text,
+    describe_protection,
+    style_of,
+    verdict,
 )
-from skghofl._evaluation.judging import StandIn, evaluate_data
-from skghofl._evaluation.protect import describe_file, describe_protection, exit_of
-from skghofl._evaluation.search import SiteSearch, stand_ins
-from skghofl._evaluation.tables import as_text, comparison_text, verdict
-from skghofl._evaluation.thresholds import Aim
-from skghofl._io.container import kind_of
 from skghofl._io.source import ReadOptions
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
-from skghofl._model.model_file import load_model, open_model, save_model
-from skghofl._model.target_step import TargetStep
+from skghofl._model.model_file import load_model, save_model
 from skghofl._site.run import UploadOptions
 from skghofl._study.settings import StudySettings
 from skghofl._study.study import Study
 
 Metric = Annotated[
-    Literal["accuracy", "balanced_accuracy", "auroc"] | None,
+    str | None,
     typer.Option(
-        help="The score by which models are compared.",
+        metavar="SCORE",
+        help="The score by which models are compared: accuracy, balanced_accuracy, auroc or r2.",
         show_default="accuracy; AUROC for several labels a row, R² for numbers",
     ),
 ]
+Evaluations = Annotated[list[Path], typer.Argument(help="Files from `evaluate` or `merge`.")]
 
 
 def evaluate(
@@ -69,9 +62,9 @@ def evaluate(
     per_class: Annotated[bool, typer.Option("--per-class", help="Show each class too.")] = False,
     study: opt.StudyFile = None,
     relabel: opt.Relabel = None,
-    min_count: Annotated[int | None, flag(StudySettings, "min_count")] = None,
+    min_count: Annotated[int | None, opt.flag(StudySettings, "min_count")] = None,
     small_classes: Annotated[
-        Literal["refuse", "drop"] | None, flag(StudySettings, "small_classes")
+        Literal["refuse", "drop"] | None, opt.flag(StudySettings, "small_classes")
     ] = None,
     metric: Metric = None,
     weights_for: Annotated[
@@ -86,7 +79,7 @@ def evaluate(
         opt.privacy_option("--protect", help="Refuse unless -o will be masked or noised."),
     ] = False,
     ledger: opt.Ledger = None,
-    exact: Annotated[bool, flag(UploadOptions, "exact")] = False,
+    exact: Annotated[bool, opt.flag(UploadOptions, "exact")] = False,
     *,
     machine: opt.Machine,
     reading: opt.Reading,
@@ -104,46 +97,45 @@ def evaluate(
         opt.check_output(output, [*inputs, key], "masked evaluation" if key else "evaluation")
     guard = opt.given({"min_count": min_count, "small_classes": small_classes})
     plan = opt.fixed_study(study, guard) if study else Study(id="", **guard)
-    way = exit_of(plan, client, output, key, ledger)
     if protect and not (plan.secure_sum or plan.epsilon):
         raise InputError("--protect needs a --study with noise or a secure sum.")
-    mapping = opt.parse_relabel(relabel)
-    names = [path.name for path in models]
-    names = names if len(set(names)) == len(names) else [str(path) for path in models]
-    with ExitStack() as stack:
-        opened: dict[str, Any] = {}
-        for name, path in zip(names, models, strict=True):
-            own = machine | ({"weights": weights[path]} if path in weights else {})
-            if kind_of(path) != "search":
-                opened[name] = open_model(path, own)
-                continue
-            found = stack.enter_context(stand_ins(SiteSearch.load(path, **own), client))
-            opened |= {f"{name}: {key}" if models[1:] else key: each for key, each in found.items()}
-        first = next(iter(opened.values()))
-        head = None if isinstance(first, StandIn) else Chain.of(first).head
-        if isinstance(head, TargetStep):  # refused before the work, and before anything is written
-            chosen_metric(metric, head.targets.task)
-        evaluation = evaluate_data(
-            opened,
-            Data(ReadOptions.of(reading), input),
-            client=client,
-            local=local,
-            study=plan,
-            relabel=mapping,
-            way=way,
-            exact=exact,
-            may_leave=output is not None,
-        )
+    site = SiteEvaluation(
+        data=Data(ReadOptions.of(reading), input),
+        study=plan,
+        client=client,
+        local=local,
+        relabel=opt.parse_relabel(relabel),
+        output=output,
+        key=key,
+        ledger=ledger,
+        exact=exact,
+        may_leave=output is not None,
+        metric=metric,
+    )
+    are_distinct, files = len({path.name for path in models}) == len(models), {}
+    for path in models:
+        for_model = {"weights": weights[path]} if path in weights else {}
+        files[path.name if are_distinct else str(path)] = path, machine | for_model
+    with opened_models(files, client) as opened:
+        evaluation = site.run(opened)
 
     show_scores(evaluation, per_class=per_class, metric=metric)
     if local is None:
         say("To see this site's own model beside them, give its upload or its data as --local.")
-    if way is not None and output is not None:
-        say(f"Wrote {output} ({file_size(output)}), which {describe_file(way)}.")
+    if output is not None:
+        say(f"Wrote {output} ({file_size(output)}), which {_describe_file(plan)}.")
 
 
-def show(table: pd.DataFrame, text: Callable[[pd.DataFrame], Any] = as_text) -> None:
-    (header, rows), n_text = text(table), table.index.nlevels
+def _describe_file(study: Study) -> str:
+    noise = f"noise for epsilon {study.epsilon:g}" if study.epsilon else ""
+    if study.secure_sum:
+        share = f" and has a share of {noise}" if noise else ""
+        return f"is masked{share}. It opens only in the sum, and the scores above stay here"
+    return f"has {noise}. The exact scores above stay here" if noise else "holds counts and no rows"
+
+
+def _show(table: pd.DataFrame, text: Table | None = None) -> None:
+    (header, rows), n_text = text or as_text(table), table.index.nlevels
     if not fits_terminal(header, rows):  # each interval then goes under its score
         header = [title.replace(", ", " ").replace(" ", "\n") for title in header]
         for row in rows:
@@ -152,32 +144,29 @@ def show(table: pd.DataFrame, text: Callable[[pd.DataFrame], Any] = as_text) -> 
     say()
 
 
-def show_comparison(evaluation: Evaluation, metric: str | None) -> None:
-    metric = metric_for(evaluation, metric)
-    if len(evaluation.models) > 1:
-        show(table := evaluation.compare(metric), partial(comparison_text, metric=metric))
-        if found := verdict(table, metric):
-            say(found)
-
-
 def show_scores(
     evaluation: Evaluation, *, per_class: bool = False, metric: str | None = None
 ) -> None:
-    show(overall := evaluation.scores())
-    if len({entry.site for entry in entries_of(evaluation)}) > 1:
-        show(evaluation.scores(by_site=True))
-    for model in evaluation.models if per_class else ():
-        say(model, "bold")
-        show(evaluation.per_class(model))
-    show_comparison(evaluation, metric)
+    _show(overall := evaluation.scores())
+    if len({entry.site for entry in evaluation.entries()}) > 1:
+        _show(evaluation.scores(by_site=True))
+    if per_class:
+        for model in evaluation.models:
+            say(model, "bold")
+            _show(evaluation.per_class(model))
+    if len(evaluation.models) > 1:
+        metric = metric_for(evaluation, metric)
+        _show(table := evaluation.compare(metric), comparison_text(table, metric))
+        if found := verdict(table, metric):
+            say(found)
     say(" ".join(["Each score has its 95% interval.", *describe_protection(evaluation)]))
     if overall["sites"].min() < len(evaluation.sites):
-        warn("Not every site evaluated every model, so compare the models site by site.")
+        say("Not every site evaluated every model, so compare the models site by site.")
 
 
 def calibrate(
     model: Annotated[Path, typer.Argument(help="The file from `fit` that the sites evaluated.")],
-    evaluations: Annotated[list[Path], typer.Argument(help="Files from `evaluate` or `merge`.")],
+    evaluations: Evaluations,
     output: opt.Output,
     reject_rate: Annotated[
         float, typer.Option(help="The share of known rows that `predict --reject` may reject.")
@@ -193,21 +182,23 @@ def calibrate(
     ] = None,
 ) -> None:
     """At the server: set a model's temperature, operating point and "none of the above"."""
-    aims: dict[str, Any] = {
-        "sensitivity": _parse_aim("--sensitivity", sensitivity),
-        "specificity": _parse_aim("--specificity", specificity),
-    }
+    found, spared = (
+        _parse_rates("--sensitivity", sensitivity),
+        _parse_rates("--specificity", specificity),
+    )
     opt.check_output(output, [model, *evaluations], "model")
     evaluation, original = read_evaluations(evaluations), load_model(model)
-    calibrated = evaluation.calibrate(original, reject_rate=reject_rate, **aims)
+    calibrated = evaluation.calibrate(
+        original, reject_rate=reject_rate, sensitivity=found, specificity=spared
+    )
     save_model(calibrated, output, client=client)
 
     before, after = (Chain.of(each).fitted_head(model) for each in (original, calibrated))
-    counts = counts_for(evaluation, before)
-    say(f"Wrote {output}. On the {counts.outcomes.sum():,.10g} evaluated rows:")
-    point, is_probabilistic = after.operating_point, after.estimator.probabilistic
+    calibration = Calibration(evaluation.entries(), before)
+    say(f"Wrote {output}. On the {calibration.n_rows:,.10g} evaluated rows:")
+    point, is_probabilistic = after.operating_point, after.probabilistic
     if is_probabilistic and (point is None or after.temperature != before.temperature):
-        changes = changes_at(evaluation, before, after.temperature / before.temperature)
+        changes = calibration.changes(after.temperature / before.temperature)
         errors = changes.calibration_error
         say(
             f"A temperature of {after.temperature:.3g}, in place of {before.temperature:.3g}, "
@@ -224,14 +215,14 @@ def calibrate(
             else f"its score less the best other's is over {point.threshold:.4g}"
         )
         say(f"{point.label!r} is predicted where {least}.")
-    if aim := Aim.of(**aims):
-        show(scores_at(evaluation, before, aim))
-    known, unknown = metrics.reject_threshold(counts, reject_rate)[1]
+    if rate := TargetRate.of(found, spared):
+        _show(calibration.scores_at(rate))
+    known, unknown = calibration.reject_threshold(reject_rate)[1]
     others = "" if np.isnan(unknown) else f", and {unknown:.1%} of those of other classes"
     say(f"`predict --reject` would reject {known:.1%} of the rows of known classes{others}.")
 
 
-def _parse_aim(name: str, pairs: list[str] | None) -> dict[str, Any] | None:
+def _parse_rates(name: str, pairs: list[str] | None) -> State | None:
     if not pairs:
         return None
     parts = [pair.rpartition("=") for pair in pairs]  # a label may itself hold "="
@@ -243,11 +234,83 @@ def _parse_aim(name: str, pairs: list[str] | None) -> dict[str, Any] | None:
 def _show_changes(changes: Changes) -> None:
     scores, table = {"Accuracy": changes.accuracy}, changes.sensitivities
     if table is not None:
-        scores["Balanced accuracy"] = tuple(table.mean())
+        scores["Balanced accuracy"] = table.mean().to_numpy()
         moved = table[~np.isclose(table["before"], table["after"])]
         if moved.empty:
             say("Accuracy and every class's sensitivity stay as they are.")
             return
-        scores |= {f"Sensitivity of {label}": tuple(row) for label, row in moved.iterrows()}
+        scores |= {f"Sensitivity of {label}": row.to_numpy() for label, row in moved.iterrows()}
     rows = [(name, *(f"{value:.1%}" for value in pair)) for name, pair in scores.items()]
     show_table(["Score", "Before", "After"], rows)
+
+
+def search(
+    files: opt.Uploads,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=A,B,...",
+            help="Values to try, as in alpha=0.05,0.3 or aligner__tau=0,0.4. Repeatable.",
+        ),
+    ] = None,
+    head: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="As in `fit`. Repeatable.", show_default="auto"),
+    ] = None,
+    align: Annotated[bool, typer.Option("--align", help="Align the clients first.")] = False,
+    held_out: Annotated[
+        bool,
+        typer.Option("--held-out", help="Leave no site out: sites score rows that they held out."),
+    ] = False,
+    study: opt.StudyFile = None,
+    aligner: Annotated[
+        Path | None, typer.Option(help="The file from `align` that the sites already applied.")
+    ] = None,
+    keep: opt.Keep = None,
+) -> None:
+    """At the server: build every candidate of a grid, for the sites to `evaluate`."""
+    check_folder(output)
+    found = SiteSearch(
+        *named_grid(head or ["auto"], grid or [], files, align=align),
+        files,
+        held_out=held_out,
+        study=Study.load(study) if study else None,
+        aligner=aligner,
+        keep=keep or (),
+    )
+    found.save(output)
+    say(f"Wrote a .search file for each of {counted(len(found.sites), 'site')} to {output}.")
+    rows = "rows that were not in its upload" if held_out else "the rows of its upload"
+    say(f"Send each site its own alone, to `evaluate` on {rows}. Keep {SERVER_FILE} for `select`.")
+    if not held_out:
+        say("Beside the final model, a site's file gives away its class means to whoever has it.")
+
+
+def select(
+    search: Annotated[Path, typer.Argument(help="The folder from `search`.")],
+    evaluations: Evaluations,
+    output: opt.Output,
+    metric: Metric = None,
+    client: opt.OnlyClient = None,
+) -> None:
+    """At the server: rank a search's candidates by the sites' scores, and write the first."""
+    opt.check_output(output, [search, *evaluations], "model")
+    found = SiteSearch.load(search).select(evaluations, metric=metric)
+    save_model(found.best_estimator_, output, client=client)
+    results = found.cv_results_
+    shown = [(f"split{k}", site) for k, site in enumerate(found.sites_) if len(found.sites_) <= 5]
+    columns = {"mean": "Mean", "std": "Deviation", **dict(shown)}
+    style = style_of(found.metric_)
+    rows = [
+        [
+            name_of(results["params"][place]),
+            *(style.number(results[f"{key}_test_score"][place]) for key in columns),
+        ]
+        for place in results["rank_test_score"].argsort(kind="stable")
+    ]
+    show_table(["Candidate", *columns.values()], rows)
+    say(
+        f"\nWrote {output}: {name_of(found.best_params_)}, of the highest mean "
+        f"{style.in_words}. `skghofl report` on the evaluations tests its lead."
+    )

@@ -1,24 +1,29 @@
-"""The server's Flower app: ask every site once, and fit as ``skghofl fit`` does."""
+"""The server's Flower app: ask every site for its file, and do as the commands do."""
 
 import logging
-import tempfile
 import time
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 from flwr.app import DEFAULT_TTL, ConfigRecord, Context, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid, ServerApp
+from sklearn.base import BaseEstimator
+from sklearn.model_selection import ParameterGrid
 
 from skghofl._base.caller import called_from
 from skghofl._base.errors import InputError, counted, listing
-from skghofl._engines.flower_client import as_record
-from skghofl._heads.registry import named_head
+from skghofl._base.types import State
+from skghofl._base.values import parse_classes
+from skghofl._engines.flower_client import Files, as_record, files_in
+from skghofl._evaluation.candidates import configured, name_of, named_grid
+from skghofl._evaluation.evaluation import Evaluation, read_evaluations
+from skghofl._evaluation.search import SiteSearch
 from skghofl._io.atomic import check_destination
 from skghofl._io.kinds import check_replaceable
-from skghofl._model.model_file import save_model
+from skghofl._model.model_file import load_model, save_model
 from skghofl._privacy.masked import dropout_advice
 from skghofl._study.roster import binding_of, round_of
 from skghofl._study.study import Study
@@ -33,121 +38,138 @@ server_app = ServerApp()
 @server_app.main()
 @called_from("command")  # its cures are the coordinator's commands
 def _run(grid: Grid, context: Context) -> None:
-    config = context.run_config
+    config: State = dict(context.run_config)
     if missing := [name for name in ("study", "output") if not config.get(name)]:
         raise InputError(f"The run's config lacks {listing(missing)}. Give it with --run-config.")
-    study, head = Study.load(str(config["study"])), named_head(str(config.get("head", "auto")))
-    output = check_destination(str(config["output"]))
-    check_replaceable(output, "model", strict=True)
+    study, output = Study.load(config["study"]), check_destination(config["output"])
+    models = {path: load_model(path) for path in parse_classes([config.get("evaluate", "")])}
+    check_replaceable(output, "evaluation" if models else "model", strict=True)
     if not study.sites:
         raise InputError("The study has no roster, so a silent site would go unnoticed. Add one.")
-
-    deadline = time.monotonic() + float(config.get("connect-timeout", 60))
-    while len(nodes := list(grid.get_node_ids())) < len(study.sites):
-        if time.monotonic() > deadline:
-            break
-        time.sleep(0.5)
-    timeout = min(float(config.get("timeout", 3600)), _LONGEST_WAIT)
-    ask = partial(_ask, grid, binding_of(study), timeout)
-    replies = ask(nodes, None)
-    uploads = received(study, replies, allow_partial=config.get("allow-partial") is True)
-    with tempfile.TemporaryDirectory() as folder:
-        files = _as_files(uploads, folder, "stats")
-        if study.quorum:
-            nodes = [m.metadata.src_node_id for m in replies if _sender(m) in uploads]
-            files += _answers(study, files, folder, partial(ask, nodes))
-        model = study.fit(files, head, keep=[*filter(None, str(config.get("keep", "")).split(","))])
-    save_model(model, output)
-    _log.info("Wrote %s, from %s: %s", output, counted(len(uploads), "site"), listing(uploads))
+    with TemporaryDirectory() as folder:
+        sites = Sites(grid, study, config, Path(folder))
+        if models:
+            _evaluate(sites, models).save(output)
+        else:
+            save_model(_fit(sites, config), output)
+    _log.info("Wrote %s, from %s", output, listing(sites.nodes))
 
 
-def _ask(
-    grid: Grid, binding: str, timeout: float, nodes: list[int], roll_call: Path | None
-) -> list[Message]:
-    def content() -> RecordDict:
-        records = RecordDict({"ask": ConfigRecord({"binding": binding})})
-        if roll_call is not None:
-            records["roll-call"] = as_record(roll_call.read_bytes())
-        return records
+def _evaluate(sites: "Sites", models: Mapping[str, BaseEstimator]) -> Evaluation:
+    are_distinct = len({Path(path).name for path in models}) == len(models)
 
-    # The SuperLink drops a question, and its answer, once the question's time to live is up.
-    questions = [Message(content(), node, "query", ttl=timeout + DEFAULT_TTL) for node in nodes]
-    return list(grid.send_and_receive(questions, timeout=timeout)) if questions else []
+    def files_for(site: str) -> Files:
+        """Each site gets its own map and head, and no other's."""
+        files = {}
+        for path, model in models.items():
+            save_model(model, scratch := sites.folder / "model", client=site)
+            files[Path(path).name if are_distinct else path] = scratch.read_bytes()
+        return files
 
-
-def _answers(
-    study: Study, uploads: list[Path], folder: str, ask: Callable[[Path], list[Message]]
-) -> list[Path]:
-    """Call the roll; and a second time, if a site that is in the sum has since gone silent."""
-    answers, call = list[Path](), Path(folder, "call")
-    for suffix in ("first", "second"):
-        absent = study.roll_call([*uploads, *answers], call)
-        present = [site for site in study.sites if site not in absent]
-        found, reasons = _sorted_out(present, ask(call), "answer")
-        _check_quorum(study, found, reasons)
-        answers += _as_files(found, folder, suffix)
-        if not reasons:
-            break
-    return answers
+    sites.gather("name")
+    return read_evaluations(sites.gather("evaluation", files_for), sites.study)
 
 
-def _check_quorum(study: Study, found: dict[str, bytes], reasons: str) -> None:
-    if len(found) < (study.quorum or 0):
-        raise InputError(f"{reasons} Nothing opens below the study's quorum of {study.quorum}.")
+def _fit(sites: "Sites", config: State) -> BaseEstimator:
+    """With several heads, or several values of a parameter, the sites' evaluations choose."""
+    heads, keep = (parse_classes([config.get(name, "")]) for name in ("head", "keep"))
+    pairs, files = config.get("params", "").split(), sites.gather("upload")
+    pipeline, grid = named_grid(heads or ["auto"], pairs, files, align=False)
+    if len(candidates := ParameterGrid(grid)) == 1:
+        return sites.study.fit(files, configured(pipeline, candidates[0])[-1], keep=keep)
+    held_out = config.get("held-out") is True
+    search = SiteSearch(pipeline, grid, files, held_out=held_out, study=sites.study, keep=keep)
+    search.save(folder := sites.folder / "search")
+    names = search.file_names()
+    files = sites.gather("evaluation", lambda site: {"search": (folder / names[site]).read_bytes()})
+    search.select(read_evaluations(files, sites.study), metric=config.get("metric") or None)
+    results = search.cv_results_
+    for params, mean in zip(results["params"], results["mean_test_score"], strict=True):
+        _log.info("%s has a mean %s of %.4f", name_of(params), search.metric_, mean)
+    return search.best_estimator_
 
 
-@called_from("command")
-def received(study: Study, replies: Iterable[Message], *, allow_partial: bool) -> dict[str, bytes]:
-    """Each site's file, in the roster's order; a site that has none is named."""
-    uploads, reasons = _sorted_out(list(study.sites), replies, "upload")
-    if not reasons:
-        return uploads
-    if study.quorum:
-        _check_quorum(study, uploads, reasons)
-    elif study.secure_sum:
-        advice = dropout_advice([s for s in study.sites if s not in uploads], round_of(study))
-        raise InputError(f"{reasons} A secure sum needs all. {advice}")
-    elif not (allow_partial and uploads):
-        raise InputError(f"{reasons} Run again, or go on without with allow-partial=true.")
-    _log.warning("The model is partial. %s", reasons)
-    return uploads
+class Sites:
+    """The roster's sites on the network. One that fails to answer is asked nothing further."""
+
+    def __init__(self, grid: Grid, study: Study, config: State, folder: Path) -> None:
+        self._grid, self.study, self.folder = grid, study, folder
+        self._timeout = min(float(config.get("timeout", 3600)), _LONGEST_WAIT)
+        self._allows_partial = config.get("allow-partial") is True
+        self.nodes: dict[str, int] = {}  # of the sites that have answered so far
+        deadline = time.monotonic() + float(config.get("connect-timeout", 60))
+        while len(list(grid.get_node_ids())) < len(study.sites) and time.monotonic() < deadline:
+            time.sleep(0.5)
+
+    def gather(self, wanted: str, files_for: Callable[[str], Files] = lambda _: {}) -> list[Path]:
+        """Each site's file, with any answers to their roll call. A site that has none is named."""
+        study, asked = self.study, list(self.nodes or self.study.sites)
+        files, reasons = self._ask(wanted, files_for, wanted)
+        if reasons:
+            if study.secure_sum and not study.quorum:
+                advice = dropout_advice([s for s in asked if s not in self.nodes], round_of(study))
+                raise InputError(f"{reasons} A secure sum needs all. {advice}")
+            if not (study.quorum or (self._allows_partial and files)):
+                raise InputError(f"{reasons} Run again, or go on without with allow-partial=true.")
+            _log.warning("The result is partial. %s", reasons)
+        if study.quorum and wanted != "name":
+            # The roll is called a second time if a site that is in the sum has since gone silent.
+            for turn in ("first", "second"):
+                study.roll_call(files, call := self.folder / f"{wanted}.call")
+                calls = {site: {"roll call": call.read_bytes()} for site in self.nodes}
+                answers, reasons = self._ask("answer", calls.__getitem__, f"{wanted}-{turn}")
+                files += answers
+                if not reasons:
+                    break
+        return files
+
+    def _ask(
+        self, wanted: str, files_for: Callable[[str], Files], suffix: str
+    ) -> tuple[list[Path], str]:
+        """The sites' files, and why any are missing."""
+        contents = {node: files_for(site) for site, node in self.nodes.items()}
+        questions = []
+        for node, files in (contents or {node: {} for node in self._grid.get_node_ids()}).items():
+            ask = ConfigRecord({"binding": binding_of(self.study), "for": wanted})
+            records = RecordDict({"ask": ask, "files": as_record(files)})
+            # The SuperLink drops a question, and its answer, once its time to live is up.
+            questions.append(Message(records, node, "query", ttl=self._timeout + DEFAULT_TTL))
+        replies = self._grid.send_and_receive(questions, timeout=self._timeout) if questions else []
+        found, reasons = sorted_out(list(self.nodes or self.study.sites), replies, wanted)
+        if len(found) < (quorum := self.study.quorum or 0):
+            raise InputError(f"{reasons} Nothing opens below the study's quorum of {quorum}.")
+        self.nodes = {site: message.metadata.src_node_id for site, message in found.items()}
+        paths = [self.folder / f"{quote(site, safe='')}.{suffix}" for site in found]
+        for path, message in zip(paths, found.values(), strict=True):
+            path.write_bytes(files_in(message)["file"])
+        return paths, reasons
 
 
-def _sender(message: Message) -> str | None:
-    return None if message.has_error() else str(message.content["reply"]["client"])
-
-
-def _sorted_out(
-    sites: list[str], replies: Iterable[Message], what: str
-) -> tuple[dict[str, bytes], str]:
-    """The files of these sites, and why any are missing."""
-    files: dict[str, bytes] = {}
+def sorted_out(
+    sites: Sequence[str], replies: Iterable[Message], wanted: str
+) -> tuple[dict[str, Message], str]:
+    """The replies that hold a file, in the order of the sites, and why any are missing."""
+    found: dict[str, Message] = {}
     problems = dict.fromkeys(sites, "it did not answer in time, or its app crashed")
     n_refusals = 0
     for message in replies:
-        if (client := _sender(message)) is None:  # so the site shows up as silent
+        if message.has_error():  # so the site shows up as silent
             n_refusals += message.error.code == ErrorCode.INVALID_FAB
-            continue
-        if client not in sites:
+        elif (client := str(message.content["reply"]["client"])) not in sites:
             _log.warning("Left out %r, which is not on the roster.", client)
-        elif client in files:
+        elif client in found:
             raise InputError(f"Two nodes answered as {client!r}. Stop one, and run again.")
-        elif "upload" in message.content:
-            files[client] = message.content.array_records["upload"]["file"].data
+        elif "file" in files_in(message):
+            found[client] = message
         else:
-            reply = message.content["reply"]
-            problems[client] = str(reply.get("problem", "it runs another version"))
-    reasons = " ".join(f"No {what} from {s!r}: {problems[s]}." for s in sites if s not in files)
+            problems[client] = str(
+                message.content["reply"].get("problem", "it runs another version")
+            )
+    what = "answer" if wanted == "name" else wanted
+    reasons = " ".join(f"No {what} from {s!r}: {problems[s]}." for s in sites if s not in found)
     if reasons and n_refusals:
         reasons += (
             f" {counted(n_refusals, 'node')} refused this app, as no key in their "
             "--trusted-entities has signed it; run the signed one."
         )
-    return {site: files[site] for site in sites if site in files}, reasons
-
-
-def _as_files(contents: dict[str, bytes], folder: str, suffix: str) -> list[Path]:
-    files = [Path(folder, f"{quote(site, safe='')}.{suffix}") for site in contents]
-    for file, content in zip(files, contents.values(), strict=True):
-        file.write_bytes(content)
-    return files
+    return {site: found[site] for site in sites if site in found}, reasons

@@ -3,100 +3,151 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
-from sklearn.base import clone
+import numpy as np
+from sklearn.base import BaseEstimator, clone
+from sklearn.pipeline import Pipeline
 
-from skghofl._base.errors import InputError, SkghoflWarning
-from skghofl._base.provenance import recorded_steps
-from skghofl._base.types import State
-from skghofl._heads.base import BaseHead
-from skghofl._model.aligner_step import AlignerStep
+from skghofl._align.aligner import OTAligner
+from skghofl._base.caller import setting
+from skghofl._base.errors import InputError, SkghoflWarning, listing
+from skghofl._base.types import PathLike, State
+from skghofl._base.values import parse_classes, parse_value
+from skghofl._evaluation.tasks import task_of
+from skghofl._evaluation.tasks.base import ExactTask
+from skghofl._heads.registry import named_head
 from skghofl._model.chain import Chain
 from skghofl._model.fit import fit_chain
 from skghofl._model.model_file import model_from_state, model_state
 from skghofl._stats.uploads import Uploads
+from skghofl._study.server import head_name, site_steps
+from skghofl._study.settings import StudySettings
+
+Params = Mapping[str, object]
+Grid = Mapping[str, Sequence[object]]
+
+UNSEEN = "unseen "  # begins the id of a candidate that no site scores with its own rows in it
 
 
 @dataclass(frozen=True)
 class Candidate:
-    params: Mapping[str, Any]
+    params: Params
     id: str  # under which every site counts it
-    classes: tuple[str, ...]
+    task: ExactTask
     model: State  # as a model file holds it, and so without statistics
 
-    @classmethod
-    def fit(
-        cls, estimator: Any, params: Mapping[str, Any], uploads: Uploads, held_out: bool
-    ) -> Self:
-        model = fitted(estimator, params, uploads)
-        head = Chain.of(model).fitted_head("The estimator")
-        # Sites score other models than this one, so `calibrate` must not take their counts for its.
-        origin = repr((head.id, name_of(params), sorted(c.id for c in uploads.contributions)))
-        id_ = head.id if held_out else f"unseen {hashlib.sha256(origin.encode()).hexdigest()[:32]}"
-        return cls(params, id_, tuple(map(str, head.estimator.classes_)), model_state(model, None))
-
     def to_state(self) -> State:
-        return {**vars(self), "params": {name: _plain(own) for name, own in self.params.items()}}
+        params = json.loads(json.dumps(self.params, default=_storable))
+        task = {"classes": self.task.labels, "units": self.task.units}
+        return {"params": params, "id": self.id, "model": self.model, **task}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        classes = tuple(map(str, state["classes"]))
-        Chain.of(model_from_state(state["model"])).fitted_head("A candidate")
-        return cls(dict(state["params"]), str(state["id"]), classes, state["model"])
+        head = Chain.of(model_from_state(state["model"])).fitted_head("A candidate")
+        units = tuple((float(centre), float(unit)) for centre, unit in state.get("units", ()))
+        task = replace(task_of(head), labels=tuple(map(str, state["classes"])), units=units)
+        return cls(dict(state["params"]), str(state["id"]), task, state["model"])
 
 
-def name_of(params: Mapping[str, Any]) -> str:
+def _storable(value: object) -> object:
+    """An estimator becomes its text."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else repr(value)
+
+
+def name_of(params: Params) -> str:
     text = ", ".join(f"{name}={value}" for name, value in params.items())
     return " ".join(text.split()) or "defaults"
 
 
-def _plain(value: Any) -> Any:
-    """What JSON can hold of a parameter; an estimator becomes its text."""
-    text = json.dumps(
-        value, default=lambda own: own.tolist() if hasattr(own, "tolist") else repr(own)
-    )
-    return json.loads(text)
-
-
-def configured(estimator: Any, params: Mapping[str, Any]) -> Any:
+def configured(estimator: BaseEstimator, params: Params) -> BaseEstimator:
     try:
         model = clone(estimator).set_params(**clone(dict(params), safe=False))
     except ValueError as error:
         raise InputError(str(error)) from error
-    if (head := Chain.of(model).head) is None or not isinstance(head.estimator, BaseHead):
-        raise InputError("A search across sites needs a classifier that gives each row one class.")
+    if Chain.of(model).head is None:
+        raise InputError("A search across sites needs a head, or a Pipeline that ends in one.")
     return model
 
 
-def fitted(estimator: Any, params: Mapping[str, Any], uploads: Uploads) -> Any:
-    """The whole model, which begins with the sites' steps whether or not the estimator does."""
-    chain = Chain.of(model := configured(estimator, params))
-    records = recorded_steps(uploads.provenance)
-    if not (chain.embedder or (records and chain.steps and chain.steps[0].adopt(records[0]))):
-        at_sites = Chain.recorded(uploads.provenance)
-        if at_sites.embedder or at_sites.steps:
-            chain, model = at_sites.then(*chain.steps, head=chain.head), None
-    try:
-        fit_chain(chain, uploads)
-    except InputError as error:
-        raise InputError(f"With {name_of(params)}: {error}") from error
-    return chain.model() if model is None else model
+@dataclass(frozen=True)
+class Fitter:
+    """What the server builds the candidates from."""
+
+    estimator: BaseEstimator
+    uploads: Uploads
+    study: StudySettings | None
+    aligner: PathLike | None
+
+    def candidate(self, params: Params, *, held_out: bool) -> Candidate:
+        model = self._fit(params, self.uploads)
+        head = Chain.of(model).fitted_head("The estimator")
+        task, state = task_of(head), model_state(model, None)
+        if held_out:
+            return Candidate(params, head.id, task, state)
+        # Sites score other models than this one, so `calibrate` must not take their counts for its.
+        origin = head.id, name_of(params), sorted(c.id for c in self.uploads.contributions)
+        id_ = UNSEEN + hashlib.sha256(repr(origin).encode()).hexdigest()[:32]
+        # All sites count in one unit. It is rounded, so that it tells nothing of the site left out.
+        steps = [2.0 ** np.frexp(spread)[1] for _, spread in task.units]
+        units = [
+            (round(u[0] / step) * step, step) for u, step in zip(task.units, steps, strict=True)
+        ]
+        return Candidate(params, id_, replace(task, units=tuple(units)), state)
+
+    def without_site(self, params: Params, site: str) -> State:
+        """The model of the other sites, with none of their own parts in it."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SkghoflWarning)  # the fit to all sites has warned
+            others = Uploads(upload for upload in self.uploads if upload.client != site)
+            chain = Chain.of(self._fit(params, others))
+        # The site is known but has no rows, as in a fold of `LeaveOneGroupOut`.
+        steps = list(chain.steps)
+        for aligner in chain.aligners:
+            ran_at_site = any(map(aligner.matches, others.spec.steps))
+            if not (ran_at_site or aligner.newcomers([site])):
+                steps[steps.index(aligner)] = aligner.admitting({site: None})
+        assert chain.head is not None
+        return model_state(Chain(chain.embedder, steps, chain.head.admitting(site)).model(), site)
+
+    def _fit(self, params: Params, uploads: Uploads) -> BaseEstimator:
+        """The whole model, which begins with the sites' steps whether or not the estimator does."""
+        chain = given = Chain.of(model := configured(self.estimator, params))
+        records = uploads.spec.steps
+        if not (chain.embedder or (records and chain.steps and chain.steps[0].matches(records[0]))):
+            at_sites, uploads = site_steps(uploads, self.study, self.aligner)
+            if at_sites.embedder or at_sites.steps:
+                chain = at_sites.then(*chain.steps, head=chain.head)
+        try:
+            fit_chain(chain, uploads)
+        except InputError as error:
+            raise InputError(f"With {name_of(params)}: {error}") from error
+        return model if chain is given else chain.model()
 
 
-def without_site(estimator: Any, params: Mapping[str, Any], uploads: Uploads, site: str) -> State:
-    """The model of the other sites, with none of their own parts in it."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SkghoflWarning)  # the fit to all sites has warned
-        others = Uploads(upload for upload in uploads if upload.client != site)
-        chain: Any = Chain.of(fitted(estimator, params, others))
-    # It is known but has no rows, as in a fold of `LeaveOneGroupOut`.
-    steps = [
-        step.admitting({site: None})
-        if isinstance(step, AlignerStep) and not step.newcomers([site])
-        else step
-        for step in chain.steps
-    ]
-    return model_state(Chain(chain.embedder, steps, chain.head.admitting(site)).model(), site)
+def named_grid(
+    heads: Sequence[str], pairs: Sequence[str], files: Sequence[PathLike], *, align: bool
+) -> tuple[Pipeline, list[Grid]]:
+    """For the command and Flower: each head's grid, from texts such as ``alpha=0.1,0.5``."""
+    estimators = [named_head(name) for name in dict.fromkeys(head_name(h, files) for h in heads)]
+    steps = [("aligner", OTAligner())] if align else []
+    known = [set(Pipeline([*steps, ("clf", head)]).get_params()) for head in estimators]
+    every, values = sorted(name for name in set().union(*known) if "__" in name), {}
+    for given, _, text in (pair.partition("=") for pair in pairs):
+        # A step's name may be left off.
+        names = [name for name in every if given.replace("-", "_") in (name, name.split("__")[1])]
+        if len(names) != 1:
+            cure = "" if align or names else f" The aligner's need {setting('align', True)}."
+            raise InputError(f"For {given}, name one of {listing(names or every, 40)}.{cure}")
+        if names[0] in values:
+            raise InputError(f"{given} is named twice. List its values together, as {given}=A,B.")
+        values[names[0]] = [parse_value(each) for each in parse_classes([text])]
+        if not values[names[0]]:
+            raise InputError(f"{given} has no value. Give it as {given}=A,B.")
+    grids: list[Grid] = []
+    for head, names_of_head in zip(estimators, known, strict=True):
+        grid = {name: values[name] for name in values if name in names_of_head}
+        grids.append({"clf": [head], **grid} if len(estimators) > 1 else grid)
+    return Pipeline([*steps, ("clf", estimators[0])]), grids

@@ -1,60 +1,66 @@
 """One model at one site: what an evaluation is made of."""
 
-import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import reduce
-from typing import Any
+from dataclasses import dataclass, replace
 
 from skghofl._base.errors import InputError
-from skghofl._base.types import FloatArray
-from skghofl._evaluation import metrics
-from skghofl._evaluation.counts import Counts
-from skghofl._evaluation.pairs import Pairs
-from skghofl._evaluation.protect_cover import Cover, Tallies
-from skghofl._evaluation.subjects import Clusters
-from skghofl._evaluation.target_scores import over_targets
-from skghofl._evaluation.target_sums import TargetSums
-from skghofl._io.targets import TASKS, task_in_words
+from skghofl._base.params import check_choice
+from skghofl._evaluation.record import Layout, Record
+from skghofl._evaluation.tasks import noisy_form
+from skghofl._evaluation.tasks.base import NoisyTask, Task
+from skghofl._io.targets import task_in_words
+from skghofl._stats.contribution import Release
+from skghofl._study.outputs import ALL_SITES
+
+LOCAL = "local only"
+
+
+@dataclass(frozen=True)
+class Model:
+    """What is public of an evaluated model."""
+
+    id: str  # the same at every site, whatever each calls the model
+    name: str
+    task: Task
+
+    def pair_layout(self, n_rivals: int) -> Layout:
+        return {
+            name: field._replace(shape=(n_rivals * field.shape[0], field.shape[1]))
+            for name, field in self.task.pair_layout.items()
+        }
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    site: str
-    model: str  # its id
-    name: str
-    classes: tuple[str, ...]
-    counts: Any  # `Counts`, or `TargetSums`
-    file: str | None = field(default=None)  # for messages; never saved
-    turns: Any = None  # from `count_turns`, for a head with probabilities; older files have none
-    clusters: Clusters | None = None  # where a subject has several rows
-    pairs: Pairs | None = None  # where other models were evaluated in the same run
-    cover: Cover | None = None  # where it was masked or noised
+    sites: tuple[str, ...]  # several where they were masked, and only their sum is known
+    model: Model
+    record: Record
+    rivals: tuple[str, ...] = ()  # the ids of models that the same run evaluated
+    pairs: Record | None = None  # its paired sums with those
+    release: Release | None = None  # where there is noise
+    file: str | None = None  # for messages; never saved
     # Where it was counted here: what may be written in its place, or else why nothing may.
     leaving: "Entry | str | None" = None
 
     @property
-    def sites(self) -> tuple[str, ...]:
-        """Several, where it is a secure sum."""
-        return self.cover.sites if self.cover else (self.site,)
+    def site(self) -> str:
+        return ALL_SITES if self.sites[1:] else self.sites[0]
 
     @property
-    def task(self) -> str | None:
-        """None for one class a row."""
-        return self.counts.targets.task if isinstance(self.counts, TargetSums) else None
+    def task(self) -> Task:
+        return self.model.task
 
-    @property
-    def tallies(self) -> Tallies | None:
-        """Where there is noise, scores come from these, and not from the counts."""
-        return self.cover.tallies if self.cover else None
-
-    def against(self, rival: "Entry") -> tuple[Any, FloatArray] | None:
-        """As `Pairs.against`, whichever of the two holds the pairs; None if neither does."""
-        if self.pairs and rival.model in self.pairs.rivals:
-            return self.pairs.against(rival.model)
-        if rival.pairs and self.model in rival.pairs.rivals:
-            both, ranks = rival.pairs.against(self.model)
-            return both.T, ranks[[0, 2, 1]]
+    def paired_with(self, rival: "Entry") -> Record | None:
+        """The two's paired sums, whichever of them holds those."""
+        if self.pairs is not None and rival.model.id in self.rivals:
+            place, layout = self.rivals.index(rival.model.id), self.task.pair_layout
+            arrays = {}
+            for name, array in self.pairs.arrays.items():
+                height = layout[name].shape[0]
+                arrays[name] = array[place * height : (place + 1) * height]
+            return Record(layout, arrays)
+        if self.model.id in rival.rivals and (both := rival.paired_with(self)):
+            return self.task.swapped(both)
         return None
 
 
@@ -62,69 +68,75 @@ class Register:
     """Entries that are known to fit together. It only grows, so successive sums can share it."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
-        self.entries: dict[tuple[str, str], Entry] = {}
+        self.entries: list[Entry] = []
         self._counted: dict[tuple[str, str], Entry] = {}
-        self._classes: dict[str, tuple[str, ...]] = {}
+        self._tasks: dict[tuple[str, bool], Task] = {}
         self.admit(entries)
 
     def admit(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            if (first := next(iter(self.entries.values()), entry)).task != entry.task:
-                kinds = (task_in_words(own.task) for own in (first, entry))
+            model, first = entry.model, (self.entries or [entry])[0].model
+            if first.task.name != model.task.name:
                 raise InputError(
-                    f"{first.name} has {next(kinds)}, and {entry.name} {next(kinds)}, so their "
-                    "scores do not compare. Keep their evaluations apart."
+                    f"{first.name} has {task_in_words(first.task.name)}, and {model.name} "
+                    f"{task_in_words(model.task.name)}, so their scores do not compare. Keep "
+                    "their evaluations apart."
                 )
             for site in dict.fromkeys((*entry.sites, entry.site)):
-                if (earlier := self._counted.get((site, entry.model))) is None:
-                    self._counted[site, entry.model] = entry
-                    continue
-                where = f" ({earlier.file} and {entry.file})" if earlier.file and entry.file else ""
+                if earlier := self._counted.get((site, model.id)):
+                    files = earlier.file and entry.file and f" ({earlier.file} and {entry.file})"
+                    raise InputError(
+                        f"{site} has evaluated {model.name} twice{files or ''}, so its rows would "
+                        "count twice. Leave one out."
+                    )
+                self._counted[site, model.id] = entry
+            known = self._tasks.setdefault((model.id, bool(model.task.ranges)), model.task)
+            if (known.labels, known.ranges) != (model.task.labels, model.task.ranges):
                 raise InputError(
-                    f"{site} has evaluated {entry.name} twice{where}, so its rows would "
-                    "count twice. Leave one out."
+                    f"{entry.file or entry.site} gives {model.name} other classes or ranges than "
+                    "the rest. It is damaged, or of another study: leave it out."
                 )
-            if self._classes.setdefault(entry.model, entry.classes) != entry.classes:
-                raise InputError(f"{entry.file} is damaged: it gives {entry.name} other classes.")
-            self.entries[entry.site, entry.model] = entry
+            self.entries.append(entry)
 
 
-def total(entries: Sequence[Entry]) -> Any:
-    return reduce(operator.add, (entry.counts for entry in entries))
+def alike(entries: Sequence[Entry]) -> Sequence[Entry]:
+    """Where some have noise, the others are put in the same form, so that they add."""
+    if not any(entry.release for entry in entries):
+        return entries
+    converted = []
+    for entry in entries:
+        if not isinstance(entry.task, NoisyTask):
+            task = noisy_form(entry.task)
+            record = Record(task.layout, task.from_exact(entry.record))
+            entry = Entry(entry.sites, replace(entry.model, task=task), record)
+        converted.append(entry)
+    return converted
 
 
-def totals(entries: Sequence[Entry]) -> tuple[Counts, Clusters | None, list[Counts]]:
-    """The sums, and each site's own counts."""
-    clusters = [entry.clusters for entry in entries if entry.clusters is not None]
-    summed = reduce(operator.add, clusters) if clusters else None
-    return total(entries), summed, [entry.counts for entry in entries]
-
-
-def noised_total(entries: Sequence[Entry]) -> Tallies | None:
-    if not any(entry.tallies for entry in entries):
-        return None
-    return reduce(operator.add, (entry.tallies or Tallies.of(entry.counts) for entry in entries))
-
-
-def overall(entries: Sequence[Entry]) -> metrics.Estimates:
-    if entries[0].task:
-        return over_targets(total(entries))
-    noised = noised_total(entries)
-    return noised.overall() if noised else metrics.overall(*totals(entries))
+def pooled(entries: Sequence[Entry]) -> tuple[Task, list[Record]]:
+    """One model's task, and its record at each site."""
+    entries = alike(entries)
+    return entries[0].task, [entry.record for entry in entries]
 
 
 def count_sites(entries: Iterable[Entry]) -> int:
     return sum(len(entry.sites) for entry in entries)
 
 
+def chosen_metric(metric: str | None, task: Task) -> str:
+    check_choice("metric", metric or task.metrics[0], task.metrics)
+    return metric or task.metrics[0]
+
+
 def require_exact(entries: Sequence[Entry], what: str) -> None:
-    if any(entry.tallies for entry in entries):
+    if any(entry.release for entry in entries):
         raise InputError(
             f"{what} needs the rows' scores, of which an evaluation with noise holds none. Use an "
             "evaluation on public rows."
         )
 
 
-def require_classes(entries: Sequence[Entry], what: str) -> None:
-    if task := entries[0].task:
-        raise InputError(f"{what} needs one class a row, and not {TASKS[task]}. See per_class.")
+def classes_only(task: Task, what: str) -> InputError:
+    return InputError(
+        f"{what} needs one class a row, and not {task_in_words(task.name)}. See per_class."
+    )

@@ -1,66 +1,50 @@
 """Sites' evaluations of models, which add into those of the pooled rows."""
 
 import copy
-import operator
-import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, reduce
-from itertools import islice
-from typing import Any, Self, TypeVar
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
-from skghofl._base.caller import setting
 from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, listing
 from skghofl._base.params import check_number
-from skghofl._base.types import PathLike, State
-from skghofl._evaluation import comparison, metrics
-from skghofl._evaluation.counts import (
-    OWN_TEMPERATURE,
-    TEMPERATURES,
-    Counts,
-    stored_table,
-    table_state,
-)
+from skghofl._base.types import PathLike
+from skghofl._evaluation.calibration import Calibration, Rates, TargetRate
 from skghofl._evaluation.entries import (
+    LOCAL,
     Entry,
     Register,
+    alike,
+    chosen_metric,
+    classes_only,
     count_sites,
-    noised_total,
-    overall,
-    require_classes,
-    require_exact,
-    total,
-    totals,
+    pooled,
 )
-from skghofl._evaluation.pairs import Pairs
-from skghofl._evaluation.protect_cover import Cover
-from skghofl._evaluation.protect_sums import EvaluationSums, are_masked, open_masked
-from skghofl._evaluation.subjects import Clusters
-from skghofl._evaluation.target_scores import each_target
-from skghofl._evaluation.target_sums import TargetSums
-from skghofl._evaluation.thresholds import Aim, heated, point_at, survives_heating
-from skghofl._evaluation.turns import sensitivities
-from skghofl._heads.fitted import FittedHead
-from skghofl._io.container import check_version, read_file, write_file
+from skghofl._evaluation.files import (
+    EvaluationSums,
+    are_masked,
+    open_masked,
+    read_entries,
+    write_entries,
+)
+from skghofl._evaluation.intervals import UNKNOWN, Difference, Scores
+from skghofl._evaluation.record import total
+from skghofl._evaluation.tasks.base import Matched
+from skghofl._evaluation.tasks.classes import ClassTask, NoisyClassTask
 from skghofl._model.chain import Chain
 from skghofl._stats.statistics import starts_sum
 from skghofl._study.exit import Exit
+from skghofl._study.roster import round_of
 from skghofl._study.settings import StudySettings
 
-Model = TypeVar("Model")
+Estimator = TypeVar("Estimator")
 
-LOCAL = "local only"
 OTHER = "(another class)"
-_VERSION = 2
-_FURTHER: dict[str, Any] = {"clusters": Clusters, "pairs": Pairs, "cover": Cover}  # if present
-_LEAST_ROWS = 100  # below which a temperature or a threshold is mostly chance
-_NOTABLE_FALL = 0.01  # in a class's sensitivity
-MOST_CLASSES = 2**14  # the confusion matrix then takes 2 GiB
+_COMPARED = ("sites", "difference", "difference_low", "difference_high", "p_value", "paired")
 
 
 class Evaluation:
@@ -112,30 +96,27 @@ class Evaluation:
     [0.75]
     """
 
-    def __init__(self, _entries: Iterable[Entry]) -> None:
-        self._hold(Register(_entries))
-
-    def _hold(self, register: Register) -> Self:
+    def __init__(self, _entries: Iterable[Entry] | Register) -> None:
+        register = _entries if isinstance(_entries, Register) else Register(_entries)
         self._held, self._size = register.entries, len(register.entries)
         self._registers = [register]  # for the next sum to take over
-        return self
 
     @cached_property
     def _entries(self) -> list[Entry]:
-        return list(islice(self._held.values(), self._size))
+        return self._held[: self._size]
 
     @cached_property
     def _ids(self) -> dict[str, str]:
         firsts: dict[str, str] = {}
         for entry in self._entries:
-            firsts.setdefault(entry.model, entry.name)
+            firsts.setdefault(entry.model.id, entry.model.name)
         names = Counter(firsts.values())
         return {
             name if names[name] == 1 else f"{name} ({model[-6:]})": model
             for model, name in sorted(firsts.items(), key=lambda item: item[1] == LOCAL)
         }
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Evaluation"], tuple[list[Entry]]]:
         return Evaluation, (self._entries,)  # without the entries of later sums
 
     @property
@@ -164,18 +145,19 @@ class Evaluation:
             without probabilities). Each score has its interval beside it, as in ``accuracy_low``
             and ``accuracy_high``. For several labels a row, the scores are the labels' mean
             ``auroc`` and ``average_precision``. For numbers they are the mean ``r2``, and of a
-            single target its ``rmse``, ``mae`` and ``bias``.
+            single target its ``rmse``, ``mae`` and ``bias``. Under noise, several labels have
+            their pooled ``sensitivity``, ``specificity`` and ``balanced_accuracy`` instead.
         """
         rows = {}
         for name in self.models:
             entries = self._of(name)
             groups = {(name, e.site): [e] for e in entries} if by_site else {name: entries}
             for key, group in groups.items():
-                rows[key] = {"sites": count_sites(group), **overall(group)}
+                rows[key] = {"sites": count_sites(group), **overall(group).columns()}
         table = pd.DataFrame.from_dict(rows, orient="index")
         return table.rename_axis(["model", "site"] if by_site else "model")
 
-    def per_class(self, model: str | None = None, site: Any = None) -> pd.DataFrame:
+    def per_class(self, model: str | None = None, site: Hashable = None) -> pd.DataFrame:
         """Tabulate how well a model tells each class from the rest.
 
         Parameters
@@ -193,19 +175,12 @@ class Evaluation:
             in ``auroc_low`` and ``auroc_high``. Of several labels a row, each also has its
             ``average_precision``. Of numbers, each has ``rmse``, ``mae``, ``bias`` and ``r2``.
         """
-        entries = self._of(model, site)
-        if task := entries[0].task:
-            title = "target" if task == "regression" else "label"
-            return pd.DataFrame(
-                each_target(total(entries)), pd.Index(entries[0].classes, name=title)
-            )
-        index = pd.Index(entries[0].classes, name="class")
-        noised = noised_total(entries)
-        return pd.DataFrame(
-            noised.per_class() if noised else metrics.per_class(*totals(entries)), index
-        )
+        task, records = pooled(self._of(model, site))
+        with np.errstate(all="ignore"):
+            columns = task.per_label(records).columns()
+        return pd.DataFrame(columns, pd.Index(task.labels, name=task.label_word))
 
-    def confusion(self, model: str | None = None, site: Any = None) -> pd.DataFrame:
+    def confusion(self, model: str | None = None, site: Hashable = None) -> pd.DataFrame:
         """Tabulate truth by prediction.
 
         Parameters
@@ -221,9 +196,11 @@ class Evaluation:
             Weighted counts, with a row for each true class and a column for each predicted one.
             Any classes that the model lacks share a last row, ``"(another class)"``.
         """
-        require_classes(entries := self._of(model, site), "A confusion matrix")
-        classes, counts = entries[0].classes, total(entries).confusion
-        table = pd.DataFrame(counts, [*classes, OTHER], classes)
+        task, records = pooled(self._of(model, site))
+        if not isinstance(task, ClassTask | NoisyClassTask):
+            raise classes_only(task, "A confusion matrix")
+        counts = task.confusion(total(records))
+        table = pd.DataFrame(counts, [*task.labels, OTHER], task.labels)
         table = table.rename_axis(index="truth", columns="prediction")
         return table if counts[-1].any() else table[:-1]
 
@@ -232,9 +209,9 @@ class Evaluation:
 
         Parameters
         ----------
-        metric : {"accuracy", "balanced_accuracy", "auroc"}, default=None
+        metric : {"accuracy", "balanced_accuracy", "auroc", "r2"}, default=None
             The score to compare; by default accuracy. Several labels a row are compared by
-            ``auroc``, and numbers by ``r2``.
+            ``auroc``, or under noise by ``balanced_accuracy``, and numbers by ``r2``.
         model : str, default=None
             The name of a model; by default the highest scoring of those that most sites
             evaluated, other than ``"local only"``.
@@ -250,18 +227,18 @@ class Evaluation:
         metric = metric_for(self, metric)
         model = leader(self.scores(), metric) if model is None else model
         ours, rivals = self._of(model), [name for name in self.models if name != model]
-        rows = [comparison.difference(ours, self._of(rival), metric) for rival in rivals]
+        rows = [_difference(ours, self._of(rival), metric) for rival in rivals]
         index = pd.MultiIndex.from_product([[model], rivals], names=["model", "rival"])
-        return pd.DataFrame(rows, index, comparison.COLUMNS)
+        return pd.DataFrame(rows, index, _COMPARED)
 
     def calibrate(
         self,
-        model: Model,
+        model: Estimator,
         *,
         reject_rate: float = 0.05,
-        sensitivity: Mapping[Any, float] | None = None,
-        specificity: Mapping[Any, float] | None = None,
-    ) -> Model:
+        sensitivity: Rates | None = None,
+        specificity: Rates | None = None,
+    ) -> Estimator:
         """Return a copy of an evaluated model, with the temperature and thresholds found here.
 
         Parameters
@@ -291,31 +268,12 @@ class Evaluation:
             It can where the priors are unequal, as it divides the evidence and not the priors.
         """
         check_number("reject_rate", reject_rate, 0, 0.5)
-        aim = Aim.of(sensitivity=sensitivity, specificity=specificity)
-        calibrated = copy.deepcopy(model)
-        fitted = Chain.of(calibrated).fitted_head("The model")
-        head, counts = fitted.estimator, counts_for(self, fitted)
-        if (n_known := counts.outcomes[:-1].sum()) == 0:
-            raise InputError("No evaluated row is of a class that the model has. Check the labels.")
-        if n_known < _LEAST_ROWS:
-            warn(f"With only {n_known:g} rows, the temperature and the threshold are rough.")
-        point = fitted.operating_point
-        if aim is not None:
-            point = point_at(aim.label, bin_ := aim.bin_in(counts, fitted), fitted)
-            aim.warn_if_rough(counts, fitted.column_of(aim.label), bin_)
-        if head.probabilistic and (point is None or survives_heating(fitted)):
-            factor = metrics.best_temperature(counts)
-            if point is None:
-                _warn_of_falls(changes_at(self, fitted, factor))
-            else:
-                point = heated(point, fitted, factor)
-            head.temperature_ = fitted.temperature * factor
-        if point is not None:
-            head.operating_point_ = point
-        head.reject_threshold_ = metrics.reject_threshold(counts, reject_rate)[0]
+        rate, calibrated = TargetRate.of(sensitivity, specificity), copy.deepcopy(model)
+        head = Chain.of(calibrated).fitted_head("The model")
+        Calibration(self._entries, head).apply(reject_rate, rate)
         return calibrated
 
-    def without(self, *sites: Any) -> "Evaluation":
+    def without(self, *sites: Hashable) -> "Evaluation":
         """Leave some sites out.
 
         Parameters
@@ -338,11 +296,15 @@ class Evaluation:
         if hidden := sites & {s for e in self._entries if e.sites[1:] for s in e.sites}:
             raise InputError(f"{listing(sorted(hidden))} was masked, and is known only in the sum.")
 
-    def _of(self, model: str | None, site: Any = None) -> list[Entry]:
+    def entries(self, model: str | None = None) -> list[Entry]:
+        """What it is made of: the entries of one model, or else of all."""
+        return self._entries if model is None else self._of(model)
+
+    def _of(self, model: str | None, site: Hashable = None) -> list[Entry]:
         model = self.models[0] if model is None else model
         if model not in self._ids:
             raise InputError(f"There is no model {model!r}, only {listing(self.models)}.")
-        entries = [entry for entry in self._entries if entry.model == self._ids[model]]
+        entries = [entry for entry in self._entries if entry.model.id == self._ids[model]]
         if chosen := [e for e in entries if site is None or e.site == client_name(site)]:
             return chosen
         self._check_apart({client_name(site)})
@@ -370,7 +332,7 @@ class Evaluation:
             client=client,
             path=path,
         )
-        way.release(EvaluationSums(as_they_leave(self._entries), 1, write_entries))
+        way.release(EvaluationSums(as_they_leave(self._entries)))
 
     @classmethod
     def load(cls, path: PathLike, *others: PathLike) -> "Evaluation":
@@ -389,46 +351,18 @@ class Evaluation:
         Evaluation
             The counts that the files hold.
         """
-        if others or are_masked([path]):
-            return read_evaluations([path, *others])
-
-        def entry(state: State) -> Entry:
-            classes = tuple(map(str, state["classes"]))
-            if len(classes) > MOST_CLASSES:
-                raise ValueError(f"it has over {MOST_CLASSES:,} classes")
-            site, model, name = (str(state[key]) for key in ("site", "model", "name"))
-            counts = (
-                TargetSums.from_state(state, classes)
-                if "task" in state
-                else Counts.from_state(state, len(classes))
-            )
-            further: dict[str, Any] = {
-                key: kind.from_state(state[key], len(classes))
-                for key, kind in _FURTHER.items()
-                if key in state
-            }
-            if "turns" in state:
-                further["turns"] = stored_table(state["turns"], len(classes), len(TEMPERATURES))
-            return Entry(site, model, name, classes, counts, os.fspath(path), **further)
-
-        def build(state: State) -> "Evaluation":
-            check_version(state["version"], _VERSION)
-            if not state["entries"]:
-                raise ValueError("it holds no counts")
-            return cls(map(entry, state["entries"]))
-
-        return read_file(path, {"evaluation": build})
+        return read_evaluations([path, *others])
 
     def __add__(self, other: object) -> "Evaluation":
         if not isinstance(other, Evaluation):
             return NotImplemented
-        further = entries_of(other)
+        further = other.entries()
         try:
             register = self._registers.pop()
         except IndexError:
             register = Register(self._entries)
         register.admit(further)
-        return Evaluation.__new__(Evaluation)._hold(register)
+        return Evaluation(register)
 
     def __radd__(self, other: object) -> "Evaluation":
         return self if starts_sum(other) else NotImplemented
@@ -446,24 +380,14 @@ def as_they_leave(entries: Iterable[Entry]) -> list[Entry]:
     return found
 
 
-def write_entries(entries: Sequence[Entry], path: PathLike) -> None:
-    stored = [
-        {name: getattr(entry, name) for name in ("site", "model", "name", "classes")}
-        | entry.counts.to_state()
-        | ({} if entry.turns is None else {"turns": table_state(entry.turns)})
-        | {name: own.to_state() for name in _FURTHER if (own := getattr(entry, name))}
-        for entry in entries
-    ]
-    write_file(path, "evaluation", {"version": _VERSION, "entries": stored})
-
-
 def entries_of(evaluation: Evaluation, model: str | None = None) -> list[Entry]:
     """Those of a model, by its name, or else all."""
-    return evaluation._entries if model is None else evaluation._of(model)  # noqa: SLF001 (the package's one way in)
+    return evaluation.entries(model)  # TRANSITIONAL
 
 
 def metric_for(evaluation: Evaluation, metric: str | None) -> str:
-    return comparison.chosen_metric(metric, entries_of(evaluation)[0].task)
+    entries = evaluation.entries()
+    return chosen_metric(metric, next((e for e in entries if e.release), entries[0]).task)
 
 
 def leader(scores: pd.DataFrame, metric: str) -> str:
@@ -473,79 +397,28 @@ def leader(scores: pd.DataFrame, metric: str) -> str:
     return str(ranked.sort_values(["sites", metric], ascending=False, kind="stable").index[0])
 
 
-def scores_at(evaluation: Evaluation, head: FittedHead, aim: Aim) -> pd.DataFrame:
-    """The class's scores on the evaluated rows, at the operating point of this aim."""
-    counts, clusters, _ = totals(_entries_for(evaluation, head))
-    found = metrics.at_threshold(
-        counts, clusters, head.column_of(aim.label), aim.bin_in(counts, head)
-    )
-    return pd.DataFrame(found, pd.Index([aim.label], name="class"))
+@np.errstate(all="ignore")
+def overall(entries: Sequence[Entry]) -> Scores:
+    task, records = pooled(entries)
+    return task.overall(records)
 
 
-def counts_for(evaluation: Evaluation, head: FittedHead) -> Counts:
-    return total(_entries_for(evaluation, head))
+@np.errstate(all="ignore")
+def _difference(ours: Sequence[Entry], theirs: Sequence[Entry], metric: str) -> list[object]:
+    """A row of `Evaluation.compare`."""
+    entries = alike([*ours, *theirs])
+    ours, rivals = entries[: len(ours)], {entry.site: entry for entry in entries[len(ours) :]}
+    ours, found = [entry for entry in ours if entry.site in rivals], None
+    if ours:
+        pairs = [(entry, rivals[entry.site]) for entry in ours]
+        sites = [Matched(a.record, b.record, a.paired_with(b)) for a, b in pairs]
+        found = ours[0].task.difference(pairs[0][1].task, sites, metric)
+    lead, p_value, is_paired = found or Difference(UNKNOWN, np.nan, is_paired=False)
+    return [count_sites(ours), *map(float, lead), p_value, is_paired]
 
 
-@dataclass(frozen=True)
-class Changes:
-    """Scores on the evaluated rows, before and after a change of temperature."""
-
-    accuracy: tuple[float, float]
-    calibration_error: tuple[float, float]
-    sensitivities: pd.DataFrame | None  # of the classes with rows; None if a file cannot tell
-
-
-def changes_at(evaluation: Evaluation, head: FittedHead, factor: float) -> Changes:
-    counts = total(entries := _entries_for(evaluation, head))
-    steps = OWN_TEMPERATURE, int(np.argmin(np.abs(TEMPERATURES - factor)))
-    table = None
-    if all(entry.turns is not None for entry in entries):
-        turns = reduce(operator.add, (entry.turns for entry in entries))
-        before, after = (sensitivities(counts, turns, step) for step in steps)
-        table = pd.DataFrame({"before": before, "after": after}, entries[0].classes).dropna()
-    rows, _, hits = counts.calibration.sum(2)
-    errors = metrics.calibration_errors(counts)
-    both = operator.itemgetter(*steps)
-    return Changes(both(hits / rows), both(errors), table)
-
-
-def _warn_of_falls(changes: Changes) -> None:
-    before, after = changes.accuracy
-    accuracy = f"accuracy goes from {before:.1%} to {after:.1%}"
-    cure = (
-        "If that is too dear, use the model as it was, or one fitted with "
-        f"{setting('priors', 'uniform')}, whose predictions no temperature changes."
-    )
-    if (table := changes.sensitivities) is None:
-        if not np.isclose(before, after):
-            warn(
-                f"With unequal priors, the new temperature changes predictions: {accuracy}. The "
-                "evaluation cannot tell in which classes, so evaluate the new model."
-            )
-        return
-    falls = (table["before"] - table["after"]).sort_values(ascending=False, kind="stable")
-    if fallen := list(falls.index[falls > _NOTABLE_FALL + 1e-9]):
-        worst = table.loc[fallen[0]]
-        others = f", and it falls for {listing(fallen[1:])} too" if fallen[1:] else ""
-        warn(
-            "With unequal priors, the new temperature changes predictions: the sensitivity of "
-            f"{fallen[0]!r} falls from {worst['before']:.1%} to {worst['after']:.1%}{others}, "
-            f"while {accuracy}. {cure}"
-        )
-
-
-def _entries_for(evaluation: Evaluation, head: FittedHead) -> list[Entry]:
-    wanted = head.id
-    if entries := [entry for entry in entries_of(evaluation) if entry.model == wanted]:
-        require_exact(entries, "Calibration")
-        return entries
-    raise InputError(
-        f"The sites evaluated {listing(evaluation.models)}, but not this very model. Give the one "
-        "that they had, or have them evaluate this one."
-    )
-
-
-def read_evaluations(paths: Sequence[PathLike]) -> Evaluation:
+def read_evaluations(paths: Sequence[PathLike], study: StudySettings | None = None) -> Evaluation:
+    """Masked files are checked against the round of any study."""
     if are_masked(paths):
-        return Evaluation(open_masked(paths, None))
-    return Evaluation(entry for path in paths for entry in entries_of(Evaluation.load(path)))
+        return Evaluation(open_masked(paths, None if study is None else round_of(study)))
+    return Evaluation(entry for path in paths for entry in read_entries(path))

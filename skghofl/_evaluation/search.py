@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,36 +15,40 @@ from urllib.parse import quote
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.stats import rankdata
+from sklearn.base import BaseEstimator
 from sklearn.model_selection import ParameterGrid
 
 from skghofl._base.caller import setting
 from skghofl._base.clients import client_name
 from skghofl._base.errors import InputError, counted, listing, warn
-from skghofl._base.params import check_choice, check_flag
+from skghofl._base.params import check_flag
 from skghofl._base.progress import progress_bar
 from skghofl._base.types import PathLike, State
-from skghofl._evaluation.candidates import Candidate, configured, name_of, without_site
-from skghofl._evaluation.comparison import METRICS
-from skghofl._evaluation.entries import overall
-from skghofl._evaluation.evaluation import Evaluation, entries_of, read_evaluations
-from skghofl._evaluation.judging import StandIn, evaluate
+from skghofl._evaluation.candidates import Candidate, Fitter, Grid, configured, name_of
+from skghofl._evaluation.evaluation import Evaluation, metric_for, overall, read_evaluations
+from skghofl._evaluation.evaluator import FoldModel, Models, evaluate
+from skghofl._evaluation.text import style_of
 from skghofl._io.atomic import check_destination
-from skghofl._io.container import check_version, read_file, write_file
+from skghofl._io.container import check_version, kind_of, read_file, write_file
 from skghofl._io.kinds import check_replaceable
 from skghofl._model.chain import Chain
 from skghofl._model.embedder_step import EmbedderStep
-from skghofl._model.model_file import model_from_state, model_state, set_machine
+from skghofl._model.model_file import model_from_state, model_state, open_model, set_machine
 from skghofl._stats.federation import uploads_of
 from skghofl._stats.files import lowest_moments
+from skghofl._stats.screening import check_sites
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.uploads import Needs, Uploads
 from skghofl._study.server import as_paths, gather
 from skghofl._study.study import Study
 
+Stats = ClassStatistics | Mapping[str, ClassStatistics] | Iterable[PathLike]
+
 MOST_CANDIDATES = 100
 SERVER_FILE = "server.candidates"
-_VERSION = 1
+_VERSION = 2
 
 
 class SiteSearch:
@@ -68,6 +72,10 @@ class SiteSearch:
         their uploads. This is the only way where uploads open as their sum alone.
     study : Study, default=None
         Files are checked, unmasked and noised as by `Study.fit`, once for all candidates.
+    aligner : str or path-like, default=None
+        The file of an aligner that the sites applied before they uploaded, as for `Study.fit`.
+    keep : sequence of str, default=()
+        Sites to take in, though screening finds that they stand out.
 
     Attributes
     ----------
@@ -77,6 +85,8 @@ class SiteSearch:
         and ``rank_test_score``.
     sites_ : tuple of str
         Whose evaluations were given, in the order of the splits.
+    metric_ : str
+        The score by which the candidates were ranked.
     best_index_ : int
         The position of the candidate with the highest mean over the sites.
     best_params_ : dict
@@ -108,16 +118,18 @@ class SiteSearch:
     """
 
     _site: str | None = None  # whose file this is
-    _uploads: Uploads | None = None
+    _fitter: Fitter | None = None  # a search from a file has none
 
     def __init__(
         self,
-        estimator: Any,
-        param_grid: Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Sequence[Any]]],
-        stats: Any,
+        estimator: BaseEstimator,
+        param_grid: Grid | Sequence[Grid],
+        stats: Stats,
         *,
         held_out: bool = False,
         study: Study | None = None,
+        aligner: PathLike | None = None,
+        keep: Sequence[str] = (),
     ) -> None:
         check_flag("held_out", held_out)
         if not 0 < len(grid := ParameterGrid(param_grid)) <= MOST_CANDIDATES:
@@ -125,12 +137,13 @@ class SiteSearch:
                 f"The grid has {len(grid):,} candidates. Give from 1 to {MOST_CANDIDATES}."
             )
         models = [configured(estimator, params) for params in grid]
-        self._estimator, self._held_out = estimator, bool(held_out)
-        self._uploads, self._sites = _read(stats, study, held_out=held_out)
+        aligns = all(Chain.of(model).aligners for model in models)
+        uploads, self._sites = _read(stats, study, keep, aligns=aligns, held_out=held_out)
+        self._fitter, self._held_out = Fitter(estimator, uploads, study, aligner), bool(held_out)
         self._embedder = Chain.of(models[0]).embedder
         if self._embedder is not None:
-            self._embedder.pin(self._uploads.provenance, None)
-        self._candidates = [Candidate.fit(estimator, own, self._uploads, held_out) for own in grid]
+            self._embedder.pin(uploads.spec, None)
+        self._candidates = [self._fitter.candidate(params, held_out=held_out) for params in grid]
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -147,17 +160,26 @@ class SiteSearch:
             raise InputError(f"{site!r} is not among the search's sites, {listing(self._sites)}.")
         if self._site is not None:
             return self._candidates
-        if self._uploads is None:
+        if self._fitter is None:
             raise InputError("This is the server's file of the search. Give the site's own.")
-        return [
-            replace(
-                own,
-                model=model_state(model_from_state(own.model), site)
-                if self._held_out
-                else without_site(self._estimator, own.params, self._uploads, site),
-            )
-            for own in self._candidates
-        ]
+        candidates = []
+        for candidate in self._candidates:
+            if self._held_out:
+                model = model_state(model_from_state(candidate.model), site)
+            else:
+                model = self._fitter.without_site(candidate.params, site)
+            candidates.append(replace(candidate, model=model))
+        return candidates
+
+    def file_names(self) -> dict[str, str]:
+        """What `save` calls each site's file. It is in the folder, and unique in any case."""
+        names: dict[str, str] = {}
+        for site in self._sites:
+            name = re.sub(r"[^\w .-]|^\.", lambda odd: quote(odd[0], "").replace(".", "%2E"), site)
+            while f"{name}.search".casefold() in map(str.casefold, names.values()):
+                name += "_"
+            names[site] = f"{name}.search"
+        return names
 
     def save(self, folder: PathLike) -> None:
         """At the server: write a file for each site, and one to keep for `select`.
@@ -167,36 +189,33 @@ class SiteSearch:
         folder : str or path-like
             It gets ``NAME.search`` for each site, and ``server.candidates``.
         """
-        if self._uploads is None:
+        if self._fitter is None:
             raise InputError("This search is from a file, and holds no uploads. Copy the file.")
-        names: dict[str, str | None] = {SERVER_FILE: None}
-        for site in self._sites:
-            name = re.sub(
-                r"[^\w .-]|^\.", lambda found: quote(found[0], "").replace(".", "%2E"), site
-            )
-            while f"{name}.search".casefold() in map(str.casefold, names):
-                name += "_"
-            names[f"{name}.search"] = site
+        names = {SERVER_FILE: None} | {name: site for site, name in self.file_names().items()}
         check_folder(folder)
         for name in names:
             check_replaceable(Path(folder, name), "search", strict=True)
-        shared = {"version": _VERSION, "held_out": self._held_out}
         with (
             TemporaryDirectory(dir=Path(folder).absolute().parent, prefix=".") as drafts,
             progress_bar(len(names), "file", "auto") as advance,
         ):
-            for name, own in names.items():
-                candidates = self._candidates if own is None else self._for_site(own)
-                state = {"site": own, "sites": self._sites if own is None else [own]}
-                stored = [candidate.to_state() for candidate in candidates]
-                write_file(Path(drafts, name), "search", shared | state | {"candidates": stored})
+            for name, site in names.items():
+                candidates = self._candidates if site is None else self._for_site(site)
+                state = {
+                    "version": _VERSION,
+                    "held_out": self._held_out,
+                    "site": site,
+                    "sites": self._sites if site is None else [site],
+                    "candidates": [candidate.to_state() for candidate in candidates],
+                }
+                write_file(Path(drafts, name), "search", state)
                 advance(1)
             Path(folder).mkdir(exist_ok=True)
             for name in names:
                 shutil.move(Path(drafts, name), Path(folder, name))
 
     @classmethod
-    def load(cls, path: PathLike, **machine: Any) -> Self:
+    def load(cls, path: PathLike, **machine: object) -> "SiteSearch":
         """Open a site's file to `evaluate`, or the server's to `select`.
 
         Parameters
@@ -212,32 +231,32 @@ class SiteSearch:
             The search, without the uploads.
         """
 
-        def build(state: State) -> Any:
+        def build(state: State) -> "SiteSearch":
             check_version(state["version"], _VERSION)
             search = cls.__new__(cls)
-            vars(search).update(
-                _held_out=bool(state["held_out"]),
-                _site=state["site"] and str(state["site"]),
-                _sites=tuple(map(str, state["sites"])),
-                _candidates=[Candidate.from_state(own) for own in state["candidates"]],
-            )
-            first = set_machine(model_from_state(state["candidates"][0]["model"]), "it", machine)
-            vars(search)["_embedder"] = Chain.of(first).embedder
+            cls._restore(search, state, machine)
             return search
 
         return read_file(
             Path(path, SERVER_FILE) if os.path.isdir(path) else path, {"search": build}
         )
 
+    def _restore(self, state: State, machine: Mapping[str, object]) -> None:
+        self._held_out, self._site = bool(state["held_out"]), state["site"] and str(state["site"])
+        self._sites = tuple(map(str, state["sites"]))
+        self._candidates = [Candidate.from_state(each) for each in state["candidates"]]
+        first = set_machine(model_from_state(self._candidates[0].model), "it", machine)
+        self._embedder = Chain.of(first).embedder
+
     @contextmanager
-    def _stand_ins(self, client: Any) -> Iterator[dict[str, StandIn]]:
+    def fold_models(self, client: Hashable) -> Iterator[dict[str, FoldModel]]:
+        """The candidates as one site is to evaluate them, by their names."""
         if client is None:
             raise InputError(f"Say which site's rows these are, with {setting('client')}.")
-        site = client_name(client)
-        distinct: dict[str, Candidate] = {}
-        for own in self._for_site(site):
-            distinct.setdefault(own.id, own)
-        chains = [Chain.of(model_from_state(own.model)) for own in distinct.values()]
+        site, distinct = client_name(client), dict[str, Candidate]()
+        for candidate in self._for_site(site):
+            distinct.setdefault(candidate.id, candidate)
+        chains = [Chain.of(model_from_state(each.model)) for each in distinct.values()]
         # One embedder serves all, so that its network loads once.
         embedder = self._embedder or chains[0].embedder
         with TemporaryDirectory() as cache:
@@ -247,11 +266,13 @@ class SiteSearch:
                 embedder = EmbedderStep(copy.copy(embedder.estimator).set_params(cache=cache))
             models = (replace(chain, embedder=embedder).model() for chain in chains)
             yield {
-                name_of(own.params): StandIn(model, own.id, own.classes)
-                for own, model in zip(distinct.values(), models, strict=True)
+                name_of(candidate.params): FoldModel(model, candidate.id, candidate.task)
+                for candidate, model in zip(distinct.values(), models, strict=True)
             }
 
-    def evaluate(self, X: Any, y: Any = None, *, client: Any, **options: Any) -> Evaluation:
+    def evaluate(
+        self, X: object, y: ArrayLike | None = None, *, client: Hashable, **options: Any
+    ) -> Evaluation:
         """At a site: score every candidate, embedding each input once.
 
         Parameters
@@ -270,38 +291,43 @@ class SiteSearch:
         Evaluation
             The counts of each candidate, to save and send to the server.
         """
-        with self._stand_ins(client) as models:
+        with self.fold_models(client) as models:
             return evaluate(models, X, y, client=client, **options)
 
-    def select(self, evaluation: Any, *, metric: str = "accuracy") -> Self:
+    def select(
+        self, evaluation: Evaluation | Iterable[PathLike], *, metric: str | None = None
+    ) -> Self:
         """At the server: rank the candidates by their mean score over the sites.
 
         Parameters
         ----------
         evaluation : Evaluation or list of paths
             The sites' counts. Those of other models are passed over.
-        metric : {"accuracy", "balanced_accuracy", "auroc"}, default="accuracy"
-            The score to rank by.
+        metric : {"accuracy", "balanced_accuracy", "auroc", "r2"}, default=None
+            The score to rank by, as in `Evaluation.compare`.
 
         Returns
         -------
         SiteSearch
             This search, with ``cv_results_`` and the best candidate.
         """
-        check_choice("metric", metric, METRICS)
         if self._site is not None:
             raise InputError(
                 f"This is the file of {self._site!r}. Give the server's, {SERVER_FILE}."
             )
         if not isinstance(evaluation, Evaluation):
             evaluation = read_evaluations(as_paths(evaluation))
-        scores = self._scores(evaluation, metric)
-        grid, means = [dict(own.params) for own in self._candidates], scores.mean(axis=1).to_numpy()
-        results: dict[str, Any] = {}
+        self.metric_ = metric_for(evaluation, metric)
+        scores = self._scores(evaluation, self.metric_)
+        grid, means = (
+            [dict(each.params) for each in self._candidates],
+            scores.mean(axis=1).to_numpy(),
+        )
+        results: dict[str, ArrayLike] = {}
         for name in sorted({name for params in grid for name in params}):
             values = np.fromiter((params.get(name) for params in grid), object)
-            results[f"param_{name}"] = np.ma.array(values, mask=[name not in own for own in grid])
-        self.cv_results_: dict[str, Any] = results | {
+            results[f"param_{name}"] = np.ma.array(values, mask=[name not in p for p in grid])
+        self.cv_results_: State = results | {
             "params": grid,
             **{f"split{k}_test_score": scores[site].to_numpy() for k, site in enumerate(scores)},
             "mean_test_score": means,
@@ -318,11 +344,11 @@ class SiteSearch:
 
     def _scores(self, evaluation: Evaluation, metric: str) -> pd.DataFrame:
         """A row for each candidate, and a column for each site."""
-        ids, by_site = [own.id for own in self._candidates], defaultdict[str, Any](dict)
-        for entry in entries_of(evaluation):
-            if entry.model in ids:
-                by_site[entry.site][entry.model] = overall([entry])[metric]
-        senders = dict.fromkeys(entry.site for entry in entries_of(evaluation))
+        ids, by_site = [each.id for each in self._candidates], defaultdict[str, State](dict)
+        for entry in evaluation.entries():
+            if entry.model.id in ids:
+                by_site[entry.site][entry.model.id] = overall([entry]).intervals[metric].value
+        senders = dict.fromkeys(entry.site for entry in evaluation.entries())
         if others := [s for s in senders if len(by_site[s]) < len(set(ids))]:
             raise InputError(
                 f"The evaluation of {listing(others)} is not of this search's candidates. Have it "
@@ -331,10 +357,14 @@ class SiteSearch:
         scores = pd.DataFrame(by_site).loc[ids].sort_index(axis=1)
         if absent := [site for site in self._sites if site not in evaluation.sites]:
             warn(f"No evaluation has come from {listing(absent)}, so the means leave it out.")
-        if scores.isna().any().all():
-            raise InputError("No site has rows of two classes, so there is no AUROC to rank by.")
-        if blind := list(scores.columns[scores.isna().any()]):
-            warn(f"{listing(blind)} has one class and so no AUROC. The means leave it out.")
+        # Each mean must be over the same sites, or the candidates would not compare.
+        blind, score = list(scores.columns[scores.isna().any()]), style_of(metric).in_words
+        why = "as its true values are all alike, or are lost in the noise"
+        if len(blind) == scores.shape[1]:
+            raise InputError(f"No site has a known {score} to rank by, {why}. Evaluate more rows.")
+        if blind:
+            warn(f"{listing(blind)} has no {score}, {why}. The means leave it out.")
+            scores[blind] = np.nan
         return scores
 
     def __repr__(self) -> str:
@@ -342,8 +372,21 @@ class SiteSearch:
         return f"<SiteSearch of {candidates} at {listing(self._sites)}>"
 
 
-def stand_ins(search: SiteSearch, client: Any) -> AbstractContextManager[dict[str, StandIn]]:
-    return search._stand_ins(client)  # noqa: SLF001 (for the command, which takes several files)
+@contextmanager
+def opened_models(
+    files: Mapping[str, tuple[PathLike, Mapping[str, object]]], client: Hashable
+) -> Iterator[Models]:
+    """Open files of models or of a search, each by its name and with this machine's settings."""
+    models: dict[str, BaseEstimator | FoldModel] = {}
+    with ExitStack() as stack:
+        for name, (path, machine) in files.items():
+            if kind_of(path) == "search":
+                folds = stack.enter_context(SiteSearch.load(path, **machine).fold_models(client))
+                prefix = f"{name}: " if len(files) > 1 else ""
+                models |= {prefix + candidate: folds[candidate] for candidate in folds}
+            else:
+                models[name] = open_model(path, machine)
+        yield models
 
 
 def check_folder(folder: PathLike) -> None:
@@ -355,16 +398,18 @@ def check_folder(folder: PathLike) -> None:
             )
 
 
-def _read(stats: Any, study: Study | None, *, held_out: bool) -> tuple[Uploads, tuple[str, ...]]:
+def _read(
+    stats: Stats, study: Study | None, keep: Sequence[str], *, aligns: bool, held_out: bool
+) -> tuple[Uploads, tuple[str, ...]]:
     """The uploads, apart if they can be, and the sites' names."""
     if isinstance(stats, Mapping | ClassStatistics):
         if study is not None:
             raise InputError("A study checks files. Give their paths, or leave study out.")
-        uploads = uploads_of(stats)
+        check_sites(uploads := uploads_of(stats), keep, allow_shifts=aligns)
     else:
         files = as_paths(stats)
         needs = Needs(lowest_moments(files), "A search", apart=True, allow_sums=True)
-        uploads = gather(files, study, {}, needs)
+        uploads = gather(files, study, {}, needs, keep=keep, allow_shifts=aligns)
     if any(contribution.client is None for contribution in uploads.contributions):
         raise InputError(f"A search needs every site's name. Collect with {setting('client')}.")
     is_sum = any(len(summary.clients) > 1 for summary in uploads.summaries)

@@ -1,19 +1,48 @@
-"""Each row's confidence at every temperature, without a softmax at each."""
+"""How well calibrated a model would be at every temperature, without a softmax at each."""
 
 import numpy as np
+from scipy import sparse
 from sklearn.utils import gen_batches
 
-from skghofl._base.types import FloatArray, IntArray
+from skghofl._base.types import BoolArray, FloatArray, IntArray
+from skghofl._evaluation.record import Array
 
 _STEPS = 8  # from one temperature to its double
 TEMPERATURES = 2.0 ** (np.arange(-24, 81) / _STEPS)  # as multiples of the model's own
+AS_IT_IS = 24  # the position of 1 among them
+N_CONFIDENCES = 15
 _CACHED_VALUES = 2**15
 _LEAST_OFFSET = -300.0  # below the greatest; a smaller prior's square would underflow
 
 
-def at_temperatures(
+def calibration_sums(
+    evidence: FloatArray, offsets: FloatArray, truth: IntArray, weights: FloatArray
+) -> dict[str, Array]:
+    """Those arrays of `ClassTask.layout` that have a temperature for an axis."""
+    confidence, hits, brier = _at_temperatures(evidence, offsets, truth)
+    bins = np.minimum((confidence * N_CONFIDENCES).astype(int), N_CONFIDENCES - 1)
+    bins += N_CONFIDENCES * np.arange(len(bins))[:, None]
+    values = np.tile(weights, len(bins)), weights * confidence, weights * hits
+    sums = [np.bincount(bins.ravel(), each.ravel(), len(bins) * N_CONFIDENCES) for each in values]
+    steps, rows = np.nonzero(hits[1:] != hits[:-1])
+    gains = np.where(hits[steps, rows], -weights[rows], weights[rows])
+    return {
+        "calibration": np.reshape(sums, (3, len(bins), N_CONFIDENCES)),
+        "brier": brier @ weights,
+        "flips": sparse.csr_array((gains, (truth[rows], steps + 1)), (len(offsets), len(bins))),
+    }
+
+
+def calibration_errors(calibration: FloatArray) -> FloatArray:
+    """The expected calibration error at each temperature; NaN with no probabilities."""
+    rows, confidence, hits = calibration
+    with np.errstate(invalid="ignore"):
+        return np.abs(confidence - hits).sum(1) / rows.sum(1)
+
+
+def _at_temperatures(
     evidence: FloatArray, offsets: FloatArray, truth: IntArray
-) -> tuple[FloatArray, FloatArray, FloatArray]:
+) -> tuple[FloatArray, BoolArray, FloatArray]:
     """The confidence, whether it is right, and the Brier score, each as (temperatures, rows).
 
     The chances are softmax(evidence / temperature + offsets), with one offset a class.
@@ -28,8 +57,9 @@ def at_temperatures(
 
     totals, squares = _sums(evidence, np.exp(offsets))
     winners = _winners(evidence, offsets)
-    confidence, own = (_terms(evidence, offsets, each) / totals for each in (winners, truth[None]))
-    brier = squares / totals**2 - own * (2 * (truth >= 0)) + is_known
+    confidence = _terms(evidence, offsets, winners) / totals
+    true_chance = _terms(evidence, offsets, truth[None]) / totals * (truth >= 0)
+    brier = squares / totals**2 - 2 * true_chance + is_known
     return np.minimum(confidence, 1), winners == truth, np.maximum(brier, 0)
 
 

@@ -5,11 +5,18 @@ from functools import partial
 import pandas as pd
 
 from skghofl._base.errors import counted
-from skghofl._evaluation.evaluation import LOCAL, Evaluation, entries_of, leader
-from skghofl._evaluation.protect import describe_protection
-from skghofl._evaluation.tables import METRIC_NAMES, as_text, comparison_text, verdict
-from skghofl._report import evaluation_plots
-from skghofl._report.curves import plot_precision_recall, plot_roc
+from skghofl._evaluation.entries import LOCAL
+from skghofl._evaluation.evaluation import Evaluation, leader
+from skghofl._evaluation.intervals import OUTCOME_SHARES
+from skghofl._evaluation.text import (
+    as_text,
+    comparison_text,
+    describe_protection,
+    scores_in,
+    style_of,
+    verdict,
+)
+from skghofl._report import evaluation_plots as plots
 from skghofl._report.section import Section, plot_height
 
 _MOST_MODELS = 6  # in one plot
@@ -20,49 +27,37 @@ def evaluation_sections(evaluation: Evaluation, metric: str) -> list[Section]:
     first = leader(scores, metric)
     ranked = [first, *scores[metric].drop(first).sort_values(ascending=False).index]
     chosen = {*ranked[:_MOST_MODELS], LOCAL}
-    drawn = Evaluation(
-        entry
-        for name in evaluation.models
-        if name in chosen
-        for entry in entries_of(evaluation, name)
-    )
-    overall = _overall(evaluation, scores, first)
-    if len(drawn.models) < len(ranked):
-        overall.say(
-            f"The plots show the {_MOST_MODELS} models of the highest {METRIC_NAMES[metric]}."
-        )
-    caption = "Reliability. Below the diagonal a model is overconfident; skghofl calibrate helps."
-    is_exact = not any(entry.tallies for entry in entries_of(evaluation))
-    task = entries_of(evaluation)[0].task
-    if is_exact and not task:
-        overall.plot(caption, evaluation_plots.plot_reliability, drawn)
-    is_sum = all(entry.sites[1:] for entry in entries_of(evaluation))
-    return [
-        overall,
-        *([_comparison(evaluation, metric, first)] if len(ranked) > 1 else []),
-        *([] if is_sum else [_sites(evaluation.scores(by_site=True), metric, first, chosen)]),
-        *(_targets(evaluation, first, task) if task else [_classes(evaluation, first)]),
-        *([_thresholds(drawn, evaluation, first)] if is_exact and not task else []),
-    ]
+    shown = [name for name in evaluation.models if name in chosen]
+    drawn = Evaluation(entry for name in shown for entry in evaluation.entries(name))
+    entries, sections = evaluation.entries(), [_overall(evaluation, scores, first)]
+    if len(shown) < len(ranked):
+        best = style_of(metric).in_words
+        sections[0].say(f"The plots show the {_MOST_MODELS} models of the highest {best}.")
+    if len(ranked) > 1:
+        sections.append(_comparison(evaluation, metric, first))
+    if not all(entry.sites[1:] for entry in entries):
+        sections.append(_sites(evaluation.scores(by_site=True), metric, first, chosen))
+    if entries[0].task.name is not None:
+        return sections + _targets(evaluation, first)
+    sections.append(_classes(evaluation, first))
+    if not any(entry.release for entry in entries):
+        advice = "Below the diagonal a model is overconfident; skghofl calibrate helps."
+        sections[0].plot(f"Reliability. {advice}", plots.plot_reliability, drawn)
+        sections.append(_thresholds(drawn, evaluation, first))
+    return sections
 
 
 def _overall(evaluation: Evaluation, scores: pd.DataFrame, first: str) -> Section:
-    section, own = Section("How good is it?"), scores.loc[first]
-    if "accuracy" in own:
-        found = f"is right on {own.accuracy:.1%} of"
-    elif "r2" in own:
-        found = f"has an R² of {own.r2:.3f} on"
-    else:
-        found = f"has a mean AUROC of {own.auroc:.3f} on"
-    where = f"{counted(own.rows, 'row')} at {counted(own.sites, 'site')}"
-    section.say(f"{first} {found} {where}.", verdict=True)
+    section, row = Section("How good is it?"), scores.loc[first]
+    # Where one class is common, always predicting it is accurate too.
+    names = [name for name in evaluation.entries(first)[0].task.metrics if pd.notna(row[name])]
+    values = [f"{row[n]:.1%}" if style_of(n).is_percent else f"{row[n]:.3f}" for n in names]
+    found = ", ".join(f"{style_of(n).in_words} {v}" for n, v in zip(names, values, strict=True))
+    where = f"{counted(row.rows, 'row')} at {counted(row.sites, 'site')}"
+    section.say(f"On {where}, {first} has {found or 'no known score'}.", verdict=True)
     section.table(*as_text(scores))
-    grouped = {
-        s
-        for e in entries_of(evaluation)
-        if e.clusters or (e.tallies and e.tallies.cap > 1) or (e.task and e.counts.has_repeats)
-        for s in e.sites
-    }
+    with_subjects = [e for e in evaluation.entries() if e.task.allows_for_subjects(e.record)]
+    grouped = {site for entry in with_subjects for site in entry.sites}
     if not grouped:
         basis = "take the rows to be independent"
     elif len(grouped) == len(evaluation.sites):
@@ -112,8 +107,8 @@ def _sites(by_site: pd.DataFrame, metric: str, first: str, drawn: set[str]) -> S
                 "A local-only model knows its site's class mix, and cannot predict a class that "
                 "the site lacks. Balanced accuracy leaves the mix out."
             )
-    caption = f"The {METRIC_NAMES[metric]} at each site."
-    section.plot(caption, evaluation_plots.draw_site_scores, by_site[models.isin(drawn)], metric)
+    caption = f"The {style_of(metric).in_words} at each site."
+    section.plot(caption, plots.draw_site_scores, by_site[models.isin(drawn)], metric)
     table = by_site.swaplevel().sort_index(level=0, sort_remaining=False)
     section.table(*as_text(table), n_text=2)
     return section
@@ -121,7 +116,7 @@ def _sites(by_site: pd.DataFrame, metric: str, first: str, drawn: set[str]) -> S
 
 def _classes(evaluation: Evaluation, first: str) -> Section:
     section, table = Section("On which classes?"), evaluation.per_class(first)
-    plot = evaluation_plots.plot_confusion
+    plot = plots.plot_confusion
     section.plot(f"Confusion of {first}.", plot, evaluation, first, height=plot_height(len(table)))
     section.table(*as_text(table))
     section.say(
@@ -131,21 +126,29 @@ def _classes(evaluation: Evaluation, first: str) -> Section:
     return section
 
 
-def _targets(evaluation: Evaluation, first: str, task: str) -> list[Section]:
-    table = evaluation.per_class(first)
-    section = Section(f"On which {table.index.name}s?")
-    if task == "regression":
+def _targets(evaluation: Evaluation, first: str) -> list[Section]:
+    table, entry = evaluation.per_class(first), evaluation.entries(first)[0]
+    section, shares = Section(f"On which {table.index.name}s?"), [*OUTCOME_SHARES]
+    if "sensitivity" not in table:
         section.table(*as_text(table))
         return [section] if len(table) > 1 else []
-    section.table(*as_text(table.drop(columns=["sensitivity", "specificity", "ppv", "npv"])))
-    section.table(*as_text(table.drop(columns=["auroc", "average_precision"])))
-    section.say(
-        "A label is predicted where its probability is over a half, which is each curve's dot. The "
-        "means leave out a label that no row has, or every row."
-    )
-    section.plot(f"ROC of {first}.", plot_roc, evaluation, first)
-    section.plot(f"Precision and recall of {first}.", plot_precision_recall, evaluation, first)
+    if entry.release is None:
+        section.table(*as_text(table, [name for name in scores_in(table) if name not in shares]))
+    section.table(*as_text(table, shares))
+    section.say("A label is predicted where its probability is over a half.")
+    if entry.release is None:
+        section.say(
+            "That is each curve's dot. The means leave out a label that no row has, or every row."
+        )
+        _add_curves(section, evaluation, first)
     return [section]
+
+
+def _add_curves(section: Section, evaluation: Evaluation, first: str) -> None:
+    section.plot(f"ROC of {first}.", plots.plot_roc, evaluation, first)
+    section.plot(
+        f"Precision and recall of {first}.", plots.plot_precision_recall, evaluation, first
+    )
 
 
 def _thresholds(drawn: Evaluation, evaluation: Evaluation, first: str) -> Section:
@@ -154,12 +157,12 @@ def _thresholds(drawn: Evaluation, evaluation: Evaluation, first: str) -> Sectio
         "Each curve is of one class against the rest, and its dot is where the model predicts now. "
         "skghofl calibrate --sensitivity or --specificity moves it along the curve."
     )
-    if len(sizes) == 2:
-        plots = [("ROC", plot_roc, sizes.idxmin())]  # the other class's is its mirror image
-        plots += [("Precision and recall", plot_precision_recall, label) for label in sizes.index]
-        for title, plot, label in plots:
-            section.plot(f"{title} for {label}.", partial(plot, label=label), drawn)
-    else:
-        section.plot(f"ROC of {first}.", plot_roc, evaluation, first)
-        section.plot(f"Precision and recall of {first}.", plot_precision_recall, evaluation, first)
+    if len(sizes) != 2:
+        _add_curves(section, evaluation, first)
+        return section
+    rarer = sizes.idxmin()  # the other class's ROC is its mirror image
+    section.plot(f"ROC for {rarer}.", partial(plots.plot_roc, label=rarer), drawn)
+    for label in sizes.index:
+        plot = partial(plots.plot_precision_recall, label=label)
+        section.plot(f"Precision and recall for {label}.", plot, drawn)
     return section

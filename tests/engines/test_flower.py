@@ -2,6 +2,7 @@
 
 import os
 import runpy
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,16 +10,25 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from skghofl import GaussianHeadClassifier, PrivacyLedger, Study, create_key, load_model
+from skghofl import (
+    Evaluation,
+    GaussianHeadClassifier,
+    PrivacyLedger,
+    Study,
+    create_key,
+    evaluate,
+    load_model,
+    save_model,
+)
 from skghofl._study.roster import binding_of
 
 pytest.importorskip("flwr")
-from flwr.app import ConfigRecord, Context, RecordDict
+from flwr.app import Context, RecordDict
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 from flwr.supercore.task_identity import TaskIdentity
 
-from skghofl._engines.flower_client import as_record, client_app, upload_or_refusal
-from skghofl._engines.flower_server import received, server_app
+from skghofl._engines.flower_client import client_app, file_for
+from skghofl._engines.flower_server import server_app
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "flower" / "run_locally.py"
 SITES = ["lima", "oslo", "pune"]
@@ -32,8 +42,9 @@ def test_the_network_gives_the_model_that_files_do(cli, data, tmp_path, monkeypa
     for number, site in enumerate(SITES):
         np.savez(f"{site}.npz", X=X[20 * number :][:20], y=y[20 * number :][:20])
         files = {"input": tmp_path / f"{site}.npz", "key": tmp_path / f"{site}.key"}
-        nodes.append({"client": site, "study": study, **files})
+        nodes.append({"client": site, "study": study, "test": tmp_path / "test.npz", **files})
         cli("stats", f"{site}.npz", "--client", site, "-o", site)
+    np.savez("test.npz", X=X + 0.5, y=y)
     cli("fit", *SITES, "-o", "files.model")
     expected = load_model("files.model").predict_proba(X)
 
@@ -49,6 +60,13 @@ def test_the_network_gives_the_model_that_files_do(cli, data, tmp_path, monkeypa
         assert "No upload from 'rome'" in log
         assert_allclose(load_model("model").predict_proba(X), expected, atol=1e-8)
 
+        config = {"study": study, "evaluate": tmp_path / "model", "connect-timeout": 0}
+        status, log = run(config | {"output": tmp_path / "all.eval"})
+        assert status == "finished:completed", log
+        (scores,) = Evaluation.load("all.eval").scores().itertuples()
+        assert scores.rows == 3 * len(y)
+        assert scores.accuracy == pytest.approx(load_model("model").score(X + 0.5, y.astype(str)))
+
         Study(sites=SITES).save(study)
         Path("oslo.npz").rename("gone.npz")
         status, log = run({"study": study, "output": tmp_path / "failed.model"})
@@ -59,23 +77,112 @@ def test_the_network_gives_the_model_that_files_do(cli, data, tmp_path, monkeypa
     assert not Path("failed.model").exists()
 
 
-def replies(*clients):
-    contents = (
-        RecordDict({"reply": ConfigRecord({"client": client}), "upload": as_record(b"x")})
-        for client in clients
-    )
-    return [SimpleNamespace(has_error=lambda: False, content=content) for content in contents]
+class Network:
+    """The two apps in one process, with each site's rows for its upload and its test."""
+
+    def __init__(self, **settings):
+        self.y = np.arange(360) // 6 % 3
+        self.X = np.random.default_rng(0).normal(size=(360, 3)) + 2 * np.eye(3)[self.y]
+        keys = {site: create_key(f"{site}.key") for site in SITES}
+        Study(labels=range(3), sites=keys, **settings).save("study.toml")
+        self.nodes = []
+        for number, site in enumerate(SITES):
+            files = {"input": f"{site}.npz", "test": f"{site}-test.npz"}
+            for start, file in zip((number, 3 + number), files.values(), strict=True):
+                np.savez(file, X=self.X[start::6], y=self.y[start::6])
+            self.nodes.append(
+                {"client": site, "study": "study.toml", "key": f"{site}.key", **files}
+            )
+        is_test = np.arange(360) % 6 >= 3
+        self.train = self.X[~is_test], self.y[~is_test].astype(str)
+        self.test = self.X[is_test], self.y[is_test].astype(str)
+
+    def get_node_ids(self):
+        return range(len(self.nodes))
+
+    def send_and_receive(self, questions, timeout):
+        configs = (self.nodes[question.metadata.dst_node_id] for question in questions)
+        contexts = (Context(1, 1, config, RecordDict(), {}) for config in configs)
+        return list(map(client_app, questions, contexts))
+
+    def run(self, output="out", **config):
+        config = {name.replace("_", "-"): value for name, value in config.items()}
+        config |= {"study": "study.toml", "output": output, "connect-timeout": 0}
+        server_app(self, Context(1, 1, {}, RecordDict(), config))
 
 
+@pytest.mark.usefixtures("cli", "node")
+@pytest.mark.filterwarnings("ignore:There is no upload")
 def test_a_silent_site_is_named_unless_a_partial_result_is_allowed():
-    study, two = Study(sites=SITES), replies("pune", "lima", "stranger")
+    network = Network()
+    network.nodes[1]["client"] = "stranger"
     with pytest.raises(ValueError, match="'oslo': it did not answer"):
-        received(study, two, allow_partial=False)
-    assert list(received(study, two, allow_partial=True)) == ["lima", "pune"]
-    with pytest.raises(ValueError, match="--remove 'oslo'"):
-        received(Study(sites=SITES, labels=["a"], secure_sum=True), two, allow_partial=True)
+        network.run()
+    network.run(allow_partial=True)
+    assert load_model("out").score(*network.test) > 0.7
+    network.nodes[1]["client"] = "lima"
     with pytest.raises(ValueError, match="Two nodes answered as 'lima'"):
-        received(study, replies(*SITES, "lima"), allow_partial=True)
+        network.run(allow_partial=True)
+    replace(Study.load("study.toml"), secure_sum=True).save("study.toml")
+    del network.nodes[1]
+    with pytest.raises(ValueError, match="--remove 'oslo'"):
+        network.run(allow_partial=True)
+
+
+@pytest.mark.usefixtures("cli", "node")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"secure_sum": True},
+        {"quorum": 3},
+        {"epsilon": 900},
+        {"epsilon": 900, "noise": "shared"},
+    ],
+    ids=str,
+)
+def test_an_evaluation_has_the_scores_of_the_pooled_rows(settings):
+    network = Network(**settings)
+    models = {kind: GaussianHeadClassifier(kind).fit(*network.train) for kind in ("lda", "nb")}
+    for name, model in models.items():
+        save_model(model, name)
+    network.run("first", evaluate="lda, nb")
+    found, expected = Evaluation.load("first").scores(), evaluate(models, *network.test).scores()
+    assert_allclose(found.loc[[*models], "accuracy"], expected["accuracy"], atol=0.01)
+    assert found["sites"].tolist() == [3, 3]
+    assert found["auroc"].isna().all() == ("epsilon" in settings)
+    network.run("again", evaluate="lda, nb")  # which draws no new noise
+    assert_allclose(Evaluation.load("again").scores(), found)
+
+
+@pytest.mark.usefixtures("cli", "node")
+def test_a_site_evaluates_only_what_it_has_agreed_to():
+    network = Network()
+    for kind in ("lda", "nb"):
+        save_model(GaussianHeadClassifier(kind).fit(*network.train), kind)
+    del network.nodes[0]["test"]
+    network.nodes[1]["test"] = network.nodes[1]["input"]
+    with pytest.raises(ValueError, match=r"'lima': it offers no rows.*'oslo': its test is the in"):
+        network.run(evaluate="lda")
+    with pytest.raises(ValueError, match="'pune': it has sent 1 evaluation"):
+        network.run(evaluate="nb")
+    network.nodes[2]["max-evaluations"] = 2
+    network.run(evaluate="nb", allow_partial=True)
+    assert Evaluation.load("out").sites == ("pune",)
+
+
+@pytest.mark.usefixtures("cli", "node")
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_heads_parameters_are_set_and_several_values_are_searched(is_masked):
+    network = Network(secure_sum=is_masked)
+    network.run(head="lda", params="alpha=0.7 priors=uniform")
+    expected = GaussianHeadClassifier(alpha=0.7, priors="uniform").fit(*network.train)
+    assert_allclose(load_model("out").predict_proba(network.X), expected.predict_proba(network.X))
+    with pytest.raises(ValueError, match="For alfa, name one of"):
+        network.run(head="lda", params="alfa=0.7")
+    # With hardly any evidence, these priors give every row the first class.
+    network.run(head="lda", params='priors="[8,1,1]" temperature=1000,1', held_out=is_masked)
+    assert load_model("out").temperature == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*were scaled down")
@@ -83,10 +190,9 @@ def test_a_site_keeps_to_its_own_study_and_never_draws_its_noise_twice(data, tmp
     np.savez(tmp_path / "rows.npz", X=data[0], y=data[1])
     (study := Study(labels=range(3), epsilon=1)).save(tmp_path / "study.toml")
     config = {"client": "oslo", "study": tmp_path / "study.toml", "input": tmp_path / "rows.npz"}
-    assert (
-        "another study" in upload_or_refusal(config, binding_of(Study(labels=range(3))))["problem"]
-    )
-    first, again = (upload_or_refusal(config, binding_of(study))["upload"] for _ in range(2))
+    with pytest.raises(ValueError, match="another study"):
+        file_for(config, binding_of(Study(labels=range(3))), "upload", {})
+    first, again = (file_for(config, binding_of(study), "upload", {}) for _ in range(2))
     assert first == again
 
 

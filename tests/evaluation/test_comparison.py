@@ -1,6 +1,7 @@
 """Intervals that allow for subjects, and tests between models."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,8 @@ from scipy.stats import norm, t
 from sklearn import metrics
 
 from skghofl import Evaluation, GaussianHeadClassifier, evaluate
-from skghofl._evaluation import entries, judged, subjects
-from skghofl._evaluation.evaluation import entries_of
+from skghofl._evaluation import entries
+from skghofl._evaluation.tasks import class_scores
 from tests.helpers import sites_with
 
 X_TRAIN, Y_TRAIN, X, Y = sites_with(0.5, n_features=4, n_classes=3)
@@ -77,15 +78,14 @@ def test_sparse_tables_give_what_full_ones_do(monkeypatch):
         return found.scores(), found.per_class(), found.compare("balanced_accuracy").astype(float)
 
     full = tables()
-    for module in (judged, subjects):
-        monkeypatch.setattr(module, "FEW_CLASSES", 0)
+    monkeypatch.setattr(class_scores, "FEW_CLASSES", 0)
     for ours, theirs in zip(tables(), full, strict=True):
         assert_allclose(ours, theirs)
 
 
 def test_a_sum_looks_at_each_entry_once_and_leaves_its_terms_alone(monkeypatch):
-    (entry,) = entries_of(evaluate(MODELS["lda"], X, Y, client="one"))
-    parts = [Evaluation([entries.Entry(**vars(entry) | {"site": str(n)})]) for n in range(50)]
+    (entry,) = evaluate(MODELS["lda"], X, Y, client="one").entries()
+    parts = [Evaluation([replace(entry, sites=(str(n),))]) for n in range(50)]
     seen, admit = [], entries.Register.admit
     monkeypatch.setattr(entries.Register, "admit", lambda r, new: admit(r, seen.extend(new) or new))
     assert (len(sum(parts).sites), len(seen)) == (50, 49)

@@ -4,21 +4,26 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.model_selection import GridSearchCV, LeaveOneGroupOut
+from sklearn.metrics import r2_score
+from sklearn.model_selection import GridSearchCV, LeaveOneGroupOut, cross_val_predict
 from sklearn.pipeline import Pipeline
 
 from skghofl import (
+    Evaluation,
     FeatureMap,
     Federation,
     GaussianHeadClassifier,
+    MultiLabelHeadClassifier,
     OTAligner,
     PersonalizedClassifier,
+    RidgeHeadRegressor,
     SiteSearch,
     SkghoflWarning,
     Study,
     TimmEmbedder,
     collect_stats,
     create_key,
+    evaluate,
     load_model,
 )
 from skghofl._io.container import read_metadata
@@ -124,3 +129,66 @@ def test_a_site_embeds_once_for_each_encoder(cli, weights, tmp_path, monkeypatch
     assert len(prepared) == 2 * 12
     assert "clf__alpha=0.1" in cli("select", "a", "e", "-o", "m")
     assert_array_equal(load_model("m").classes_, ["blue", "green", "red"])
+
+
+def targets_of(task):
+    values = X.to_numpy() @ np.random.default_rng(0).normal(size=(4, 2))
+    values += np.random.default_rng(1).normal(size=values.shape)
+    return (values > np.median(values, axis=0)) * 1 if task == "multilabel" else 1e3 * values + 1e6
+
+
+@pytest.mark.parametrize(
+    ("head", "grid", "scoring"),
+    [
+        (RidgeHeadRegressor(), [0, 30, 3000], "r2"),
+        (MultiLabelHeadClassifier(), [0, 0.9], "roc_auc"),
+    ],
+    ids=["regression", "multilabel"],
+)
+def test_a_search_of_any_task_gives_scikit_learns_scores(head, grid, scoring, tmp_path):
+    y, grid, rows = targets_of(head.task), {"alpha": grid}, X.to_numpy()
+    pooled = GridSearchCV(head, grid, scoring=scoring, cv=LeaveOneGroupOut())
+    pooled.fit(rows, y, groups=SITES)
+    parts = {site: (rows[site == SITES], y[site == SITES]) for site in "012"}
+    stats = {s: collect_stats(None, *parts[s], task=head.task, exact=True) for s in parts}
+    SiteSearch(head, grid, stats, keep=list(parts)).save(tmp_path / "s")
+    counts = sum(
+        SiteSearch.load(tmp_path / "s" / f"{site}.search").evaluate(*parts[site], client=site)
+        for site in parts
+    )
+    search = SiteSearch.load(tmp_path / "s").select(counts)
+    for key in ("split0_test_score", "mean_test_score"):
+        assert_allclose(search.cv_results_[key], pooled.cv_results_[key], atol=5e-4)
+    assert search.best_params_ == pooled.best_params_
+    if head.task == "regression":  # the sites' models differ, but their sums add
+        held_out = cross_val_predict(pooled.best_estimator_, rows, y, groups=SITES, cv=pooled.cv)
+        found = counts.scores()["r2"].iloc[search.best_index_]
+        assert found == pytest.approx(r2_score(y, held_out))
+
+
+def test_the_commands_search_numbers_with_the_usual_head(cli):
+    for site in "012":
+        np.savez(f"{site}.npz", X=X[site == SITES], y=targets_of("regression")[site == SITES, 0])
+        cli("stats", f"{site}.npz", "--task", "regression", "--client", site, "-o", site)
+    cli("search", *"012", "--grid", "alpha=1,1e6", "-o", "s")
+    for site in "012":
+        cli("evaluate", f"s/{site}.search", f"{site}.npz", "--client", site, "-o", f"{site}.eval")
+    files = [f"{site}.eval" for site in "012"]
+    assert "r2" in cli("select", "s", *files, "--metric", "accuracy", "-o", "m", status=1)
+    assert "clf__alpha=1, of the highest mean R²" in cli("select", "s", *files, "-o", "m")
+
+
+def test_uploads_that_the_sites_aligned_are_searched_with_their_aligner(cli):
+    for site in "012":
+        np.savez(f"{site}.npz", **dict(zip("Xy", own_rows(site), strict=True)))
+        cli("stats", f"{site}.npz", "--client", site, "--no-labels", "-o", f"{site}.first")
+    cli("align", *(f"{site}.first" for site in "012"), "-o", "aligner")
+    for site in "012":
+        cli("stats", f"{site}.npz", "--client", site, "--aligner", "aligner", "-o", site)
+    search = "search", *"012", "--head", "lda", "--grid", "alpha=0.1,0.5", "-o", "s"
+    assert "--aligner" in cli(*search, status=1)
+    cli(*search, "--aligner", "aligner")
+    cli("evaluate", "s/0.search", "0.npz", "--client", "0", "--exact", "-o", "e")
+    cli("fit", "1", "2", "--aligner", "aligner", "--head", "lda", "--alpha", "0.1", "-o", "m")
+    expected = evaluate(load_model("m"), "0.npz", client="0").scores()["auroc"].item()
+    assert Evaluation.load("e").scores()["auroc"].iloc[0] == pytest.approx(expected)

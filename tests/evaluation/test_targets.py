@@ -137,7 +137,8 @@ def test_a_study_runs_by_the_commands(cli, task):
         said = cli("evaluate", "m", *own[site], "--local", f"{site}.stats", "-o", f"{site}.eval")
         assert "local only" in said
         assert "Warning" not in said
-    assert "very rows" in cli("evaluate", "m", "oslo.csv", "--local", "oslo.csv", "--holdout", 1)
+    again = "oslo.csv", "--local", "oslo.csv", "--holdout", 1
+    assert "very rows" in cli("evaluate", "m", *again, status=1)
     assert "fever" in cli("inspect", "oslo.eval")
     cli("report", *Path().glob("*.stats"), *Path().glob("*.eval"), "-o", "page.html")
     page = Path("page.html").read_text()
@@ -152,3 +153,11 @@ def test_a_studys_aliases_apply_to_listed_labels(tmp_path):
     study = Study(task="multilabel", labels={"cough": [], "fever": ["pyrexia"], "rash": []})
     found = evaluate(model, tmp_path / "a.csv", study=study, client="a")
     assert_frame_equal(found.per_class(), evaluate(model, X, y).per_class())
+
+
+def test_a_studys_held_out_share_applies_with_no_flag():
+    X, y = rows("regression")
+    study, subjects = Study(task="regression", targets=NAMES, holdout=0.25), np.arange(600)
+    stats = study.collect(X, y, client="oslo", subjects=subjects)
+    found = evaluate(RidgeHeadRegressor().fit_stats(stats), X, y, subjects=subjects, study=study)
+    assert found.scores()["rows"].item() + stats.counts.sum() == 600

@@ -11,16 +11,18 @@ from skghofl import (
     Evaluation,
     FedCOFClassifier,
     GaussianHeadClassifier,
+    MultiLabelHeadClassifier,
     PrivacyLedger,
-    SkghoflWarning,
+    RidgeHeadRegressor,
     Study,
     create_key,
     evaluate,
     save_model,
     with_clients,
+    write_report,
 )
-from skghofl._evaluation.evaluation import entries_of
-from skghofl._evaluation.protect_cover import to_release
+from skghofl._evaluation.record import Record
+from skghofl._evaluation.tasks.classes import NoisyClassTask
 from skghofl._privacy import shared_noise
 from skghofl._privacy.shared_noise import UNIT, least_ratio
 
@@ -98,12 +100,18 @@ def test_masked_evaluations_add_up_to_the_plain_ones(keys):
 
 
 def test_one_row_moves_the_release_by_one():
-    for truth in "012?":
-        with pytest.warns(SkghoflWarning, match="has no class"):
-            (entry,) = entries_of(
-                evaluate(MODELS["lda"], X[:2], [truth, "?"], sample_weight=[1, 1e-30])
-            )
-        assert_allclose(np.linalg.norm(to_release(entry.counts)), 1)
+    task = NoisyClassTask(("0", "1", "2"))
+    for cell in np.eye(12):
+        record = Record(task.layout, task.of_confusion(cell.reshape(4, 3)))
+        assert_allclose(np.linalg.norm(record.to_vector()), 1)
+
+
+def test_exact_counts_join_noised_ones(keys, scales):
+    exact = at("oslo", Study(labels=range(3), epsilon=900), MODELS["lda"])
+    plain = evaluate(MODELS["lda"], X, Y, client="public")
+    ours, theirs = Evaluation.load("oslo") + plain, exact + plain
+    assert_allclose(ours.confusion(), theirs.confusion())
+    assert_allclose(ours.scores()["accuracy"], theirs.scores()["accuracy"], atol=1e-3)
 
 
 def test_noise_covers_every_model_and_each_subjects_rows(keys, scales):
@@ -114,7 +122,7 @@ def test_noise_covers_every_model_and_each_subjects_rows(keys, scales):
     assert scales == [pytest.approx(2 * np.sqrt(3) * least_ratio(2, 1e-5))]
     noised = Evaluation.load("oslo")
     assert noised.scores()["auroc"].isna().all()
-    assert not entries_of(noised)[0].counts.scores.nnz
+    assert "scores" not in noised.entries()[0].record
     assert not noised.compare()["paired"].any()
     with pytest.raises(ValueError, match="with noise holds none"):
         noised.calibrate(MODELS["lda"])
@@ -139,15 +147,15 @@ def test_intervals_allow_for_the_noise(keys, scales):
     assert noised.scores().eval("accuracy_high - accuracy_low").item() < 0.5
 
 
-@pytest.mark.filterwarnings("ignore:.*very rows")
 def test_the_commands_mask_and_noise_and_the_report_says_so(cli, keys, scales):
     Study(labels=range(3), sites=keys, epsilon=4, noise="shared").save("study.toml")
     save_model(MODELS["lda"], "model")
+    np.savez("train.npz", X=X[:50], y=Y[:50])
     for number, site in enumerate(SITES):
         np.savez("rows.npz", X=X[number::4], y=Y[number::4])
         own = "evaluate", "model", "rows.npz", "--study=study.toml", "--client", site, "-o", site
         assert "--key" in cli(*own, status=1)
-        assert "share of noise" in cli(*own, "--key", f"{site}.key", "--local", "rows.npz")
+        assert "share of noise" in cli(*own, "--key", f"{site}.key", "--local", "train.npz")
     assert scales == [pytest.approx(least_ratio(4, 1e-5) / np.sqrt(3))] * 4
     assert "uniformly random" in cli("inspect", "oslo")
     assert "'pune' is missing" in cli("merge", *SITES[:3], "-o", "total", status=1)
@@ -162,3 +170,60 @@ def test_the_commands_mask_and_noise_and_the_report_says_so(cli, keys, scales):
     assert "only their sum is known" in page
     assert "At which sites" not in page
     assert "neither masked" not in page
+
+
+def with_targets(task):
+    """Rows, their targets, two models, and the study's settings."""
+    y = X @ [[1, 0], [0.5, 10], [0, 20]] + np.random.default_rng(1).normal(0, [1, 10], (1200, 2))
+    head, settings = RidgeHeadRegressor, {"target_range": [[-8, 10], [-100, 150]]}
+    if task == "multilabel":
+        y, head, settings = (y > [1, 25]) * 1, MultiLabelHeadClassifier, {}
+    models = {"good": head().fit(X, y), "poor": head().fit(X[:, ::-1], y)}
+    return y, models, {"task": task, "targets": ["0", "1"], **settings}
+
+
+@pytest.mark.parametrize("task", ["multilabel", "regression"])
+def test_no_row_of_targets_moves_the_release_by_over_one(task, keys, monkeypatch):
+    (y, models, settings), sent = with_targets(task), []
+    monkeypatch.setattr(shared_noise, "discrete_gaussian", lambda n, _: sent.append(n / UNIT) or n)
+    truths = [[0, 1], [1, 1], [0, 0]] if task == "multilabel" else [y[0], [1e9, -1e9], [-1e9, 1e9]]
+    for number, truth in enumerate(truths):
+        own = {"client": "oslo", "study": Study(epsilon=1, **settings), "output": f"e{number}"}
+        evaluate(models["good"], X[:1], [truth], **own)
+    lengths = np.linalg.norm(sent, axis=1)
+    assert lengths[0] < 1 + 1e-6
+    assert_allclose(lengths[1:], 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("task", ["multilabel", "regression"])
+def test_targets_under_shared_noise_have_the_exact_scores_at_a_high_epsilon(task, keys, scales):
+    y, models, settings = with_targets(task)
+    study = Study(sites=keys, epsilon=900, noise="shared", **settings)
+    for number, site in enumerate(SITES):
+        own = {"client": site, "study": study, "output": site, "key": f"{site}.key"}
+        evaluate(models, X[number::4], y[number::4], **own)
+    assert scales == [pytest.approx(np.sqrt(2 / 3) * least_ratio(900, 1e-5))] * 4
+    Evaluation.load(*SITES).save("total")
+    noised, exact = Evaluation.load("total"), evaluate(models, X, y)
+    names = ["rmse", "mae", "bias", "r2"] if task == "regression" else ["sensitivity", "ppv", "npv"]
+    assert_allclose(noised.per_class()[names], exact.per_class()[names], rtol=0.02, atol=0.02)
+    assert noised.compare().loc["good", "poor"].difference_low > 0
+    write_report("page.html", evaluation=noised)
+    assert "noise, for epsilon 900" in Path("page.html").read_text()
+    with pytest.raises(ValueError, match="Only some of these evaluations have noise"):
+        (noised + exact).scores()
+
+
+@pytest.mark.parametrize("task", ["multilabel", "regression"])
+def test_intervals_of_targets_allow_for_the_noise(task, keys, scales):
+    y, models, settings = with_targets(task)
+    study, held, widths = Study(epsilon=4, **settings), [], []
+    for number in range(20):
+        exact = evaluate(models["good"], X, y, client="oslo", study=study, output=f"e{number}")
+        truth, found = exact.per_class(), Evaluation.load(f"e{number}").per_class()
+        for name in ["rmse", "mae", "bias"] if task == "regression" else ["sensitivity", "ppv"]:
+            held += list(truth[name].between(found[f"{name}_low"], found[f"{name}_high"]))
+        name = "mae" if task == "regression" else "ppv"
+        widths += list((found[f"{name}_high"] - found[f"{name}_low"]) / truth[name])
+    assert np.mean(held) > 0.9
+    assert np.mean(widths) < 0.8

@@ -2,7 +2,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 from sklearn.metrics import recall_score
 
 from skghofl import (
@@ -13,25 +12,10 @@ from skghofl import (
     load_model,
     save_model,
 )
-from skghofl._evaluation.counts import TEMPERATURES, Counts
-from skghofl._evaluation.evaluation import entries_of
-from skghofl._evaluation.turns import count_turns, sensitivities
 
 RNG = np.random.default_rng(0)
 Y = RNG.choice(3, 1500, p=(0.75, 0.17, 0.08))
 X = RNG.normal(size=(1500, 3)) + 1.5 * np.eye(3)[Y]
-
-
-def test_sensitivities_are_exact_at_every_temperature():
-    rng = np.random.default_rng(1)
-    evidence, truth, weights = rng.normal(size=(300, 5)), rng.integers(6, size=300), rng.random(300)
-    offsets = np.array([[0, -1, -1, -2, -np.inf], [-3, 0, 1, -np.inf, 0]])[np.arange(300) % 2]
-    counts = Counts.of(evidence, offsets, weights, truth, weights, probabilistic=True)
-    turns = count_turns(evidence, offsets, truth, weights)
-    for step, temperature in enumerate(TEMPERATURES):
-        is_right = (evidence / temperature + offsets).argmax(1) == truth
-        expected = np.bincount(truth, weights * is_right) / np.bincount(truth, weights)
-        assert_allclose(sensitivities(counts, turns, step), expected[:5], atol=1e-12)
 
 
 def test_calibrating_shows_what_the_new_model_does(cli):
@@ -48,7 +32,9 @@ def test_calibrating_shows_what_the_new_model_does(cli):
     worst = np.argmax(before - after)
     with pytest.warns(SkghoflWarning, match=f"'{worst}' falls from {before[worst]:.1%} to"):
         sum(parts).calibrate(head)
-    older = Evaluation(replace(entry, turns=None) for entry in entries_of(parts[0]))
+    (entry,) = parts[0].entries()
+    arrays = {name: array for name, array in entry.record.arrays.items() if name != "flips"}
+    older = Evaluation([replace(entry, record=replace(entry.record, arrays=arrays))])
     with pytest.warns(SkghoflWarning, match="evaluation cannot tell"):
         (older + parts[1]).calibrate(head)
 

@@ -1,0 +1,220 @@
+"""What a task gives to the evaluator: the sums to take of its predictions, and their scores."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skghofl._base.errors import InputError
+from skghofl._base.types import FloatArray
+from skghofl._evaluation.intervals import Difference, Interval, Scores, Z, t_test
+from skghofl._evaluation.predictions import Grouping, Predictions
+from skghofl._evaluation.record import Array, Field, Layout, Record, total
+from skghofl._heads.fitted import FittedHead
+from skghofl._io.source import Batch
+
+P = TypeVar("P", bound=Predictions)
+Pairs = tuple[tuple[float, float], ...]
+
+
+class Matched(NamedTuple):
+    """Two models at one site, and their paired sums if one run evaluated both."""
+
+    ours: Record
+    theirs: Record
+    both: Record | None
+
+
+@dataclass(frozen=True)
+class Task(ABC, Generic[P]):
+    """How models with these labels are evaluated. A label is a class, a label or a target.
+
+    Scores are read from a record for each site. Division by zero is silent there, and gives NaN.
+    """
+
+    labels: tuple[str, ...]
+    units: Pairs = field(default=(), compare=False)  # each number's usual value and deviation
+    ranges: Pairs = ()  # under noise, each number's public low and high
+
+    name: ClassVar[str | None]
+    label_word: ClassVar[str]
+    contents: ClassVar[str]  # what a file holds, in words
+    metrics: ClassVar[tuple[str, ...]]  # to rank models by: higher is better, the first is usual
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout:
+        """The arrays that `count` gives."""
+
+    @property
+    def pair_layout(self) -> Layout:
+        """The matrices that `count_pairs` gives for one rival."""
+        return {}
+
+    @abstractmethod
+    def count(self, rows: P) -> dict[str, Array]:
+        """The sums of one site's rows."""
+
+    def count_pairs(self, rows: P, rivals: Sequence[P]) -> dict[str, Array]:
+        """The sums for paired tests, with each rival's under those of the one before."""
+        return {}
+
+    def swapped(self, both: Record) -> Record:
+        """One rival's paired sums, as that rival would have counted them."""
+        return Record(both.layout, {name: array.T for name, array in both.arrays.items()})
+
+    @abstractmethod
+    def overall(self, sites: Sequence[Record]) -> Scores:
+        """The scores of all labels together."""
+
+    @abstractmethod
+    def per_label(self, sites: Sequence[Record]) -> Scores:
+        """The scores of each label."""
+
+    @abstractmethod
+    def difference(self, rival: "Task", sites: Sequence[Matched], metric: str) -> Difference:
+        """The lead over a rival. With no paired sums, their errors count as independent."""
+
+    @abstractmethod
+    def allows_for_subjects(self, record: Record) -> bool:
+        """Whether the intervals take some rows to share a subject."""
+
+
+class ExactTask(Task[P]):
+    most_labels: ClassVar[int]
+    fewest_subjects: ClassVar[int] = 0  # at a site whose file the server can read
+
+    @abstractmethod
+    def predict(self, head: FittedHead, X: ArrayLike, batch: Batch) -> P:
+        """For a batch of one site's rows, which are X as the head takes them."""
+
+    def grouped(self, models: Sequence[P], grouping: Grouping) -> Sequence[P]:
+        """Several models' predictions for the same rows, as the guard lets them be counted."""
+        return models
+
+
+class NoisyTask(Task[P]):
+    """Counts an exact task's predictions in a few sums, which one row moves only so far."""
+
+    limits: ClassVar[str]  # a sentence on what is lost
+
+    def difference(self, rival: Task, sites: Sequence[Matched], metric: str) -> Difference:
+        ours = self.overall([site.ours for site in sites]).intervals[metric]
+        theirs = rival.overall([site.theirs for site in sites]).intervals[metric]
+        variance = (ours.reach**2 + theirs.reach**2) / Z**2
+        return Difference(*t_test(ours.value - theirs.value, variance, np.inf), is_paired=False)
+
+    def allows_for_subjects(self, record: Record) -> bool:
+        return record.cap > 1
+
+    def from_exact(self, record: Record) -> dict[str, Array]:
+        """An exact record's sums in this layout, so that they can join noised ones."""
+        raise InputError("Only some of these evaluations have noise. Keep the two kinds apart.")
+
+
+@dataclass(frozen=True, eq=False)
+class Terms(Predictions):
+    """Predictions with a few terms for each row, on whose sums the scores depend smoothly."""
+
+    @property
+    def terms(self) -> FloatArray:
+        raise NotImplementedError
+
+
+T = TypeVar("T", bound=Terms)
+
+
+class Smooth(NamedTuple):
+    """A score of each label, with its derivatives by the sums of the terms."""
+
+    values: FloatArray  # (labels,)
+    slopes: FloatArray  # (terms, labels)
+    dof: FloatArray  # (labels,)
+
+    @property
+    def mean(self) -> "Smooth":
+        """Over the labels that have a value."""
+        known = np.isfinite(self.values)
+        weights = np.ones((known.sum(), 1)) / known.sum()
+        value = self.values[known] @ weights if known.any() else np.array([np.nan])
+        return Smooth(value, self.slopes[:, known] @ weights, 1 / (1 / self.dof[known] @ weights))
+
+
+class DeltaTask(ExactTask[T]):
+    """A task whose intervals and tests come from the delta method.
+
+    The products of the terms, summed over subjects, give the variance of any smooth score. The
+    products with a rival's terms give the covariance of two models' scores.
+    """
+
+    @property
+    @abstractmethod
+    def n_terms(self) -> int: ...
+
+    @abstractmethod
+    def smooth_scores(self, record: Record) -> dict[str, Smooth]: ...
+
+    @abstractmethod
+    def interval(
+        self, name: str, values: FloatArray, variances: FloatArray, dof: FloatArray
+    ) -> Interval:
+        """In the shape that suits this score."""
+
+    @property
+    def layout(self) -> Layout:
+        # The sizes are the sites, the rows, and the sum of the squares of the subjects' rows.
+        return {"sizes": Field((3,), counts_rows=True), "products": Field((self.n_terms,) * 2)}
+
+    @property
+    def pair_layout(self) -> Layout:
+        return {"products": self.layout["products"]}  # our terms by the rival's
+
+    def count(self, rows: T) -> dict[str, Array]:
+        ones = np.ones(len(rows.weights))
+        return {
+            "sizes": np.array([1, rows.weights.sum(), rows.products(ones, ones)]),
+            "products": rows.products(rows.terms, rows.terms),
+        }
+
+    def count_pairs(self, rows: T, rivals: Sequence[T]) -> dict[str, Array]:
+        return {"products": np.vstack([rows.products(rows.terms, r.terms) for r in rivals])}
+
+    def allows_for_subjects(self, record: Record) -> bool:
+        _, n_rows, squares = record["sizes"]
+        return bool(squares > n_rows * (1 + 1e-6))
+
+    def products(self, record: Record) -> FloatArray:
+        return record["products"]
+
+    def _with_interval(self, name: str, score: Smooth, record: Record) -> Interval:
+        variances = (self.products(record) @ score.slopes * score.slopes).sum(0)
+        return self.interval(name, score.values, variances, score.dof)
+
+    def overall(self, sites: Sequence[Record]) -> Scores:
+        record, intervals = total(sites), {}
+        for name, score in self.smooth_scores(record).items():
+            intervals[name] = Interval(
+                *np.array(self._with_interval(name, score.mean, record))[:, 0]
+            )
+        return Scores(record["sizes"][1], intervals)
+
+    def per_label(self, sites: Sequence[Record]) -> Scores:
+        record = total(sites)
+        scores = self.smooth_scores(record)
+        intervals = {name: self._with_interval(name, scores[name], record) for name in scores}
+        return Scores(record["sizes"][1], intervals)
+
+    def difference(self, rival: Task, sites: Sequence[Matched], metric: str) -> Difference:
+        records = total(site.ours for site in sites), total(site.theirs for site in sites)
+        ours, theirs = (self.smooth_scores(record)[metric].mean for record in records)
+        left, right = ours.slopes[:, 0], theirs.slopes[:, 0]
+        variance = left @ self.products(records[0]) @ left
+        variance += right @ self.products(records[1]) @ right
+        paired = [site.both for site in sites if site.both is not None]
+        if is_paired := len(paired) == len(sites):
+            variance -= 2 * left @ total(paired)["products"] @ right
+        gap = ours.values[0] - theirs.values[0]
+        return Difference(*t_test(gap, variance, ours.dof[0]), is_paired)

@@ -1,0 +1,183 @@
+"""Scores and tests from the records of `ClassTask`.
+
+With C classes, K is C + 1: the last true class stands for any that the model lacks.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+
+from skghofl._base.types import FloatArray
+from skghofl._evaluation.intervals import (
+    FEWEST_FOR_SPREAD,
+    Difference,
+    Interval,
+    Scores,
+    Share,
+    joint_dof,
+    normal,
+    outcome_shares,
+    skewed,
+    t_test,
+)
+from skghofl._evaluation.record import Array, Record, total
+from skghofl._evaluation.tasks.auroc import Aurocs
+from skghofl._evaluation.tasks.base import Matched
+from skghofl._evaluation.temperatures import AS_IT_IS, calibration_errors
+
+FEW_CLASSES = 16  # for which full arrays are much quicker than sparse ones
+# From a class's hits, its rows, its predictions and all rows, to its four outcomes.
+TO_OUTCOMES = np.array([[1, 0, 0, 0], [-1, 1, 0, 0], [-1, 0, 1, 0], [1, -1, -1, 1]])
+
+
+def outcomes(confusion: sparse.csr_array) -> FloatArray:
+    """Each class's four, as (C, 4)."""
+    totals = confusion.diagonal(), confusion.sum(1)[:-1], confusion.sum(0), confusion.sum()
+    return np.transpose(np.broadcast_arrays(*totals)) @ TO_OUTCOMES.T
+
+
+def rows_and_hits(confusion: sparse.csr_array) -> FloatArray:
+    """Each class's, as (2, K)."""
+    return np.array([confusion.sum(1), np.append(confusion.diagonal(), 0)])
+
+
+def row_products(confusion: sparse.csr_array) -> Array:
+    """The sum over rows of the outer products of their `rows_and_hits`, as (2K, 2K)."""
+    is_few = confusion.shape[1] <= FEW_CLASSES
+    rows, hits = map(np.diag if is_few else sparse.diags_array, rows_and_hits(confusion))
+    blocks = [[rows, hits], [hits, hits]]
+    return np.block(blocks) if is_few else sparse.block_array(blocks, format="csr")
+
+
+def _subject_products(record: Record) -> Array:
+    """The same sum over subjects."""
+    return row_products(record.table("confusion")) + record.table("recall_products")
+
+
+def overall(sites: Sequence[Record]) -> Scores:
+    record = total(sites)
+    (rows, hits), products = rows_and_hits(record.table("confusion")), _subject_products(record)
+    of_rows, of_hits = slice(len(rows)), slice(len(rows), None)
+    blocks = products[of_hits, of_hits], products[of_hits, of_rows], products[of_rows, of_rows]
+    accuracy = Share(hits.sum(), rows.sum(), *(block.sum() for block in blocks))
+    recalls = Share(hits, rows, *(block.diagonal() for block in blocks))
+    intervals = {
+        "accuracy": accuracy.interval,
+        "balanced_accuracy": _mean_recall(recalls, *blocks),
+        "auroc": skewed(*Aurocs(sites).mean),
+        "calibration_error": _calibration_error(record, rows.sum() / accuracy.effective_rows),
+    }
+    return Scores(rows.sum(), intervals)
+
+
+def _mean_recall(
+    recalls: Share, hits_squared: Array, hits_by_rows: Array, rows_squared: Array
+) -> Interval:
+    """The matrices are sums over subjects, for each pair of classes."""
+    present = recalls.rows > 0
+    shares, n_rows = recalls.value[present], recalls.effective_rows[present]
+    tempered = (shares * n_rows + 1) / (n_rows + 2)  # so that 5 of 5 has a variance
+    variances = tempered * (1 - tempered) / n_rows
+
+    def across_classes(left: FloatArray, products: Array, right: FloatArray) -> float:
+        return left @ (products @ right - products.diagonal() * right)
+
+    # A subject with rows of two classes ties their recalls together.
+    per_hit = np.where(present, 1 / recalls.rows, 0)
+    per_row = per_hit * np.nan_to_num(recalls.value)
+    covariances = (
+        across_classes(per_hit, hits_squared, per_hit)
+        - 2 * across_classes(per_hit, hits_by_rows, per_row)
+        + across_classes(per_row, rows_squared, per_row)
+    )
+    variance = (variances.sum() + covariances) / present.sum() ** 2
+    dof = joint_dof(variances, recalls.subjects[present])
+    return normal(shares.mean(), variance, dof).clipped()
+
+
+def _calibration_error(record: Record, inflation: float) -> Interval:
+    rows, _, hits = record["calibration"][:, AS_IT_IS]
+    variances = inflation * rows * (hits + 1) * (rows - hits + 1) / (rows + 2) ** 2  # of the hits
+    error = calibration_errors(record["calibration"])[AS_IT_IS]
+    _, low, high = normal(error, variances.sum() / rows.sum() ** 2)
+    by_chance = np.sqrt(2 / np.pi * variances).sum() / rows.sum()  # which is never negative
+    return Interval(error, low - by_chance, high).clipped()
+
+
+def per_class(sites: Sequence[Record]) -> Scores:
+    record = total(sites)
+    cells = outcomes(record.table("confusion"))
+    shares = outcome_shares(cells, cells[..., None] * np.eye(4) + record["outcome_products"])
+    first, second, *others = ((name, share.interval) for name, share in shares.items())
+    intervals = dict([first, second, ("auroc", Aurocs(sites).intervals), *others])
+    return Scores(shares["sensitivity"].rows, intervals)
+
+
+def difference(sites: Sequence[Matched], metric: str) -> Difference:
+    paired = [site for site in sites if site.both is not None]
+    if metric == "auroc":
+        gap, variance, dof = _lead_in_auroc(sites, paired)
+    else:
+        gap, variance, dof = _lead_in_recall(sites, paired, is_balanced=metric != "accuracy")
+    # Where every row differs in the same way, the spread alone would claim certainty.
+    lead, p_value = t_test(gap, max(variance, (gap / (dof + 1)) ** 2), dof)
+    return Difference(lead.clipped(-1), p_value, len(paired) == len(sites))
+
+
+def _lead_in_auroc(
+    sites: Sequence[Matched], paired: Sequence[Matched]
+) -> tuple[float, float, float]:
+    ours, theirs = Aurocs([site.ours for site in sites]), Aurocs([site.theirs for site in sites])
+    (auroc, variance, dof), (rival_auroc, rival_variance, _) = ours.mean, theirs.mean
+    if not paired:
+        return auroc - rival_auroc, variance + rival_variance, dof
+    product, *squares = total(site.both for site in paired if site.both)["influence"][0]
+    n_paired, n_all = (sum(s.ours.table("confusion").sum() for s in of) for of in (paired, sites))
+    correlation = n_paired / n_all * np.nan_to_num(product / np.sqrt(np.prod(squares)))
+    return auroc - rival_auroc, ours.variance_of_lead(theirs, correlation), dof
+
+
+class _MeanRecall:
+    """Accuracy or balanced accuracy, with its slopes by a subject's `rows_and_hits`."""
+
+    def __init__(self, record: Record, *, is_balanced: bool) -> None:
+        (rows, hits), products = rows_and_hits(record.table("confusion")), _subject_products(record)
+        present, size = rows > 0, len(rows)
+        if is_balanced:
+            weights, shares = 1 / (rows * present.sum()), hits / rows
+            subjects = rows**2 / products.diagonal()[:size]
+            self.dof = joint_dof(1 / subjects[present], subjects[present])
+        else:
+            weights, shares = np.full(size, 1 / rows.sum()), hits.sum() / rows.sum()
+            subjects = rows.sum() ** 2 / products[:size, :size].sum()
+            self.dof = max(subjects - 1, 1)
+        self.value = weights[present] @ hits[present]
+        # A lone subject has no spread about its own mean, so all that it does counts as chance.
+        is_many = subjects >= FEWEST_FOR_SPREAD
+        growth = np.sqrt(np.where(is_many, subjects / (subjects - 1), 1))
+        self.by_hits = np.where(present, weights * growth, 0)
+        self.by_rows = -self.by_hits * np.where(is_many, shares, 0)
+        slopes = np.r_[self.by_rows, self.by_hits]
+        self.variance = slopes @ products @ slopes
+
+
+def _lead_in_recall(
+    sites: Sequence[Matched], paired: Sequence[Matched], *, is_balanced: bool
+) -> tuple[float, float, float]:
+    ours = _MeanRecall(total(site.ours for site in sites), is_balanced=is_balanced)
+    theirs = _MeanRecall(total(site.theirs for site in sites), is_balanced=is_balanced)
+    variance, dof = ours.variance + theirs.variance, ours.dof
+    if paired:
+        # Two models have the same rows, so of their products only hits by hits are new.
+        left = _subject_products(total(site.ours for site in paired))
+        right = _subject_products(total(site.theirs for site in paired))
+        both = total(site.both for site in paired if site.both).table("hits").T
+        rows, hits = slice(len(ours.by_rows)), slice(len(ours.by_rows), None)
+        with_rows = left[rows, rows] @ theirs.by_rows + right[rows, hits] @ theirs.by_hits
+        with_hits = left[hits, rows] @ theirs.by_rows + both @ theirs.by_hits
+        variance -= 2 * (ours.by_rows @ with_rows + ours.by_hits @ with_hits)
+        if len(paired) == len(sites):  # a few rows on which they disagree are little evidence
+            n_apart = left[hits, hits].sum() + right[hits, hits].sum() - 2 * both.sum()
+            dof = min(dof, max(2 * n_apart, 1))
+    return ours.value - theirs.value, variance, dof

@@ -1,0 +1,152 @@
+"""Numbers to predict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skghofl._base.types import FloatArray
+from skghofl._evaluation.intervals import Interval, NoisySum, Scores, noisy_mean, normal
+from skghofl._evaluation.predictions import FOR_ALL_ROWS, row_columns
+from skghofl._evaluation.record import Array, Field, Layout, Record, total
+from skghofl._evaluation.tasks.base import DeltaTask, NoisyTask, Smooth, Terms
+from skghofl._heads.fitted import FittedHead
+from skghofl._io.source import Batch
+
+_STEP = 1e-30
+# What is summed under noise, with each one's share of the budget. The squares are the smallest.
+_BUDGET = {
+    "rows": 0.05,
+    "errors": 0.05,
+    "absolute_errors": 0.1,
+    "squared_errors": 0.5,
+    "values": 0.05,
+    "squared_values": 0.25,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class NumberPredictions(Terms):
+    centres: FloatArray = field(metadata=FOR_ALL_ROWS)
+    exponents: FloatArray = field(metadata=FOR_ALL_ROWS)
+
+    @cached_property
+    def terms(self) -> FloatArray:
+        """In units of about the training rows' spread, so that they fit the secure sum's range."""
+        errors = (self.scores - self.truth) / 2**self.exponents
+        values = (self.truth - self.centres) / 2**self.exponents
+        return np.c_[np.ones(len(values)), errors, np.abs(errors), errors**2, values, values**2]
+
+
+class NumberTask(DeltaTask[NumberPredictions]):
+    name, label_word, metrics = "regression", "target", ("r2",)
+    contents = "the mean and the spread of the true numbers, and sums of the errors"
+    most_labels = 400  # the products then take 32 MiB
+    fewest_subjects = 20  # the sums are about so many equations in the true values
+
+    @property
+    def n_terms(self) -> int:
+        return 1 + 5 * len(self.labels)
+
+    @property
+    def layout(self) -> Layout:
+        sums = {"terms": Field((self.n_terms,)), "exponents": Field((len(self.labels),))}
+        return {**super().layout, **sums}
+
+    def predict(self, head: FittedHead, X: ArrayLike, batch: Batch) -> NumberPredictions:
+        centres, spreads = np.transpose(self.units)
+        truth, exponents = np.asarray(batch.targets), np.frexp(spreads)[1].astype(float)
+        return NumberPredictions(*row_columns(batch), truth, head.scores(X), centres, exponents)
+
+    def count(self, rows: NumberPredictions) -> dict[str, Array]:
+        sums = {"terms": rows.weights @ rows.terms, "exponents": rows.exponents}
+        return super().count(rows) | sums
+
+    def smooth_scores(self, record: Record) -> dict[str, Smooth]:
+        terms, (n_sites, n_rows, squares) = record["terms"], record["sizes"]
+        units, subjects = 2 ** (record["exponents"] / n_sites), n_rows**2 / squares
+        # An imaginary step in each term gives the exact derivative by it.
+        stepped = terms + 1j * _STEP * np.eye(len(terms))
+        bias, absolute, squared, mean, second = np.split(stepped[:, 1:] / stepped[:, :1], 5, axis=1)
+        variance = second - mean**2
+        scores = {
+            "rmse": units * np.sqrt(squared),
+            "mae": units * absolute,
+            "bias": units * bias,
+            "r2": np.where(variance.real > 1e-9 * second.real, 1 - squared / variance, np.nan),
+        }
+        growth = np.sqrt(subjects / (subjects - 1)) if subjects > 1 + 1e-9 else np.nan
+        dof = np.full(len(units), max(subjects - 1, 1))
+        return {name: Smooth(s[0].real, growth * s.imag / _STEP, dof) for name, s in scores.items()}
+
+    def interval(
+        self, name: str, values: FloatArray, variances: FloatArray, dof: FloatArray
+    ) -> Interval:
+        """That of an error is even in its logarithm."""
+        plain = normal(values, variances, dof)
+        if name == "bias":
+            return plain
+        errors = 1 - values if name == "r2" else values
+        factor = np.where(errors > 0, np.exp(plain.reach / errors), 1)
+        if name == "r2":
+            return Interval(values, 1 - errors * factor, 1 - errors / factor)
+        return Interval(values, errors / factor, errors * factor)
+
+    def overall(self, sites: Sequence[Record]) -> Scores:
+        return _comparable(super().overall(sites), len(self.labels))
+
+
+def _comparable(means: Scores, n_targets: int) -> Scores:
+    """Errors in different units have no mean."""
+    return means if n_targets == 1 else Scores(means.rows, {"r2": means.intervals["r2"]})
+
+
+class NoisyNumberTask(NoisyTask[NumberPredictions]):
+    """Each row's terms are clipped by the public ranges, and scaled to lie within -1 and 1."""
+
+    name, label_word, metrics = "regression", "target", ("r2",)
+    contents = "noised sums of the true numbers and of the errors"
+    limits = "True numbers are clipped to their public range, and errors to its width."
+
+    @property
+    def layout(self) -> Layout:
+        size = len(self.labels)
+        return {name: Field((size,), weight=np.sqrt(_BUDGET[name] / size)) for name in _BUDGET}
+
+    def count(self, rows: NumberPredictions) -> dict[str, Array]:
+        low, high = np.transpose(self.ranges)
+        errors = np.clip((rows.scores - rows.truth) / (high - low), -1, 1)
+        values = np.clip(2 * (rows.truth - low) / (high - low) - 1, -1, 1)
+        terms = np.ones_like(errors), errors, np.abs(errors), errors**2, values, values**2
+        return {name: rows.weights @ term for name, term in zip(_BUDGET, terms, strict=True)}
+
+    def per_label(self, sites: Sequence[Record]) -> Scores:
+        record, widths = total(sites), np.ptp(self.ranges, axis=1)
+        rows, errors, absolute, squared, values, squares = (
+            NoisySum(record[name], record.variance(name)) for name in _BUDGET
+        )
+        mse, mae = noisy_mean(squared, rows, record.cap), noisy_mean(absolute, rows, record.cap)
+        bias = errors.value / rows.value
+        noise = errors.variance + bias**2 * rows.variance
+        bias_variance = (record.cap * mse.high * rows.value + noise) / rows.value**2
+        # The values' unit is half of the errors', so their scatter is divided by 4.
+        mean = values.value / rows.value
+        noise = squares.variance + 4 * mean**2 * values.variance + mean**4 * rows.variance
+        scatter = NoisySum((squares.value - mean * values.value) / 4, noise / 16)
+        spread = noisy_mean(scatter, rows, record.cap)
+        unexplained = [mse.value / spread.value, mse.high / spread.low, mse.low / spread.high]
+        intervals = {
+            "rmse": widths * np.sqrt(np.array(mse)),
+            "mae": widths * mae,
+            "bias": np.where(np.isnan(mse.value), np.nan, widths * normal(bias, bias_variance)),
+            "r2": np.where(spread.low > 0, 1 - np.array(unexplained), np.nan),
+        }
+        n_rows = max(round(record["rows"].mean()), 0)
+        return Scores(n_rows, {name: Interval(*ends) for name, ends in intervals.items()})
+
+    def overall(self, sites: Sequence[Record]) -> Scores:
+        n_rows, intervals = self.per_label(sites)
+        means = {name: Interval(*np.array(ends).mean(1)) for name, ends in intervals.items()}
+        return _comparable(Scores(n_rows, means), len(self.labels))
