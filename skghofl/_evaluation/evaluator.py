@@ -15,10 +15,10 @@ from skghofl._base.caller import setting
 from skghofl._base.clients import client_groups, client_name
 from skghofl._base.errors import ArgumentError, InputError, listing, warn
 from skghofl._base.extras import require_extra
-from skghofl._base.labels import Relabelling, lookalikes
+from skghofl._base.labels import lookalikes
 from skghofl._base.params import check_flag
 from skghofl._base.rows import take_rows
-from skghofl._base.types import IntArray, PathLike
+from skghofl._base.types import IntArray, PathLike, Relabelling
 from skghofl._evaluation.entries import LOCAL, Entry, Model, chosen_metric
 from skghofl._evaluation.evaluation import Evaluation, as_they_leave
 from skghofl._evaluation.files import KIND, EvaluationSums, Vectors, topic_of
@@ -162,8 +162,15 @@ class Evaluator:
         self.training_rows: TrainingRows | None = None
         self._batches = defaultdict[str, list[Predictions]](list)
 
-    def add(self, site: str, X: ArrayLike, batch: Batch) -> None:
-        self._batches[site].append(self.task.predict(self.head, X, batch))
+    def add(self, X: ArrayLike, batch: Batch, sites: Mapping[str, IntArray]) -> None:
+        """Sites are predicted apart only where their offsets differ, as that is slower."""
+        whole = None if self.head.personal_offsets else self.task.predict(self.head, X, batch)
+        for site, at in sites.items():
+            if whole is None:
+                rows = self.task.predict(self.head, take_rows(X, at), batch.take(at))
+            else:
+                rows = whole.take(at)
+            self._batches[site].append(rows)
         if self.training_rows is not None:
             self.training_rows.add(X, batch)
 
@@ -374,15 +381,10 @@ class SiteEvaluation:
             run = group[0].run
             self._screen(run, rules, group)
             for batch, kept, rows in run.embedded():
-                if not len(kept):
-                    continue
-                sites = {
-                    s or name: (at, batch.take(kept[at])) for s, at in self._sites(batch, kept)
-                }
-                for evaluator in group:
-                    X = evaluator.run.for_head(batch, kept, rows)
-                    for site, (at, part) in sites.items():
-                        evaluator.add(site, X if len(at) == len(kept) else take_rows(X, at), part)
+                if sites := {site or name: at for site, at in self._sites(batch, kept)}:
+                    usable = batch.take(kept)
+                    for evaluator in group:
+                        evaluator.add(evaluator.run.for_head(batch, kept, rows), usable, sites)
         if (training_rows := evaluators[-1].training_rows) is not None:
             training_rows.check(self.data.name)
 

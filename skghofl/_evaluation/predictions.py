@@ -13,7 +13,6 @@ from typing import Self
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.stats import rankdata
 
 from skghofl._base.names import folded
 from skghofl._base.types import AnyArray, BoolArray, FloatArray, IntArray
@@ -46,9 +45,15 @@ class Predictions:
     scores: FloatArray  # (rows, labels)
 
     @classmethod
+    def _per_row(cls) -> list[str]:
+        return [each.name for each in fields(cls) if each.metadata != FOR_ALL_ROWS]
+
+    def take(self, rows: IntArray) -> Self:
+        return replace(self, **{name: getattr(self, name)[rows] for name in self._per_row()})
+
+    @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
-        names = [each.name for each in fields(cls) if each.metadata != FOR_ALL_ROWS]
-        columns = {name: np.concatenate([getattr(b, name) for b in batches]) for name in names}
+        columns = {n: np.concatenate([getattr(b, n) for b in batches]) for n in cls._per_row()}
         return replace(batches[0], **columns)
 
     def has_rows_of(self, other: Self) -> bool:
@@ -158,11 +163,13 @@ class Grouping:
         sizes = np.bincount(slots)
         middles = bins[order][np.cumsum(sizes) - (sizes + 1) // 2]
         ranks = np.flatnonzero(is_positive[order])
-        tied_ranks = rankdata(bins[order])[ranks] - 1  # rows of one bin tie, however they came
+        # Rows of one bin tie, in whatever order they came.
+        first, end = np.searchsorted(bins[order], bins[order[ranks]] + np.array([[0], [1]]))
         new_ranks = np.arange(len(ranks))
         if len(ranks):
             runs = self._runs(self.owners[order[ranks]])
-            shifts = np.maximum.accumulate(np.rint(group_means(tied_ranks - new_ranks, runs)))
+            gaps = group_means((first + end - 1) / 2 - new_ranks, runs)
+            shifts = np.maximum.accumulate(np.rint(gaps))
             new_ranks += shifts.clip(0, len(bins) - len(ranks)).astype(int)
         places = np.empty(len(bins), int)
         places[order[ranks]] = new_ranks
@@ -187,4 +194,6 @@ class Grouping:
 def group_means(values: FloatArray, groups: IntArray) -> FloatArray:
     """For each row, the mean of its group."""
     shares = 1 / np.bincount(groups)[groups]
+    if values.ndim == 1:
+        return np.bincount(groups, shares * values)[groups]
     return (sparse.csr_array((shares, (groups, np.arange(len(groups))))) @ values)[groups]

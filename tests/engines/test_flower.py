@@ -182,7 +182,7 @@ def test_a_heads_parameters_are_set_and_several_values_are_searched(is_masked):
         network.run(head="lda", params="alfa=0.7")
     # With hardly any evidence, these priors give every row the first class.
     network.run(head="lda", params='priors="[8,1,1]" temperature=1000,1', held_out=is_masked)
-    assert load_model("out").temperature == 1
+    assert load_model("out")[-1].temperature == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*were scaled down")

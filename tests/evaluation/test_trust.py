@@ -196,8 +196,13 @@ def test_no_row_of_targets_moves_the_release_by_over_one(task, keys, monkeypatch
 
 
 @pytest.mark.parametrize("task", ["multilabel", "regression"])
-def test_targets_under_shared_noise_have_the_exact_scores_at_a_high_epsilon(task, keys, scales):
-    y, models, settings = with_targets(task)
+def test_targets_under_shared_noise_differ_from_exact_ones_by_the_noise_alone(
+    task, keys, monkeypatch
+):
+    (y, models, settings), scales = with_targets(task), []
+    monkeypatch.setattr(
+        shared_noise, "discrete_gaussian", lambda n, s: scales.append(s / UNIT) or n
+    )
     study = Study(sites=keys, epsilon=900, noise="shared", **settings)
     for number, site in enumerate(SITES):
         own = {"client": site, "study": study, "output": site, "key": f"{site}.key"}
@@ -206,7 +211,7 @@ def test_targets_under_shared_noise_have_the_exact_scores_at_a_high_epsilon(task
     Evaluation.load(*SITES).save("total")
     noised, exact = Evaluation.load("total"), evaluate(models, X, y)
     names = ["rmse", "mae", "bias", "r2"] if task == "regression" else ["sensitivity", "ppv", "npv"]
-    assert_allclose(noised.per_class()[names], exact.per_class()[names], rtol=0.02, atol=0.02)
+    assert_allclose(noised.per_class()[names], exact.per_class()[names], atol=1e-4)
     assert noised.compare().loc["good", "poor"].difference_low > 0
     write_report("page.html", evaluation=noised)
     assert "noise, for epsilon 900" in Path("page.html").read_text()
