@@ -50,18 +50,7 @@ class _LazyCommands(TyperGroup):
 
 @functools.cache
 def load_command(name: str) -> object:
-    from skghofl._cli import (
-        demo,
-        evaluate,
-        export,
-        init,
-        inspect,
-        roster,
-        server,
-        site,
-        trust,
-        tune,
-    )
+    from skghofl._cli import demo, evaluate, export, init, inspect, roster, server, site, trust
     from skghofl._cli.console import reporting
     from skghofl._cli.options import with_flags
 
@@ -69,7 +58,7 @@ def load_command(name: str) -> object:
         *(demo.demo, init.init, inspect.inspect, export.export),
         *(site.stats, site.predict, site.transform),
         *(server.fit, server.align, server.merge, server.report),
-        *(evaluate.evaluate, evaluate.calibrate, tune.search, tune.select),
+        *(evaluate.evaluate, evaluate.calibrate, evaluate.search, evaluate.select),
         *(roster.roster, roster.keygen, trust.rollcall, trust.answer, trust.ledger, trust.privacy),
     ]
     (function,) = (command for command in commands if command.__name__ == name)

@@ -11,11 +11,11 @@ from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
 from skghofl._cli.roster import parse_sites, show_roster
 from skghofl._features.name_check import check_encoder_name
+from skghofl._features.registry import EMBEDDER_OF_KIND
 from skghofl._io.atomic import check_destination
 from skghofl._io.draft import draft_columns
 from skghofl._io.schema import Schema
 from skghofl._io.source import ReadOptions
-from skghofl._model.embedder_step import EmbedderStep
 from skghofl._study.presets import names_encoder
 from skghofl._study.settings import StudySettings
 from skghofl._study.study import Study
@@ -73,7 +73,7 @@ def init(
     kind = settings.get("kind")
     if kind is not None and kind != "features" and not names_encoder(flags.get("preset"), kind):
         # Written out, so that sites on different releases still agree.
-        settings.setdefault("encoder", EmbedderStep.choose(kind, None)[0]().model)
+        settings.setdefault("encoder", EMBEDDER_OF_KIND[kind]().model)
     labels: dict[str, list[str]] = {label: [] for label in settings.pop("labels", ())}
     for other, label in opt.parse_pairs("--alias", alias, "OTHER=LABEL").items():
         if label not in labels:

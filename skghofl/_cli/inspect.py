@@ -13,9 +13,10 @@ from skghofl._cli.console import say, show_table
 from skghofl._cli.evaluate import show_scores
 from skghofl._cli.roster import show_roster
 from skghofl._cli.trust import ledger, show_roll_call
-from skghofl._evaluation.evaluation import Evaluation, entries_of
-from skghofl._evaluation.protect_sums import MaskedEvaluation
+from skghofl._evaluation.evaluation import Evaluation
+from skghofl._evaluation.files import MaskedEvaluation
 from skghofl._evaluation.search import SiteSearch
+from skghofl._evaluation.text import describe_contents
 from skghofl._io.container import foreign, read_metadata
 from skghofl._io.kinds import KINDS, kind_in
 from skghofl._model.chain import named_steps
@@ -152,7 +153,7 @@ def _show_masked(file: Path) -> None:
 def _show_masked_evaluation(file: Path) -> None:
     masked = MaskedEvaluation.load(file)
     _show_facts([("site", masked.client), ("round", masked.round.number)])
-    rows = [(model.name, model.id, ", ".join(model.classes)) for model in masked.models]
+    rows = [(model.name, model.id, ", ".join(model.task.labels)) for model in masked.models]
     show_table(["Model", "Its id", "Its classes"], rows, n_text=3)
     noise = masked.noise and f", with a share of noise for epsilon {masked.noise.epsilon:g}"
     say(
@@ -174,19 +175,8 @@ def _show_evaluation(file: Path) -> None:
     evaluation = Evaluation.load(file)
     say(f"It is of {listing(evaluation.sites)}.\n")
     show_scores(evaluation, per_class=True)
-    if all(entry.tallies for entry in entries_of(evaluation)):
-        say("It holds noised counts of hits and mistakes, and nothing else of the rows.")
-        return
-    if task := entries_of(evaluation)[0].task:
-        held = "histograms of each label's scores" if task == "multilabel" else "sums of the errors"
-        say(
-            f"For each site and model it holds {held}, and sums of products for the intervals. It "
-            "holds no features, file name or list of rows."
-        )
-        return
     say(
-        "For each site and model it holds a confusion matrix, and histograms of scores, "
-        "confidences and the temperatures at which predictions turn. It holds no features, "
+        f"For each site and model it holds {describe_contents(evaluation)}. It holds no features, "
         "file name or list of rows."
     )
 

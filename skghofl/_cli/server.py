@@ -14,9 +14,9 @@ from skghofl._base.options import option
 from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
 from skghofl._cli.evaluate import Metric, show_scores
-from skghofl._evaluation.evaluation import Evaluation, read_evaluations
-from skghofl._evaluation.protect_sums import are_masked, open_masked
-from skghofl._evaluation.tables import coefficients_text
+from skghofl._evaluation.evaluation import read_evaluations
+from skghofl._evaluation.files import are_masked
+from skghofl._evaluation.text import coefficients_text
 from skghofl._features.feature_map import linear_map
 from skghofl._heads.auto import AutoHeadClassifier
 from skghofl._heads.head import Head
@@ -33,7 +33,6 @@ from skghofl._stats.federation import as_stats, uploads_of
 from skghofl._stats.files import read_files
 from skghofl._stats.step import Transformer
 from skghofl._study.outputs import check_merged_file
-from skghofl._study.roster import round_of
 from skghofl._study.server import fit_files, gather, head_name
 from skghofl._study.settings import StudySettings
 from skghofl._study.study import Study
@@ -222,9 +221,7 @@ def merge(
     if kind == "evaluation":
         if not loses_nothing or classes or epsilon or delta or (plan and not are_masked(files)):
             raise InputError("Evaluations merge as they are. Give no flag but -o.")
-        evaluation = (
-            Evaluation(open_masked(files, round_of(plan))) if plan else read_evaluations(files)
-        )
+        evaluation = read_evaluations(files, plan)
         evaluation.save(output)
         show_scores(evaluation)
         say(f"Wrote {output} ({file_size(output)}).")

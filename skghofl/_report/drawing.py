@@ -7,7 +7,7 @@ import numpy as np
 
 from skghofl._base.extras import require_extra
 from skghofl._base.types import AnyArray, IntArray
-from skghofl._evaluation.evaluation import LOCAL
+from skghofl._evaluation.entries import LOCAL
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

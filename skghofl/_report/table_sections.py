@@ -8,7 +8,7 @@ import pandas as pd
 
 from skghofl._base.errors import SkghoflWarning
 from skghofl._base.types import FloatArray
-from skghofl._evaluation.tables import coefficients_text
+from skghofl._evaluation.text import coefficients_text
 from skghofl._heads.target_fit import LeastSquares, t_tests
 from skghofl._model.chain import Chain
 from skghofl._model.table_encoder import TableEncoder

@@ -6,7 +6,6 @@ for real domain shift and label skew; ``benchmarks/screening.py`` measures both 
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -128,9 +127,6 @@ def _site_name(summary: Summary) -> str:
     """A sum of several, or a site that gave no name, is known by its file."""
     client = summary.contributions[0].client
     return client if client and len(summary.clients) == 1 else summary.name
-
-
-screened = nullcontext  # TRANSITIONAL
 
 
 @dataclass(frozen=True, eq=False)

@@ -118,11 +118,12 @@ def test_a_header_stays_text(capsys):
 def test_targets_are_never_features():
     X = (table := patients(0))[["u", "v"]]
     stats = sk.Federation(
-        sk.collect_stats(None, X, table["w"] + n, task="regression", client=n) for n in (0, 9)
+        sk.collect_stats(None, X, table["w"] + n, task="regression", client=n) for n in (0, 2)
     )
-    for estimator in (sk.AutoHeadClassifier(), sk.OTAligner(method="marginal")):
-        with pytest.raises(ValueError, match="holds numbers to predict"):
-            estimator.fit_stats(stats)
+    with pytest.raises(ValueError, match="holds numbers to predict"):
+        sk.AutoHeadClassifier().fit_stats(stats)
+    aligned = sk.OTAligner(1, method="marginal").fit_stats(stats).transform_stats(stats)
+    assert aligned["2"].means[0, -1] - aligned["0"].means[0, -1] == pytest.approx(2)
 
 
 def test_a_fitted_search_stands_for_its_best_model(data, tmp_path):

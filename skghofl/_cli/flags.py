@@ -1,1 +1,0 @@
-from skghofl._cli.options import flag as flag  # TRANSITIONAL
