@@ -24,7 +24,7 @@ def main() -> None:
     first, (train, test) = next(iter(sets.items()))
     # Under label skew a class may be mostly in one precision, which a head could learn.
     sites = dirichlet_clients(train.y, 10, alpha=0.1, random_state=0) % len(sets)
-    fitted_on = {name: own.X for name, (own, _) in sets.items()}
+    fitted_on = {name: rows.X for name, (rows, _) in sets.items()}
     fitted_on["All, by site"] = np.choose(sites[:, None], list(fitted_on.values()))
     for level in ("pooled", "compact"):
         hits = {}
@@ -32,9 +32,9 @@ def main() -> None:
             model = make_pipeline(FeatureMap(), AutoHeadClassifier(max_moments=level)).fit(
                 X, train.y
             )
-            hits[name] = [100 * (model.predict(own.X) == test.y) for _, own in sets.values()]
+            hits[name] = [100 * (model.predict(rows.X) == test.y) for _, rows in sets.values()]
         exact = hits[first][0]
-        rows = [[name, *(gain(each, exact) for each in own)] for name, own in hits.items()]
+        rows = [[name, *(gain(each, exact) for each in found)] for name, found in hits.items()]
         caption = (
             f"From {level} moments, the gain over {exact.mean():.2f}, with its standard error."
         )

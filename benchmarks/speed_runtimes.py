@@ -72,24 +72,23 @@ def narrow(scale: float) -> Iterator[Result]:
     with workload(max(int(256 * scale), 4)) as (weights, model, pictures):
         paths, precisions = pictures.paths, ["float32", "int8", *["auto"] * has_bfloat16()]
         runners = {
-            own: partial(
-                TimmEmbedder(weights=weights, device="cpu", precision=own).transform, paths
+            name: partial(
+                TimmEmbedder(weights=weights, device="cpu", precision=name).transform, paths
             )
-            for own in precisions
+            for name in precisions
         }
         batch = np.stack([pictures[number] for number in range(len(paths))])
         runners |= (rivals := peers(model, batch, weights.parent))
         for run in runners.values():  # loading and compiling happen once
             run()
         found = race(*runners.values())
-        times, rows = (
-            dict(zip(runners, own, strict=False)) for own in (found, found[len(runners) :])
-        )
+        times = dict(zip(runners, found, strict=False))
+        rows = dict(zip(runners, found[len(runners) :], strict=False))
         work = f"Embedding {len(paths):,} JPEGs"
-        for own, target, limit in [("int8", 2.5, 0.2), ("auto", 1.8, 0.05)][: len(precisions) - 1]:
-            error = row_error(rows[own], rows["float32"], limit)
+        for name, target, limit in [("int8", 2.5, 0.2), ("auto", 1.8, 0.05)][: len(precisions) - 1]:
+            error = row_error(rows[name], rows["float32"], limit)
             yield Result(
-                f"{work}, {own}", "Our float32", times[own], times["float32"], target, error
+                f"{work}, {name}", "Our float32", times[name], times["float32"], target, error
             )
         for name in rivals:
             target = 0.65 * (name == min(rivals, key=times.get))
@@ -109,8 +108,8 @@ def photographs(scale: float) -> Iterator[Result]:
             Image.fromarray(grainy.astype(np.uint8)).save(path, quality=90)
         megabytes, paths = np.mean([p.stat().st_size for p in paths]) / 1e6, paths * 16
         exact, quick = (
-            TimmEmbedder(MODEL, weights=weights, device="cpu", precision=own).fit(paths)
-            for own in ("float32", "int8")
+            TimmEmbedder(MODEL, weights=weights, device="cpu", precision=name).fit(paths)
+            for name in ("float32", "int8")
         )
         quick.transform(paths[:2])
         ours, full, rows, _ = race(
@@ -153,6 +152,6 @@ def waiting_device(scale: float) -> Iterator[Result]:
 def start_up() -> Iterator[Result]:
     commands = ["-m", "skghofl", "--help"], ["-c", "import sklearn, pandas"]
     ours, theirs, *_ = race(
-        *(partial(subprocess.check_output, [sys.executable, *own]) for own in commands)
+        *(partial(subprocess.check_output, [sys.executable, *command]) for command in commands)
     )
     yield Result("skghofl --help", "Importing scikit-learn and pandas", ours, theirs, 2.5, "")

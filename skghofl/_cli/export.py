@@ -11,7 +11,6 @@ from skghofl._cli.console import say
 from skghofl._export.export import export_onnx, save_timm
 from skghofl._model.chain import Chain
 from skghofl._model.model_file import load_model
-from skghofl._model.target_step import TargetStep
 
 
 def export(
@@ -37,7 +36,7 @@ def export(
         export_onnx(opened, output, client=client, head_only=head_only)
         say(f"Wrote {output} ({file_size(output)}). onnxruntime gives the model's own scores.")
         if chain.embedder is not None and not head_only:
-            preprocessing = chain.embedder.provenance["preprocessing"]
+            preprocessing = chain.embedder.spec.facts["preprocessing"]
             say(f"Scale RGB from 0 to 1, then resize and normalise it first: {preprocessing}.")
     elif suffix == ".safetensors" and not head_only:
         say(f"Wrote {output}. In Python: {save_timm(opened, output, client)}")
@@ -47,8 +46,8 @@ def export(
         )
     if chain.columns is not None:
         say("Each column is an input: floats with NaN for a gap, or texts. A wrong one scores NaN.")
-    if isinstance(chain.head, TargetStep):
-        what = "log-odds" if chain.head.targets.are_labels else "predictions"
-        say(f"Its scores are the {what} of {listing(chain.head.targets.names)}, in that order.")
-    elif chain.head is not None:
-        say(f"Its scores are for {listing(chain.head.estimator.classes_)}, in that order.")
+    head = chain.fitted_head(model)
+    what = "for"
+    if head.targets is not None:
+        what = "the log-odds of" if head.probabilistic else "the predictions of"
+    say(f"Its scores are {what} {listing(head.names)}, in that order.")

@@ -3,6 +3,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -20,6 +21,7 @@ from skghofl import (
     OTAligner,
     PersonalizedClassifier,
     ProtoHyperClassifier,
+    TableEncoder,
     export_onnx,
     load_model,
     to_timm,
@@ -121,3 +123,18 @@ def test_a_linear_head_starts_a_timm_models_fine_tuning(cli, study, weights):
     trainable = to_timm(model)
     trainable(images).sum().backward()
     assert all(parameter.grad is not None for parameter in trainable.parameters())
+
+
+def test_bounded_pictures_beside_columns_score_alike(embedder, site, tmp_path):
+    _, paths, labels = site
+    table = pd.DataFrame({"path": paths, "age": np.arange(20.0, 80, 5)})
+    columns = {"age": {"type": "number", "range": [0, 100]}}
+    encoder = TableEncoder(columns, embed=embedder, max_norm=0.01)
+    model = make_pipeline(encoder, GaussianHeadClassifier(alpha=0.5)).fit(table, labels)
+    module, expected = to_torch(model), model.decision_function(table)
+    images = torch.stack([module.preprocess(Image.open(path)) for path in paths])
+    scores = module(images, module.read_table(table))
+    assert_allclose(scores, expected, atol=1e-3 * np.ptp(expected))
+    export_onnx(model, tmp_path / "m.onnx")
+    with pytest.raises(ValueError, match="'age'"):
+        module.read_table(table[["path"]])
