@@ -24,7 +24,6 @@ from tables import Split, load, markdown
 
 import skghofl
 from skghofl import Evaluation, Study, collect_stats, draft_columns, evaluate
-from skghofl._evaluation.evaluation import entries_of
 from skghofl._stats.federation import read_uploads
 from skghofl._stats.moments import Moments
 
@@ -180,7 +179,7 @@ def lone_patients(moments: Moments, owners: np.ndarray) -> np.ndarray:
 
 def read_labels(evaluation: Evaluation, odds: np.ndarray) -> np.ndarray:
     """Rows fill the bins in the order of their scores. A bin of one class gives its labels."""
-    bins = entries_of(evaluation)[0].counts.scores[[1, 3]].toarray()
+    bins = evaluation.entries()[0].record["scores"][[1, 3]]
     shares = np.repeat(bins[1] / np.maximum(bins.sum(0), 1), bins.sum(0).round().astype(int))
     return shares[odds.argsort().argsort()]
 

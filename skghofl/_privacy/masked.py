@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar, Self, TypeVar
 
@@ -14,7 +14,6 @@ from skghofl._base.types import AnyArray, PathLike, State
 from skghofl._io.container import check_version, kind_of, read_file
 from skghofl._privacy.keys import Key, Spending
 from skghofl._privacy.masks import Round, Secrets, mask_of, ring_sum
-from skghofl._privacy.masks import check_digit as check_digit  # TRANSITIONAL
 from skghofl._privacy.recovery import (
     Answer,
     Answers,
@@ -207,32 +206,6 @@ class MaskedSum:
         raise InputError(f"{path}, from {client!r}, was masked {found}. {cure}")
 
 
-# TRANSITIONAL, from here to call_roll
-@dataclass(frozen=True, eq=False)
-class Masked:
-    file: str
-    round: Round
-    client: str
-    segments: list[AnyArray]
-    shares: AnyArray | None
-
-    @staticmethod
-    def of(state: State, path: PathLike) -> "Masked":
-        m = MaskedFile(state, path)
-        return Masked(m.file, m.round, m.client, m.segments, m.shares)
-
-
-class Files(MaskedSum):
-    def read(self, load):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-        return super().read(load.__self__)
-
-    def opened_sum(self, segments: Iterable[list[AnyArray]]) -> list[AnyArray]:
-        for words in segments:
-            pairs = zip(self._total, words, strict=True)
-            self._total = [ring_sum([(1, a), (1, b)]) for a, b in pairs] if self._total else words
-        return self.opened()
-
-
 def call_roll(paths: Sequence[PathLike], expected: Round) -> RollCall:
     """The first call, or the second if there are answers among the files."""
     _require_quorum(expected)
@@ -256,7 +229,10 @@ def answer_call(call: RollCall, expected: Round, key_path: PathLike) -> tuple[An
             "This roll call is of another study, round or roster than this site's study file. "
             "Check both with the coordinator."
         )
-    key = site_key(call.round, client := key_holder(expected, key_path), key_path)
+    holders = {public: site for site, public in expected.roster.items()}
+    if (client := holders.get(Key.load(key_path).public)) is None:
+        raise InputError(f"{key_path} is no key of the roster. Give this site's own key.")
+    key = site_key(call.round, client, key_path)
     answer = answer_to(call, Secrets(call.round, client, key))
     if call.round.binding not in key.masked:
         raise InputError(
@@ -272,13 +248,6 @@ def answer_call(call: RollCall, expected: Round, key_path: PathLike) -> tuple[An
         "keep to the sites of the first call."
     )
     return answer, Spending(key_path, entries | {call.round.binding + PRESENT: call.id}, refusal)
-
-
-def key_holder(round_: Round, key_path: PathLike) -> str:
-    holders = {public: site for site, public in round_.roster.items()}
-    if (site := holders.get(Key.load(key_path).public)) is None:
-        raise InputError(f"{key_path} is no key of the roster. Give this site's own key.")
-    return site
 
 
 def _require_quorum(round_: Round) -> None:

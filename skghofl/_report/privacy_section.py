@@ -1,8 +1,9 @@
 """What the report says of privacy."""
 
 from skghofl._base.errors import listing
-from skghofl._evaluation.evaluation import LOCAL, Evaluation, entries_of
-from skghofl._evaluation.protect import describe_protection
+from skghofl._evaluation.entries import LOCAL
+from skghofl._evaluation.evaluation import Evaluation
+from skghofl._evaluation.text import describe_contents, describe_protection
 from skghofl._privacy.noising import describe_guarantee
 from skghofl._report.section import Section
 from skghofl._stats.state import small_classes
@@ -32,23 +33,13 @@ def _say_of_evaluations(
         return
     claims = {"the secure sum": is_secure, "differential privacy": is_noised}
     held = " and ".join(claim for claim, is_held in claims.items() if is_held)
-    shown = {
-        None: "rows in each class, its confusion matrix and histograms of its scores",
-        "multilabel": "rows with each label, and histograms of their scores",
-        "regression": "rows, the mean and spread of their numbers, and sums of the errors",
-    }[entries_of(evaluation)[0].task]
+    outside = f", so they lie outside {held}" if held else ""
     section.say(
-        "The evaluations are neither masked nor noised"
-        + (f", so they lie outside {held}" if held else "")
-        + f". They show the server each site's exact number of evaluated {shown}. This page gives "
-        "scores by site.",
+        f"The evaluations are neither masked nor noised{outside}. They show the server each "
+        f"site's exact number of evaluated rows, and {describe_contents(evaluation)}. They hold "
+        "no subject's id. This page gives scores by site.",
         verdict=bool(held),
     )
-    if any(entry.pairs or entry.clusters or entry.task for entry in entries_of(evaluation)):
-        section.say(
-            "For tests and intervals, they also hold sums over a site's rows or subjects of where "
-            "two models, or two rows of a subject, fared alike. They hold no subject's id."
-        )
     if LOCAL in evaluation.models:
         section.say(
             "A local-only model is made from one site's training rows, so its counts tell of those "

@@ -21,7 +21,7 @@ from skghofl._io.atomic import check_destination, locked, replacing
 from skghofl._io.container import write_file
 from skghofl._io.kinds import check_replaceable
 from skghofl._privacy.keys import Spending
-from skghofl._privacy.masked import answer_call, check_unspent, key_holder, mask_words, site_key
+from skghofl._privacy.masked import answer_call, check_unspent, mask_words, site_key
 from skghofl._privacy.masks import Round
 from skghofl._privacy.recovery import RollCall
 from skghofl._privacy.shared_noise import SharedNoise
@@ -171,9 +171,9 @@ class Exit:
         key: PathLike,
         ledger: PathLike | None,
     ) -> RollCall:
-        call, client = RollCall.load(roll_call), key_holder(round_of(study), key)
+        call = RollCall.load(roll_call)
         answer, spending = answer_call(call, round_of(study), key)
-        what = f"an answer to a roll call of {len(call.present)} sites"
+        what, client = f"an answer to a roll call of {len(call.present)} sites", answer.client
         way = cls(
             study=study, what=what, kind="answer", client=client, path=path, key=key, ledger=ledger
         )

@@ -1,6 +1,5 @@
 """Whom a study's sites must trust: the quorum, and how many of them must be honest."""
 
-# ruff: noqa: ANN002, ANN202
 from dataclasses import dataclass
 
 from skghofl._base.caller import setting
@@ -71,12 +70,3 @@ class Trust:
     def most_colluding(self) -> int:
         """How many sites may help a server that tells different sites of different absences."""
         return self.n_sites - 2 * self.most_absent - 1
-
-
-# TRANSITIONAL, to the end
-def shared_noise(*args):  # type: ignore[no-untyped-def]
-    return __import__("sys").modules["skghofl._study.roster"].shared_noise(*args)
-
-
-def describe_masking(*args):  # type: ignore[no-untyped-def]
-    return __import__("sys").modules["skghofl._study.roster"].describe_masking(*args)

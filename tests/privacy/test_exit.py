@@ -24,7 +24,6 @@ from skghofl import (
     private_stats,
     save_model,
 )
-from skghofl._evaluation.evaluation import entries_of
 from skghofl._io import atomic
 from skghofl._io.container import kind_of, read_metadata
 from skghofl._privacy.keys import Key
@@ -75,10 +74,21 @@ def by_command(name, *inputs, extra=()):
 
 def flower_upload(study):
     pytest.importorskip("flwr")
-    from skghofl._engines.flower_client import upload_or_refusal
+    from skghofl._engines.flower_client import file_for
 
     config = {"study": "study.toml", "client": "oslo", "input": "rows.csv", "key": "oslo.key"}
-    Path(OUT).write_bytes(upload_or_refusal(config, binding_of(study))["upload"])
+    Path(OUT).write_bytes(file_for(config, binding_of(study), "upload", {}))
+
+
+def flower_evaluation(study):
+    pytest.importorskip("flwr")
+    from skghofl._engines.flower_client import file_for
+
+    Path("train.csv").touch()
+    config = {"study": "study.toml", "client": "oslo", "key": "oslo.key"}
+    config |= {"input": "train.csv", "test": "rows.csv"}
+    model = {"model": Path("model").read_bytes()}
+    Path(OUT).write_bytes(file_for(config, binding_of(study), "evaluation", model))
 
 
 def python_evaluation(study):
@@ -106,6 +116,7 @@ ROUTES = {
     "Python evaluation": (python_evaluation, "evaluation"),
     "saved evaluation": (saved_evaluation, "evaluation"),
     "command evaluation": (by_command("evaluate", "model"), "evaluation"),
+    "Flower evaluation": (flower_evaluation, "evaluation"),
     "Python search": (python_search, "evaluation"),
     "command search": (by_command("evaluate", "search/oslo.search"), "evaluation"),
 }
@@ -117,7 +128,10 @@ def scratch(cli):
     rows().to_csv("rows.csv", index=False)
     X, y = rows(1)[["u", "v", "flag"]], rows(1)["label"]
     save_model(GaussianHeadClassifier().fit(X, y), "model")
-    uploads = {site: collect_stats(None, X, y, client=site) for site in SITES}
+    uploads = {
+        site: collect_stats(None, rows(seed)[X.columns], y, client=site)
+        for seed, site in enumerate(SITES, 1)
+    }
     SiteSearch(GaussianHeadClassifier(), {"alpha": [0.1, 0.9]}, uploads).save("search")
 
 
@@ -137,9 +151,9 @@ def guard(route, carries, study, monkeypatch):
     route(study)
     least = study.min_count or 5
     if carries == "evaluation":
-        for entry in entries_of(Evaluation.load(OUT)):
-            others, own = np.split(entry.counts.scores.toarray(), 2)
-            for bins in (others + own, entry.counts.calibration[0]):
+        for entry in Evaluation.load(OUT).entries():
+            others, own = np.split(entry.record["scores"], 2)
+            for bins in (others + own, entry.record["calibration"][0]):
                 assert bins[bins > 0].min() >= least
         return
     stats = ClassStatistics.load(OUT)
@@ -161,7 +175,7 @@ def noise(route, carries, study, monkeypatch):
         assert stats.privacy == {"oslo": (900, 1e-5)}
         assert_allclose(stats.counts.sum(), 82, atol=2.5)
     else:
-        assert {entry.cover.release.epsilon for entry in entries_of(Evaluation.load(OUT))} == {900}
+        assert {entry.release.epsilon for entry in Evaluation.load(OUT).entries()} == {900}
         assert_allclose(Evaluation.load(OUT).scores()["rows"], 81, atol=2)
 
 

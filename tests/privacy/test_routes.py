@@ -77,11 +77,11 @@ def by_command(study, site, table):
 
 def by_flower(study, site, table):
     pytest.importorskip("flwr")
-    from skghofl._engines.flower_client import upload_or_refusal
+    from skghofl._engines.flower_client import file_for
 
     table.to_csv("rows.csv", index=False)
     config = {"study": "study.toml", "client": site, "input": "rows.csv", "key": f"{site}.key"}
-    Path(site).write_bytes(upload_or_refusal(config, binding_of(study))["upload"])
+    Path(site).write_bytes(file_for(config, binding_of(study), "upload", {}))
 
 
 def by_dask(study, site, table):
