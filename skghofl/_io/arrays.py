@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -12,16 +13,17 @@ import numpy as np
 from numpy.lib import format as npy
 
 from skghofl._base.caller import setting
-from skghofl._base.clients import as_client_ids, as_subjects
+from skghofl._base.clients import as_client_ids
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.labels import as_labels
 from skghofl._base.names import as_name
-from skghofl._base.rows import check_finite, read_weights
+from skghofl._base.rows import check_finite
 from skghofl._base.types import AnyArray
+from skghofl._io.batches import BatchReader, Given
+from skghofl._io.numbers import CellReader
+from skghofl._io.roles import Roles
 from skghofl._io.source import Batch, ReadOptions, Source, row_names
-from skghofl._io.targets import ALL_ROWS
 
-_ONE_A_ROW = ("y", "sample_weight", "client", "subject")
+_ROLES = {"y": "label", "sample_weight": "weight", "client": "client", "subject": "subject"}
 
 
 class ArrayFile(Source):
@@ -49,7 +51,7 @@ class ArrayFile(Source):
             raise InputError(f"X in {path} has shape {shape}. It must be rows by features.")
         self._n_rows, self.n_features = shape
         of_targets = ("y", "Y", "labels") if options.targets else ()
-        self._columns = [name for name in _ONE_A_ROW if name in names and name not in of_targets]
+        self._columns = [name for name in _ROLES if name in names and name not in of_targets]
         for name in self._columns:
             shape = self._shape(name, is_numeric=name == "sample_weight")
             if shape not in ((self._n_rows,), (self._n_rows, 1)):
@@ -61,7 +63,11 @@ class ArrayFile(Source):
             self.targets, self._order = options.targets.among(
                 *self._target_names(is_named="labels" in names), f"{self._y} in {path}"
             )
-        self._check_unread([n for n in names if n not in ("X", "name", *_ONE_A_ROW, *of_targets)])
+        named = {_ROLES[name]: at for at, name in enumerate(self._columns)}
+        self._reader = BatchReader(
+            Roles(named=named, targets=self.targets), options, CellReader(path)
+        )
+        self._check_unread([n for n in names if n not in ("X", "name", *_ROLES, *of_targets)])
 
     def _target_names(self, *, is_named: bool) -> tuple[list[str] | None, int]:
         shape = self._shape(self._y, is_numeric=True)
@@ -101,7 +107,7 @@ class ArrayFile(Source):
                 yield self._batch(rows, {name: next(streams[name]) for name in names})
 
     def _batch(self, rows: range, blocks: dict[str, AnyArray]) -> Batch:
-        X, targets, dropped = blocks.pop("X", None), None, {}
+        X, dropped = blocks.pop("X", None), {}
         if X is not None and self._drop_incomplete:
             for at in np.flatnonzero(~np.isfinite(X).all(1)).tolist():
                 dropped[at] = f"row {rows[at]} of {self._path}: NaN or infinity"
@@ -112,26 +118,13 @@ class ArrayFile(Source):
             except InputError as error:
                 cure = f"{setting('drop_incomplete', True)} drops such rows."
                 raise InputError(f"{error} {cure}") from None
-        if self.targets:
-            targets = blocks.pop(self._y).reshape(len(rows), -1)[:, self._order].astype(np.float64)
-            self.targets.checked(targets, f"{self._y} in {self._path}", rows.start)
-            blocks["y"] = np.full(len(rows), ALL_ROWS)
-        y, weights, clients, subjects = (
-            blocks[name].ravel() if name in blocks else None for name in _ONE_A_ROW
-        )
+        y = blocks[self._y].reshape(len(rows), -1)[:, self._order] if self.targets else None
         try:
-            return Batch(
-                row_names(rows),
-                X,
-                None if y is None else as_labels(y),
-                None if weights is None else read_weights(weights, len(rows)),
-                None if clients is None else as_client_ids(clients),
-                dropped,
-                None if subjects is None else as_subjects(subjects),
-                targets=targets,
-            )
+            batch = self._reader.read(lambda at: blocks[self._columns[at]].ravel(), rows, Given(y))
+            clients = as_client_ids(blocks["client"].ravel()) if "client" in blocks else None
         except InputError as error:
             raise InputError(f"{self._path}, counting rows from {rows.start}: {error}") from None
+        return replace(batch, names=row_names(rows), inputs=X, clients=clients, dropped=dropped)
 
     def _shape(self, name: str, *, is_numeric: bool) -> tuple[int, ...]:
         shape, _, dtype = self._headers[name]

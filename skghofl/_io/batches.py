@@ -1,4 +1,4 @@
-"""The one way from a table's columns to batches, for files, DataFrames and data sets alike."""
+"""The one way from a table's columns to batches, for files, arrays and data sets alike."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence

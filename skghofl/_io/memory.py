@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -70,12 +69,14 @@ class Arrays(Source):
         if whole.table is not None and self.kind == "features":
             inputs, shape = whole.table, whole.table.shape
         self._whole = replace(whole, inputs=inputs, clients=clients)
+        self._n_rows = shape[0]
         self.n_features = shape[1] if prepare is None and len(shape) == 2 else None
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
         whole = replace(self._whole, inputs=None) if survey else self._whole
-        for start, batch in zip(count(0, size), whole.split(size)):
-            yield replace(batch, names=row_names(range(start, start + len(batch.names))))
+        for start in range(0, self._n_rows, size):
+            rows = range(start, min(start + size, self._n_rows))
+            yield replace(whole.take(np.arange(rows.start, rows.stop)), names=row_names(rows))
 
 
 def _input_columns(X: pd.DataFrame, roles: Roles, options: ReadOptions) -> pd.DataFrame | pd.Series:
@@ -196,12 +197,13 @@ class DataSet(Source):
 
         if are_labels:
             return ["|".join(str(named(v)) for v in np.ravel(row[name]).tolist()) for row in block]
-        values = [named(_scalar(row[name], name, n)) for n, row in zip(rows, block, strict=True)]
+        values = [_scalar(row[name], name, n) for n, row in zip(rows, block, strict=True)]
+        values = [*map(named, values)] if classes else values
         if is_label and (unlabelled := np.flatnonzero(pd.isna(values)).tolist()):
             raise InputError(f"Row {rows[unlabelled[0]]} of X has no label. Label it, or drop it.")
         return values
 
-    def _stacked(self, block: Sequence[Record]) -> Any:
+    def _stacked(self, block: Sequence[Record]) -> object:
         columns = {name: [row[name] for row in block] for name in self._inputs}
         inputs = columns[self._inputs[0]]
         if self.kind != "features":

@@ -41,7 +41,7 @@ class Batch:
         columns = {each.name: getattr(self, each.name) for each in fields(self)}
         reasons = columns.pop("dropped")
         taken = {name: take_rows(v, rows) for name, v in columns.items() if v is not None}
-        kept = np.flatnonzero(np.isin(rows, list(reasons))).tolist()
+        kept = np.flatnonzero(np.isin(rows, list(reasons))).tolist() if reasons else []
         return replace(self, **taken, dropped={new: reasons[rows[new]] for new in kept})
 
     def split(self, size: int) -> Iterator["Batch"]:
@@ -54,7 +54,7 @@ class Batch:
 
 def row_names(rows: Iterable[int]) -> list[str]:
     """Rows that have no path go by their number, from 0."""
-    return [str(row) for row in rows]
+    return list(map(str, rows))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.options import options_of
-from skghofl._base.rows import UNLABELLED
 from skghofl._io.batches import Given
 from skghofl._io.inputs import kind_at, open_source
 from skghofl._io.memory import Arrays, DataSet
@@ -51,10 +50,6 @@ class Data:
                 continue
             if not self.is_file and (name in _FOR_FILES or self._header is None):
                 raise InputError(f"{name} says how to read a file, but X is no path. Leave it out.")
-
-    @property
-    def columns(self) -> Any:  # TRANSITIONAL
-        return self.given if self.options.labels != "ignored" else (UNLABELLED, *self.given[1:])
 
     @property
     def _header(self) -> list[str] | None:
@@ -112,7 +107,7 @@ class Data:
         source, share = self._source(chain, options), options.holdout
         if share is None or share == 1:
             return source
-        if share > (most := held_out_of(chain) if chain.head else 1):
+        if share > (most := 1 if chain.head is None else chain.head.spec.holdout or 0):
             raise InputError(
                 f"The model's uploads held out a share of {most:g}, and not {share:g}, so it may "
                 f"have seen these rows. Give at most that share, or {setting('holdout', 1)} if "
@@ -146,15 +141,6 @@ class Data:
         return source
 
 
-def held_out_of(chain: Chain) -> float:
+def held_out_of(chain: Chain) -> float:  # TRANSITIONAL
     """The greatest share that a site kept out of a fitted model's uploads."""
     return 0 if chain.head is None else chain.head.spec.holdout or 0
-
-
-def column_for(table: Any, role: str, options: ReadOptions) -> int | None:  # TRANSITIONAL
-    return named_columns("X", as_header(table.columns), options).get(role)
-
-
-def InMemory(embedder: Any, X: Any, y: Any, *columns: Any) -> Source:  # TRANSITIONAL
-    options = ReadOptions("ignored" if y is UNLABELLED else "required", embedder and embedder.kind)
-    return Arrays(X, Given(y, *columns), options, embedder and embedder.inputs)

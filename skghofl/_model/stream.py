@@ -12,7 +12,7 @@ from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, counted
 from skghofl._base.progress import progress_bar
 from skghofl._base.rows import take_rows
-from skghofl._base.types import IntArray
+from skghofl._base.types import IntArray, RowsLike
 from skghofl._io.source import Batch, Source
 from skghofl._model.embedder_step import EmbedderStep
 
@@ -83,7 +83,7 @@ def embedded(
     *,
     skip_unreadable: bool,
     start: int = 0,
-) -> Iterator[tuple[Batch, IntArray, Any]]:
+) -> Iterator[tuple[Batch, IntArray, RowsLike]]:
     """Yield each batch, the positions of its usable rows, and those rows as features."""
     size = (
         embedder.inputs_per_batch()

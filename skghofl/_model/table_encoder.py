@@ -22,7 +22,6 @@ from skghofl._base.rows import read_weights, remember_features
 from skghofl._base.types import AnyArray, ClientIds, RowsLike, State
 from skghofl._io.container import check_version, stored_array
 from skghofl._io.draft import draft_column
-from skghofl._io.draft import draft_columns as draft_columns  # TRANSITIONAL
 from skghofl._io.roles import INPUT_NAMES
 from skghofl._io.schema import ColumnSettings, Schema
 from skghofl._io.sheets import as_texts

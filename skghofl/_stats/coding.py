@@ -5,7 +5,7 @@ Filling in a mean is then an affine map, which statistics go through exactly.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -50,10 +50,6 @@ class Coding:
             return None
         # Versions of the rules differ only in how cells are read.
         return cls(spec.columns[0], record.max_norm, record.n_embedded)
-
-    @classmethod
-    def recorded(cls, provenance: Mapping[str, str]) -> Self | None:  # TRANSITIONAL
-        return cls.of(Spec.stored(provenance))
 
     @property
     def record(self) -> CodingRecord:

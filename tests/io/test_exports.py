@@ -142,6 +142,11 @@ def test_a_frames_columns_have_the_roles_of_a_files():
         assert targets[0] not in found.feature_names
 
 
+def test_a_polars_frame_reads_as_its_file():
+    frame = pytest.importorskip("polars").read_csv("rows.csv")
+    assert_same_stats(collected(frame, holdout=0.3), collected("rows.csv", holdout=0.3))
+
+
 def test_parquet_keeps_short_spellings_and_skips_what_the_study_ignores():
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     visits = pyarrow.array([uuid.UUID(int=2**127 + n).bytes for n in range(60)], pyarrow.binary(16))
