@@ -203,7 +203,7 @@ class DataSet(Source):
             raise InputError(f"Row {rows[unlabelled[0]]} of X has no label. Label it, or drop it.")
         return values
 
-    def _stacked(self, block: Sequence[Record]) -> object:
+    def _stacked(self, block: Sequence[Record]) -> Any:
         columns = {name: [row[name] for row in block] for name in self._inputs}
         inputs = columns[self._inputs[0]]
         if self.kind != "features":

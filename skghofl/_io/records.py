@@ -160,7 +160,7 @@ def _fields(item: Any) -> Record:
     if isinstance(item, _Columns):
         return item
     if isinstance(item, Mapping):
-        return dict(zip(map(str, item), map(_plain, item.values()), strict=True))
+        return {str(name): _plain(value) for name, value in item.items()}
     if not _has_parts(item):
         return {INPUT: _plain(item)}
     first, *rest = map(_plain, item)

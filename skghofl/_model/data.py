@@ -139,8 +139,3 @@ class Data:
             )
             raise InputError(f"{self.name} holds {holds}, but the model or embedder takes {takes}.")
         return source
-
-
-def held_out_of(chain: Chain) -> float:  # TRANSITIONAL
-    """The greatest share that a site kept out of a fitted model's uploads."""
-    return 0 if chain.head is None else chain.head.spec.holdout or 0

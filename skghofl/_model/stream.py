@@ -13,8 +13,8 @@ from skghofl._base.errors import InputError, counted
 from skghofl._base.progress import progress_bar
 from skghofl._base.rows import take_rows
 from skghofl._base.types import IntArray, RowsLike
+from skghofl._features.embedder import Embedder
 from skghofl._io.source import Batch, Source
-from skghofl._model.embedder_step import EmbedderStep
 
 _MOST_LISTED = 50
 _VALUES_PER_BATCH = 2**21  # 16 MiB in float64
@@ -77,7 +77,7 @@ def unit_of(source: Source) -> str:
 
 def embedded(
     source: Source,
-    embedder: EmbedderStep | None,
+    embedder: Embedder | None,
     n_rows: int,
     left_out: LeftOut,
     *,
@@ -97,7 +97,7 @@ def embedded(
         else embedder.embed_all(usable)
     )
     running = nullcontext() if embedder is None else embedder.running()
-    show = embedder.estimator.progress if embedder else "auto"
+    show = embedder.progress if embedder else "auto"
     with running, progress_bar(n_rows, unit_of(source), show) as advance:
         for (batch, kept), rows, problems in stream:
             for reason in filter(None, batch.dropped.values()):
