@@ -91,7 +91,7 @@ def embedded(
         else max(_VALUES_PER_BATCH // (source.n_features or 512), 1)
     )
     usable = map(_usable, source.batches(size))
-    stream: Iterator[tuple[Any, Any, dict[int, str]]] = (
+    stream: Iterator[tuple[tuple[Batch, IntArray], RowsLike, dict[int, str]]] = (
         ((tag, rows, {}) for tag, rows in usable)
         if embedder is None
         else embedder.embed_all(usable)
@@ -108,7 +108,7 @@ def embedded(
                     reason = f"{embedder.name_of(batch.inputs[row], start + row)}: {problem}"
                     if not skip_unreadable:
                         raise InputError(
-                            f"Cannot embed {reason}. Mend or remove it, or skip such inputs with "
+                            f"Cannot embed {reason}. Fix or remove it, or skip such inputs with "
                             f"{setting('skip_unreadable', True)}."
                         )
                     left_out.add(reason)

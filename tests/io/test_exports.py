@@ -215,3 +215,11 @@ def test_check_boxes_are_labels():
     ROWS[["ef"]].assign(old=boxes).to_csv("boxes.csv", index=False)
     found = collect_stats(None, "boxes.csv", task="multilabel", targets=["old"])
     assert_allclose(found.means[0, -1], np.mean(ROWS["age"] > 55))
+
+
+def test_a_blank_check_box_is_not_simply_dropped():
+    ROWS[["ef"]].assign(old=np.where(ROWS["age"] > 55, "1", "")).to_csv("boxes.csv", index=False)
+    with pytest.raises(
+        ValueError, match=r"column 'old': neither 0 nor 1. If that means no, write 0"
+    ):
+        collect_stats(None, "boxes.csv", task="multilabel", targets=["old"])
