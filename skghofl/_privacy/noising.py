@@ -29,6 +29,7 @@ from skghofl._stats.uploads import Uploads
 
 USUAL_DELTA = 1e-5
 SENSITIVITY = 1.001  # one row's, with ample room for the rounding of float64 sums
+_MOST_ROWS = 2**32  # whose sums fit the noise's grid
 
 
 def add_noise(
@@ -197,6 +198,8 @@ def checked_for_noise(summary: Summary) -> Summary:
             f"{summary.name} was aligned or sketched after its rows were bounded, so one row can "
             "move it further than the noise hides. Add the noise first, and then transform it."
         )
+    if (n_rows := summary.moments.counts.sum()) >= _MOST_ROWS:
+        raise InputError(f"{n_rows:,.0f} rows are out of the noise's range. Release them in parts.")
     check_ranges(summary.spec.targets)
     return summary.require("pooled", "Differential privacy")
 

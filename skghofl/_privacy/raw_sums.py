@@ -22,7 +22,7 @@ from skghofl._stats.summary import Summary
 # The bits after the point. With the limits below, a sum of products fits in 191 bits.
 _COUNT, _MEAN = 20, 38
 _PRODUCT = _COUNT + 2 * _MEAN
-MOST_ROWS, _LARGEST = 2.0**32, 2.0**31
+_MOST_ROWS, _LARGEST = 2.0**32, 2.0**31
 _LEAST_SPREAD = 2.0 ** (12 - _MEAN)
 
 WINDOW_BYTES = 7
@@ -39,10 +39,10 @@ def segment_sizes(level: str, n_classes: int, n_features: int) -> list[int]:
 
 def check_rows(counts: FloatArray, n_sites: int) -> None:
     rounding = np.abs(np.ldexp(np.rint(np.ldexp(counts, _COUNT)), -_COUNT) / counts - 1).max()
-    if counts.sum() >= MOST_ROWS / n_sites or rounding > 1e-5:
+    if counts.sum() >= _MOST_ROWS / n_sites or rounding > 1e-5:
         raise InputError(
             f"Class counts from {counts.min():.3g} to {counts.max():.3g} are out of the secure "
-            f"sum's range, which is from 0.1 to {MOST_ROWS / n_sites:.3g} in all. "
+            f"sum's range, which is from 0.1 to {_MOST_ROWS / n_sites:.3g} in all. "
             "Scale the sample weights."
         )
 
@@ -53,7 +53,8 @@ def check_range(summary: Summary) -> None:
     spreads = np.sqrt((spreads + np.square(moments.between).sum(0)) / moments.counts.sum())
     is_tiny = (spreads > 0) & (spreads < _LEAST_SPREAD)
     # An encoder's nearly dead feature is no loss, but a column of a table may be.
-    is_tiny &= summary.is_table or np.median(spreads) < _LEAST_SPREAD
+    has_columns = summary.is_table or summary.feature_names is not None
+    is_tiny &= has_columns or np.median(spreads) < _LEAST_SPREAD
     sizes = _sizes(moments)
     for is_wrong, found in ((sizes >= _LARGEST, sizes), (is_tiny, spreads)):
         if is_wrong.any():

@@ -65,8 +65,6 @@ class UploadSums:
 
     def bounded(self) -> tuple[FloatArray, float]:
         summary = checked_for_noise(self._summary)
-        if (n_rows := summary.moments.counts.sum()) >= raw_sums.MOST_ROWS:
-            raise InputError(f"{n_rows:,.0f} rows are out of the noise's range.")
         return Layout.of(summary, self.classes).vector(summary), sensitivity_of(summary)
 
     def with_noise(self, numbers: IntArray, noise: SharedNoise) -> Self:
