@@ -5,7 +5,7 @@ from skghofl._base.clients import with_clients
 from skghofl._base.errors import SkghoflWarning
 from skghofl._base.version import __version__
 from skghofl._evaluation.evaluation import Evaluation
-from skghofl._evaluation.judging import evaluate
+from skghofl._evaluation.evaluator import evaluate
 from skghofl._evaluation.search import SiteSearch
 from skghofl._export.export import export_onnx, to_timm, to_torch
 from skghofl._features.feature_map import FeatureMap
@@ -28,8 +28,13 @@ from skghofl._model.table_encoder import TableEncoder
 from skghofl._privacy.keys import create_key
 from skghofl._privacy.noising import add_noise
 from skghofl._privacy.site_ledger import PrivacyLedger
-from skghofl._report.curves import plot_precision_recall, plot_roc
-from skghofl._report.evaluation_plots import plot_confusion, plot_reliability, plot_site_scores
+from skghofl._report.evaluation_plots import (
+    plot_confusion,
+    plot_precision_recall,
+    plot_reliability,
+    plot_roc,
+    plot_site_scores,
+)
 from skghofl._report.page import write_report
 from skghofl._report.privacy_page import write_privacy_page
 from skghofl._report.upload_plots import (

@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def same_on_every_cpu(monkeypatch):
-    monkeypatch.setattr("skghofl._features.image_encoder.has_bfloat16", lambda: False)
+    monkeypatch.setattr("skghofl._features.networks.image_encoder.has_bfloat16", lambda: False)
 
 
 @pytest.fixture

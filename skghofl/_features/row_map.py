@@ -1,7 +1,7 @@
 """What a `FeatureMap`'s parameters come to, for rows of one width."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from types import ModuleType
@@ -23,7 +23,6 @@ from skghofl._base.params import (
 from skghofl._base.rows import EMBEDDING_WIDTH, check_finite
 from skghofl._base.types import FloatArray
 from skghofl._spec.records import MapRecord
-from skghofl._spec.spec import Spec
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -58,10 +57,6 @@ class MapParams:
     def new_width(self) -> int | None:
         """The width after a lift or a sketch; None if the columns stay."""
         return self.n_components or self.n_random_features
-
-
-def longest_row(provenance: Mapping[str, str]) -> float:  # TRANSITIONAL
-    return Spec.stored(provenance).longest_row
 
 
 class RowMap:

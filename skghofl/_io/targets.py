@@ -4,12 +4,9 @@ An upload holds them as further columns of one class's rows, so its scatter has 
 the features, and whatever adds or masks statistics serves them too.
 """
 
-import json
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -18,22 +15,13 @@ from scipy import sparse
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, listing
-from skghofl._base.labels import marks_a_gap
 from skghofl._base.names import as_name, folded, locate
 from skghofl._base.params import check_choice
-from skghofl._base.provenance import TARGETS
 from skghofl._base.rows import check_finite
 from skghofl._base.types import FloatArray
-from skghofl._io.numbers import IncompleteRowError
-from skghofl._io.schema import spelling
 
 ALL_ROWS = "(all rows)"  # the one class
 TASKS = {"multilabel": "several labels a row", "regression": "numbers to predict"}
-_FLAGS = {
-    **dict.fromkeys((1.0, "true", "yes", "y", "checked", "present", "positive"), 1),
-    **dict.fromkeys((0.0, "false", "no", "n", "unchecked", "absent", "negative"), 0),
-}
-_NO_LABEL = ("", "none", "no finding", "no findings")
 
 
 @dataclass(frozen=True)
@@ -55,19 +43,6 @@ class Targets:
                     f"{listing(self.names)}."
                 )
             object.__setattr__(self, "ranges", self.ranges * (len(self.names) // len(self.ranges)))
-
-    @classmethod
-    def recorded(cls, provenance: Mapping[str, str]) -> Self | None:
-        if TARGETS not in provenance:
-            return None
-        task, _, names = provenance[TARGETS].partition(" ")
-        try:
-            return cls(task, tuple(map(str, json.loads(names))))
-        except (ValueError, TypeError) as error:
-            raise InputError(f"The record of the targets is damaged ({error}).") from None
-
-    def record(self) -> dict[str, str]:
-        return {TARGETS: f"{self.task} {json.dumps(self.names, ensure_ascii=False)}"}
 
     @property
     def are_labels(self) -> bool:
@@ -146,48 +121,6 @@ class Targets:
                 f"{self.names[column]!r}. A label is there (1) or not (0)."
             )
         return values
-
-    def reader(
-        self, header: Sequence[str], label: int | None
-    ) -> tuple[list[int], Callable[[Sequence[str], Any, Any], list[float]]] | None:
-        """The columns that hold them and what reads their cells; None if the table lacks them."""
-        found = [at for at in locate(self.names, self._as_listed(header)) if at is not None]
-        if self.are_labels and len(found) == len(self.names) and found != [label]:
-            return found, self._flags
-        if self.are_labels:
-            return None if label is None else ([label], self._listed)
-        if len(found) < len(self.names) and (label is None or len(self.names) > 1):
-            return None
-        return found or [label or 0], lambda cells, numbers, where: numbers(cells)
-
-    def _flags(self, cells: Sequence[str], numbers: Any, where: Any) -> list[float]:
-        for position, cell in enumerate(cells):
-            if marks_a_gap(cell):
-                raise IncompleteRowError(f"{where(position)}: neither 0 nor 1")
-            if spelling(cell) not in _FLAGS:
-                raise InputError(
-                    f"{where(position)}: {cell[:40]!r} is neither 0 nor 1. Write 1 and 0, or "
-                    "yes and no."
-                )
-        return [_FLAGS[spelling(cell)] for cell in cells]
-
-    @cached_property
-    def _by_spelling(self) -> dict[str, str]:
-        known = {folded(own): name for own, name in self.aliases.items()}
-        return known | {folded(name): name for name in self.names}
-
-    def _listed(self, cells: Sequence[str], numbers: Any, where: Any) -> list[float]:
-        known, parts = self._by_spelling, [folded(cells[0])]
-        for separator in ("[|;]", ","):  # a label may itself have a comma
-            split = ([part] if part in known else re.split(separator, part) for part in parts)
-            parts = [part.strip(" []'\"") for own in split for part in own]
-        if strays := [part for part in parts if part not in known and part not in _NO_LABEL]:
-            raise InputError(
-                f"{where(0)}: {listing(strays)} is none of {listing(self.names)}. Part labels by "
-                f"| or ;, and list them all in {setting('targets')}."
-            )
-        held = {known.get(part) for part in parts}
-        return [name in held for name in self.names]
 
 
 def task_in_words(task: str | None) -> str:

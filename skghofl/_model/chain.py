@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import pandas as pd
 from scipy import sparse
@@ -15,10 +15,10 @@ from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.types import ClientIds, RowsLike
 from skghofl._features.embedder import Embedder
 from skghofl._features.feature_map import recorded_map
+from skghofl._features.registry import recorded_embedder
 from skghofl._heads.fitted import FittedHead
 from skghofl._heads.head import Head
 from skghofl._model.affine_step import PCAStep, ScalerStep
-from skghofl._model.embedder_step import EmbedderStep
 from skghofl._model.foreign import ForeignStep, no_transformer
 from skghofl._model.table_encoder import TableEncoder
 from skghofl._spec.records import AlignmentRecord, CodingRecord, MapRecord, StepRecord
@@ -27,9 +27,6 @@ from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
 from skghofl._stats.step import Step, Transformer
 
 WRAPPERS = {wrapper.wraps: wrapper for wrapper in (ScalerStep, PCAStep)}
-ADAPTERS: dict[type, Any] = {  # TRANSITIONAL
-    Embedder: EmbedderStep,
-}
 
 
 def named_steps(estimator: object, name: str = "") -> Iterator[tuple[str, Step]]:
@@ -41,16 +38,14 @@ def named_steps(estimator: object, name: str = "") -> Iterator[tuple[str, Step]]
     elif estimator not in (None, "passthrough") and not isinstance(estimator, StatsAccumulator):
         if isinstance(estimator, TableEncoder):
             yield from named_steps(getattr(estimator, "embed_", estimator.embed), f"{name}-embed")
-        if isinstance(estimator, Step):
-            yield name, estimator
-            return
-        adapters = (ADAPTERS[base] for base in type(estimator).__mro__ if base in ADAPTERS)
-        yield name, next(adapters, WRAPPERS.get(type(estimator), ForeignStep))(estimator)
+        if not isinstance(estimator, Step):
+            estimator = WRAPPERS.get(type(estimator), ForeignStep)(estimator)
+        yield name, estimator
 
 
 def unwrapped(step: Step) -> BaseEstimator:
     """The estimator that stands for a step in a Pipeline."""
-    return step.estimator  # TRANSITIONAL
+    return step.wrapped if isinstance(step, ForeignStep) else step
 
 
 def assembled(named: list[tuple[str, BaseEstimator]]) -> Pipeline:
@@ -64,7 +59,7 @@ def assembled(named: list[tuple[str, BaseEstimator]]) -> Pipeline:
 
 @dataclass(frozen=True)
 class Chain:
-    embedder: EmbedderStep | None
+    embedder: Embedder | None
     steps: Sequence[Transformer]
     head: Head | None = None
 
@@ -78,7 +73,7 @@ class Chain:
                 step.check_is_transformer()
             if isinstance(step, Head):
                 head = step
-            elif isinstance(step, EmbedderStep):
+            elif isinstance(step, Embedder):
                 if position:
                     raise InputError(f"{step!r} must be the Pipeline's first step.")
                 embedder = step
@@ -89,10 +84,9 @@ class Chain:
     @classmethod
     def recorded(cls, spec: Spec) -> Self:
         """Rebuild the sites' steps from their record, without loading anything."""
-        spec = Spec.stored(spec)  # TRANSITIONAL
         steps = [_recorded_step(record, spec) for record in spec.steps]
         try:
-            return cls(EmbedderStep.recorded(spec) if spec.is_embedded else None, steps)
+            return cls(recorded_embedder(spec) if spec.is_embedded else None, steps)
         except InputError:
             raise
         except (ValueError, LookupError, TypeError) as error:
@@ -184,7 +178,7 @@ class Chain:
 
     def trace(self, probe: RowsLike, client: str | None, declared: Spec) -> tuple[Spec, int]:
         """Send one embedded row through; return the spec and the width that rows will have."""
-        spec = declared if self.embedder is None else Spec.stored(self.embedder.traced(declared))
+        spec = declared if self.embedder is None else self.embedder.spec_after(declared)
         for step in self.steps:
             spec = step.spec_after(spec, probe)
             if isinstance(step, ForeignStep) and not declared.facts and (why := step.doubt(probe)):
@@ -198,7 +192,6 @@ class Chain:
 
     def bind(self, spec: Spec, n_features: int) -> Sequence[Transformer]:
         """Match the leading steps to the record and pin the embedder; return the steps left."""
-        spec = Spec.stored(spec)  # TRANSITIONAL
         remaining = list(self.steps)
         if self._takes_final_rows(spec):
             return remaining

@@ -30,10 +30,6 @@ class ForeignStep(Transformer):
         return " ".join(repr(self.wrapped).split())
 
     @property
-    def estimator(self) -> BaseEstimator:  # TRANSITIONAL
-        return self.wrapped
-
-    @property
     def input_width(self) -> int | None:
         return getattr(self.wrapped, "n_features_in_", None)
 

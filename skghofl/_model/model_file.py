@@ -1,7 +1,6 @@
 """Saving and opening fitted models, with no pickle."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
@@ -17,15 +16,14 @@ from skghofl._features.registry import EMBEDDERS
 from skghofl._heads.base import SavedHead
 from skghofl._heads.registry import HEADS
 from skghofl._io.container import NewerVersionError, check_version, read_file, write_file
-from skghofl._model.chain import ADAPTERS, WRAPPERS, Chain, assembled, named_steps, unwrapped
-from skghofl._model.foreign import ForeignStep
+from skghofl._model.chain import WRAPPERS, Chain, assembled, named_steps, unwrapped
 from skghofl._model.table_encoder import TableEncoder
 from skghofl._stats.step import Step
 
 _VERSION = 1
 _HEADS = (*map(type, HEADS.values()), SavedHead)
 # A file can name no other classes, so opening it runs no code.
-_STORED: dict[str, Any] = {
+_STORED: dict[str, type[Step]] = {
     **{cls.__name__: cls for cls in (*EMBEDDERS, FeatureMap, TableEncoder, OTAligner, *_HEADS)},
     **{cls.__name__: wrapper for cls, wrapper in WRAPPERS.items()},
 }
@@ -69,8 +67,6 @@ def model_state(model: BaseEstimator, client: object) -> State:
     for _, step in named_steps(model):
         # A user's own head is judged by what it built.
         if step is not chain.head and type(step) not in _STORED.values():
-            if not isinstance(step, ForeignStep):  # TRANSITIONAL
-                continue
             raise InputError(
                 "A model file holds only skghofl's own steps, StandardScaler and PCA, and so no "
                 f"{type(unwrapped(step)).__name__}. Save the slice of the Pipeline that comes "
@@ -85,13 +81,13 @@ def model_state(model: BaseEstimator, client: object) -> State:
     if chain.embedder is not None and last.spec.is_embedded:
         # A Pipeline that was put together by hand has not been checked yet.
         before = Chain(chain.embedder, [step for step in chain.steps if step is not last])
-        remaining = before.bind(last.spec, last.n_features_in)
-        if extra := [step for step in remaining if step.changes_rows(last.n_features_in)]:
+        remaining = before.bind(last.spec, last.n_features_in_)
+        if extra := [step for step in remaining if step.changes_rows(last.n_features_in_)]:
             raise InputError(f"{last!r} was fitted without {listing(extra)}. Use fit_from_stats.")
-    stored = [
-        dict(zip(("name", "class", "state"), (name, *step.stored_form(client)), strict=True))
-        for name, step in named_steps(model)
-    ]
+    stored = []
+    for name, step in named_steps(model):
+        class_name, state = step.stored_form(client)
+        stored.append({"name": name, "class": class_name, "state": state})
     return {"version": _VERSION, "pipeline": isinstance(model, Pipeline), "steps": stored}
 
 
@@ -134,30 +130,8 @@ def load_model(
     save_model : Write the file.
     evaluate : Score the model on a site's labelled inputs.
     """
-    own = {"weights": weights, "model": encoder, "preprocess": preprocess}
-    own = {name: value for name, value in own.items() if value is not None}
-    return on_machine(read_file(path, {"model": model_from_state}), path, own, device, cache)
-
-
-def on_machine(
-    model: BaseEstimator,
-    path: object,
-    own: Mapping[str, object],
-    device: str,
-    cache: PathLike | None,
-) -> BaseEstimator:
-    for _, step in named_steps(model):
-        if device != "auto" and "device" in step.estimator.get_params():
-            step.estimator.set_params(device=device)
-    if (embedder := Chain.of(model).embedder) is not None:
-        embedder.estimator.set_params(device=device, cache=cache, **own)
-        if own:
-            embedder.encoder()
-    elif own:
-        raise InputError(
-            f"{path} takes rows of features, so it has no use for an encoder or weights."
-        )
-    return model
+    machine = {"weights": weights, "model": encoder, "preprocess": preprocess}
+    return open_model(path, machine | {"device": device, "cache": cache})
 
 
 def open_model(path: PathLike, machine: Mapping[str, object]) -> BaseEstimator:
@@ -166,13 +140,22 @@ def open_model(path: PathLike, machine: Mapping[str, object]) -> BaseEstimator:
 
 
 def set_machine(model: BaseEstimator, path: object, machine: Mapping[str, object]) -> BaseEstimator:
-    own = {"weights": machine["weights"]} if machine.get("weights") is not None else {}
-    on_machine(model, path, own, str(machine.get("device", "auto")), None)
-    embedder = Chain.of(model).embedder
-    if machine.get("pixel_range") is not None and (embedder is None or embedder.kind != "image"):
+    given = {name: value for name, value in machine.items() if value is not None}
+    chain, device = Chain.of(model), given.get("device", "auto")
+    has_encoder = not given.keys().isdisjoint(("weights", "model", "preprocess"))
+    if has_encoder and chain.embedder is None:
+        raise InputError(
+            f"{path} takes rows of features, so it has no use for an encoder or weights."
+        )
+    if "pixel_range" in given and chain.kind != "image":
         raise InputError(f"{path} takes no pictures. Leave {setting('pixel_range')} out.")
-    if embedder is not None:
-        embedder.estimator.set_params(**machine)
+    for estimator in map(unwrapped, chain.on_rows):
+        if device != "auto" and "device" in estimator.get_params():
+            estimator.set_params(device=device)
+    if chain.embedder is not None:
+        chain.embedder.set_params(**given)
+        if has_encoder:
+            chain.embedder.encoder()  # which refuses any but the sites'
     return model
 
 
@@ -192,12 +175,9 @@ def model_from_state(state: State) -> BaseEstimator:
     for stored in state["steps"]:
         if stored["class"] not in _STORED:
             raise NewerVersionError
-        cls = _STORED[stored["class"]]
-        if not issubclass(cls, Step):  # TRANSITIONAL
-            adapter = next(ADAPTERS[base] for base in cls.__mro__ if base in ADAPTERS)
-            steps.append((stored["name"], adapter.from_state(cls, stored["state"])))
-            continue
-        steps.append((stored["name"], unwrapped(cls.restored(stored["state"]))))
+        steps.append(
+            (stored["name"], unwrapped(_STORED[stored["class"]].restored(stored["state"])))
+        )
     model = assembled(steps) if state["pipeline"] else steps[0][1]
     _check_chain(Chain.of(model))
     return model

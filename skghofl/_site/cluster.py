@@ -23,15 +23,14 @@ from skghofl._base.errors import InputError, SkghoflWarning, listing, warn
 from skghofl._base.extras import require_extra
 from skghofl._base.progress import progress_bar
 from skghofl._base.types import RowsLike
+from skghofl._features.embedder import Embedder
 from skghofl._io.source import Batch, Source
 from skghofl._io.targets import Targets
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
-from skghofl._model.embedder_step import EmbedderStep
 from skghofl._model.stream import unit_of
 from skghofl._privacy.rules import Screened, warn_of_alike_subjects
 from skghofl._site.task import Outcome, Task
-from skghofl._spec.spec import Spec
 from skghofl._stats.summary import Summary, add
 
 _INPUTS_PER_TASK, _VALUES_PER_TASK = 512, 2**21
@@ -40,7 +39,7 @@ _FAN_IN = 4
 _CONNECT_SECONDS = 10
 
 _one_at_a_time = threading.Lock()  # an encoder uses all of its worker's cores
-_worker_embedder: dict[str, EmbedderStep] = {}
+_worker_embedder: dict[str, Embedder] = {}
 
 
 def is_dask(value: object) -> bool:
@@ -224,7 +223,7 @@ def _run(task: Task, source: Source, n_rows: int, start: int) -> _Result:
             _worker_embedder.clear()
             _worker_embedder[task.contribution.id] = task.chain.embedder
         embedder = _worker_embedder[task.contribution.id]
-        precisions = Spec.stored(embedder.precision_record()).precisions
+        precisions = embedder.precisions()
         spec = replace(task.spec, precisions=precisions)
         task = replace(task, chain=Chain(embedder, task.chain.steps), spec=spec)
         outcome = task.run(source, n_rows, start)

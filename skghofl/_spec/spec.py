@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple, Self
@@ -74,7 +74,7 @@ class Difference(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Spec(Mapping[str, str]):  # TRANSITIONAL: it will be no Mapping
+class Spec:
     """How the rows behind statistics were made, and what their columns mean."""
 
     # Statistics add only where these agree.
@@ -185,7 +185,7 @@ class Spec(Mapping[str, str]):  # TRANSITIONAL: it will be no Mapping
         return [(key, _abridged(text)) for key, text in self.provenance.items()]
 
     @classmethod
-    def stored(cls, provenance: Mapping[str, object]) -> "Spec":
+    def stored(cls, provenance: "Mapping[str, object] | Spec") -> "Spec":
         """Read the `provenance` of a file. Nothing else parses that text."""
         if isinstance(provenance, Spec):  # TRANSITIONAL
             return provenance
@@ -237,15 +237,6 @@ class Spec(Mapping[str, str]):  # TRANSITIONAL: it will be no Mapping
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Spec) and self.provenance == other.provenance)
-
-    def __getitem__(self, key: str) -> str:  # TRANSITIONAL
-        return self.provenance[key]
-
-    def __iter__(self) -> Iterator[str]:  # TRANSITIONAL
-        return iter(self.provenance)
-
-    def __len__(self) -> int:  # TRANSITIONAL
-        return len(self.provenance)
 
 
 def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> Difference | None:

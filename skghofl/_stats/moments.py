@@ -17,7 +17,6 @@ from skghofl._base.linalg import (
     triangle_size,
     unpack_triangle,
 )
-from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import BoolArray, FloatArray, IntArray
 from skghofl._stats.directions import (
     USUAL_RANK,
@@ -173,10 +172,6 @@ class Moments:
             return np.zeros(self.means.shape[1], bool)
         scatter, means = self.diag.sum(0), self.means
         return np.abs(scatter - self.counts @ (means * (1 - means))) < 1e-6 * scatter
-
-    @property
-    def is_table(self) -> bool:  # TRANSITIONAL
-        return self.means.shape[1] < EMBEDDING_WIDTH or bool(self.indicators.any())
 
     def triangles(self, level: str, index: int | BoolArray | tuple[()] = ()) -> FloatArray:
         """The lower triangles of the pooled or the full scatter, or of one class's."""

@@ -26,9 +26,9 @@ def directions_state(moments: Moments, dtype: str) -> State:
     return _Draft(moments).directions(dtype)
 
 
-def narrow_state(moments: Moments) -> State:
+def narrow_state(moments: Moments, *, is_table: bool) -> State:
     """What the directions leave out is found after their rounding, so the pooled scatter stays."""
-    draft, is_table = _Draft(moments), moments.is_table
+    draft = _Draft(moments)
     rest = None if is_table else draft.rest_as_rows()
     state = draft.directions("int8" if rest is None else "float16")
     rounded = state["directions"] * state["scales"].astype(np.float64)[:, None]

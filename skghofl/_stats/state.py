@@ -44,7 +44,7 @@ def to_state(summary: Summary, dtype: DTypeLike | None = None) -> State:
     if level == "full":
         arrays["class_scatters"] = moments.triangles(level)
     if is_narrow:
-        arrays = narrow_state(moments)
+        arrays = narrow_state(moments, is_table=summary.is_table)
     else:
         arrays = _narrowed(arrays, moments, dtype) if per_weight else arrays
         arrays |= directions_state(moments, dtype) if level == "compact" else {}

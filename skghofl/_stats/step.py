@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from skghofl._base.errors import InputError
 from skghofl._base.rows import feature_names_of
 from skghofl._base.types import ClientIds, RowsLike, State
-from skghofl._spec.records import StepRecord, stored_record
+from skghofl._spec.records import StepRecord
 from skghofl._spec.spec import Spec
 from skghofl._stats.lineage import described, spec_of
 from skghofl._stats.uploads import Uploads
@@ -34,14 +34,6 @@ class Step:
     @property
     def provenance(self) -> Any:  # TRANSITIONAL
         return self.spec
-
-    @property
-    def n_features_in(self) -> Any:  # TRANSITIONAL
-        return self.input_width
-
-    @property
-    def feature_names(self) -> Any:  # TRANSITIONAL
-        return self.input_names
 
     @property
     def spec(self) -> Spec:
@@ -137,9 +129,6 @@ class Transformer(RowMaker):
     def matches(self, record: StepRecord) -> bool:
         """Whether it is the step of this record, from which it may learn its input."""
         raise NotImplementedError
-
-    def adopt(self, record: str) -> bool:  # TRANSITIONAL
-        return self.matches(stored_record("transform", record))
 
     def adopt_columns(self, n_features: int, names: Sequence[str] | None) -> None:
         """Learn its input from its output, if they have the same columns."""

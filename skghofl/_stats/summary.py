@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -24,19 +23,12 @@ class Summary:
     classes: AnyArray
     moments: Moments
     feature_names: tuple[str, ...] | None
-    provenance: Any  # TRANSITIONAL: the field will be `spec`
+    spec: Spec
     contributions: tuple[Contribution, ...]
     labelled: bool = True  # if not, all rows are in one nameless class
 
-    def __post_init__(self) -> None:  # TRANSITIONAL
-        object.__setattr__(self, "provenance", Spec.stored(self.provenance))
-
-    @property
-    def spec(self) -> Spec:  # TRANSITIONAL
-        return self.provenance
-
     def with_spec(self, spec: Spec) -> "Summary":
-        return replace(self, provenance=spec)
+        return replace(self, spec=spec)
 
     @property
     def is_table(self) -> bool:
@@ -106,7 +98,7 @@ def add(summaries: Sequence[Summary]) -> Summary:
     return replace(
         summaries[0],
         classes=classes,
-        provenance=Spec.joint([summary.spec for summary in summaries]),
+        spec=Spec.joint([summary.spec for summary in summaries]),
         moments=arithmetic.merge([summary.moments for summary in summaries], codes),
         contributions=tuple(contributions.values()),
     )

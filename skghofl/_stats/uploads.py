@@ -78,10 +78,6 @@ class Uploads(tuple[Upload, ...]):
         return Spec.joint([summary.spec for _, summary in self])
 
     @property
-    def provenance(self) -> Spec:  # TRANSITIONAL
-        return self.spec
-
-    @property
     def level(self) -> str:
         """The moments that all hold."""
         return min((summary.moments.level for _, summary in self), key=LEVELS.index)

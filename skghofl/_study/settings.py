@@ -16,13 +16,13 @@ from skghofl._base.labels import as_relabelling
 from skghofl._base.names import as_name, folded
 from skghofl._base.options import check_options, option, options_of
 from skghofl._base.params import check_choice, check_count, check_positive
-from skghofl._features.embedder import pixel_range_option
+from skghofl._features.embedder import Embedder, pixel_range_option
 from skghofl._features.feature_map import FeatureMap, linear_map
-from skghofl._features.pixels import as_pixel_range
+from skghofl._features.images.pixels import as_pixel_range
+from skghofl._features.registry import EMBEDDER_OF_KIND
 from skghofl._features.row_map import RowMap
 from skghofl._io.schema import Schema
 from skghofl._io.targets import ALL_ROWS, as_targets
-from skghofl._model.embedder_step import EmbedderStep
 from skghofl._model.table_encoder import TableEncoder
 from skghofl._privacy.keys import fingerprint
 from skghofl._privacy.noising import USUAL_DELTA
@@ -357,9 +357,7 @@ def _columns_of(study: StudySettings, kind: str, mapping: list[str]) -> Transfor
     return TableEncoder(study.columns, max_norm=study.max_norm).at_site()
 
 
-def embedder_of(
-    study: StudySettings, kind: str, machine: Mapping[str, object]
-) -> EmbedderStep | None:
+def embedder_of(study: StudySettings, kind: str, machine: Mapping[str, object]) -> Embedder | None:
     """A setting that would do nothing is refused, lest a user think that it did something."""
     given = {name: value for name, value in settings_for(study, "encoder", kind).items() if value}
     given.pop("kind", None)
@@ -367,7 +365,8 @@ def embedder_of(
         embedder, idle = None, [name for name in given if name != "encoder"]
         idle += [name for name in ("weights", "pixel_range") if machine.get(name) is not None]
     else:
-        embedder, params = EmbedderStep.choose(kind, given.get("encoder"))
+        embedder = EMBEDDER_OF_KIND[kind]
+        params = embedder.study_settings
         idle = [name for name in (*given, *{"pixel_range"} & set(machine)) if name not in params]
     if idle:
         raise InputError(
@@ -377,7 +376,7 @@ def embedder_of(
         return None
     if fixed := [params[name] for name in given if params[name] in machine]:
         raise InputError(f"The study fixes {setting(fixed[0])} for every site. Leave it out.")
-    return EmbedderStep(embedder(**{params[name]: given[name] for name in given}, **machine))
+    return embedder(**{params[name]: given[name] for name in given}, **machine)
 
 
 def _pairs(name: str, entries: object, empty: object) -> list[tuple[object, object]]:

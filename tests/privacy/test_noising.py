@@ -31,7 +31,6 @@ from skghofl import (
     private_stats,
     with_clients,
 )
-from skghofl._model.map_step import MapStep
 from skghofl._privacy.noising import SENSITIVITY, Layout
 from skghofl._stats.federation import as_stats, uploads_of
 
@@ -134,7 +133,7 @@ def test_noise_and_epsilon_add_up_and_follow_a_sketch():
     sketch = FeatureMap(power=1, normalize=False, n_components=32)
     X, y = unit_rows(4000, 128)
     uploads = uploads_of(private_stats(X, y, **BUDGET | {"classes": range(4)}))
-    noised = as_stats(MapStep(sketch).fit_push(uploads))
+    noised = as_stats(sketch.fit_push(uploads))
     errors = noised.counts[:, None] * noised.means - np.eye(4)[y].T @ sketch.transform(X)
     assert errors.var() == pytest.approx(noised._summary.moments.noise.sums[0], rel=0.9)
     assert noised._summary.moments.noise.sums[0] > 3 * one._summary.moments.noise.sums[0]

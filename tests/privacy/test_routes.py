@@ -27,7 +27,7 @@ from skghofl import (
     private_stats,
 )
 from skghofl._cli.app import app
-from skghofl._model.map_step import MapStep
+from skghofl._features.feature_map import linear_map
 from skghofl._privacy import noising
 from skghofl._privacy.secure_sum import MaskedUpload
 from skghofl._stats.federation import as_stats, uploads_of
@@ -211,7 +211,7 @@ def test_no_noise_is_added_after_a_step_that_voids_the_bound(data):
         collect_stats(None, X[n::2] / 20 + n / 4, y[n::2] % 2, client=n, max_norm=1) for n in (0, 1)
     )
     aligner = OTAligner(1.0, method="marginal").fit_stats(bounded)
-    sketched = as_stats(MapStep.linear(n_components=9).fit_push(uploads_of(bounded)))
+    sketched = as_stats(linear_map(n_components=9).fit_push(uploads_of(bounded)))
     for stats in (aligner.transform_stats(bounded), sketched):
         with pytest.raises(ValueError, match="aligned or sketched after its rows were bounded"):
             add_noise(stats, classes=[0, 1], epsilon=1, delta=1e-5)

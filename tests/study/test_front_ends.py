@@ -47,10 +47,10 @@ def flags(**keywords):
 
 def by_flower(study, **config):
     pytest.importorskip("flwr")
-    from skghofl._engines.flower_client import upload_or_refusal
+    from skghofl._engines.flower_client import file_for
 
     config = {name.replace("_", "-"): value for name, value in config.items()}
-    reply = upload_or_refusal({"study": "study.toml", **config}, binding_of(study))
+    reply = file_for({"study": "study.toml", **config}, binding_of(study), "upload", {})
     Path("flower.stats").write_bytes(reply["upload"])
     return ClassStatistics.load("flower.stats")
 
