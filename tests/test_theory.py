@@ -331,14 +331,21 @@ def student_models(page):
     def shared(rows):
         return student((rows - page.mu) @ V, m, E)
 
-    def fisher(rows):
+    def fisher(rows, shrunk=None):
         share = (2 * q / (2 * q + page.N_c - 1))[:, None, None]
-        sigmas = (1 - share) * (V.T @ page.hat_Sigma_c(alpha, 0) @ V) + share * E
-        return student((rows - page.mu) @ V, m, sigmas)
+        shrunk = page.hat_Sigma_c(alpha, 0) if shrunk is None else shrunk
+        return student((rows - page.mu) @ V, m, (1 - share) * (V.T @ shrunk @ V) + share * E)
+
+    def plain_blend(rows, mixed, shrunk):
+        whole = student(rows, centres, mixed, 1 - 0.25 * p.mean())
+        return (1 - 0.7 * p.mean()) * whole + 0.7 * p.mean() * fisher(rows, shrunk) + 0.05 * xi
 
     def blend(rows):
-        whole = student(rows, centres, page.hat_Sigma_c(alpha, p), 1 - 0.25 * p.mean())
-        return (1 - 0.7 * p.mean()) * whole + 0.7 * p.mean() * fisher(rows) + 0.05 * xi
+        """Of a table, and so with the core."""
+        mixed = page.hat_Sigma_c(alpha, p)
+        K = np.broadcast_to(0.7 * inv(inv(mixed).mean(0)), mixed.shape)
+        own, core = plain_blend(rows, mixed, None), plain_blend(rows, K, K)
+        return np.logaddexp(np.log(0.2) + own, np.log(0.8) + core)
 
     return {"shared": shared, "fisher": fisher, "blend": blend}, centres, p.mean()
 

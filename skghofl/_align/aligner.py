@@ -472,7 +472,7 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         return in_columns(summary, self.n_features_in_ + len(targets), names, "the aligner")
 
     def _check_origin(self, spec: Spec, name: str) -> None:
-        ours, theirs = self.spec, replace(spec, targets=None)
+        ours, theirs = _origin(self.spec), _origin(spec)
         # Nothing may be known of rows in a Pipeline, and then there is nothing to compare.
         if ours.provenance and theirs.provenance and (difference := ours.difference(theirs)):
             raise InputError(
@@ -594,6 +594,12 @@ def _stored_map(state: State | None, width: int) -> AffineMap | None:
     matrix = Triangle("d", "d", symmetric=True) if is_packed else Shape("d", "d")
     source, destination = (Shape("d").read(state, end, sizes) for end in ("source", "destination"))
     return AffineMap(source, matrix.read(state, "matrix", sizes), destination)
+
+
+def _origin(spec: Spec) -> Spec:
+    """How the features were made. A second round may have targets, and a study of its own."""
+    facts = {name: text for name, text in spec.facts.items() if name != "study"}
+    return replace(spec, facts=facts, targets=None)
 
 
 def _label_free(summary: Summary) -> Summary:

@@ -15,7 +15,7 @@ from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._io.stored import Shape, Sizes, Stored
 from skghofl._stats.affine import AffineMap
 from skghofl._stats.moments import Moments
-from skghofl._stats.shrinkage import Target
+from skghofl._stats.shrinkage import ShrinkageTarget
 from skghofl._stats.site_effects import SiteModel
 from skghofl._stats.state import stored_classes
 from skghofl._stats.summary import Summary
@@ -56,7 +56,7 @@ class SiteReference(Stored):
     @classmethod
     def of(cls, clients: Sequence[Summary], shrinkage: float | str) -> Self:
         model = SiteModel.of(clients)
-        units = Target.of(model.within, "auto").units
+        units = ShrinkageTarget.of(model.within, "auto").units
         within = model.within.scatter("pooled") / (model.within.dof * np.outer(units, units))
         intensity = oas_intensity(within, model.dof) if isinstance(shrinkage, str) else shrinkage
         if shrinkage == "auto":

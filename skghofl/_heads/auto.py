@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from skghofl._base.params import check_choice, check_number, is_auto
+from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import FloatArray
 from skghofl._heads.fedcof import MeansEstimate
 from skghofl._heads.gaussian_classes import GaussianClasses
@@ -21,7 +22,7 @@ from skghofl._heads.student import TAIL_DOF, StudentClasses
 from skghofl._heads.tuning import automatic_pooling
 from skghofl._stats.federation import Federation, uploads_of
 from skghofl._stats.moments import LARGE_BYTES, LEVELS, MAX_BYTES, Moments, covers, memory_bytes
-from skghofl._stats.shrinkage import Target
+from skghofl._stats.shrinkage import ShrinkageTarget
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary
 from skghofl._stats.uploads import Needs
@@ -130,7 +131,8 @@ class AutoHeadClassifier(GenerativeHead):
 
     Full moments give ``"shared"`` too where the classes' spreads differ only as 0/1 columns,
     counts or stray rows would make them. Where only some columns differ beyond that, only those
-    get a shape for each class.
+    get a shape for each class. In a table, each class is then mixed with a narrow core that all
+    share, so that stray rows, which moments cannot tell from a shape, do little harm.
 
     The first four pull the noisy means of rare classes toward the overall mean; the last two do
     not. :doc:`/theory` has every formula.
@@ -247,10 +249,10 @@ class AutoHeadClassifier(GenerativeHead):
             spread = np.square(total.between).mean() * len(total.counts) / total.counts.sum()
             diag = np.full_like(total.means, spread * total.dof / len(total.counts))
             total = replace(total, diag=diag)
-            gaussians = GaussianClasses(total, Target.of(total, "sphere"), 1.0)
+            gaussians = GaussianClasses(total, ShrinkageTarget.of(total, "sphere"), 1.0)
             return gaussians, gaussians.subspace.lift(gaussians.subspace.lda())
         self._say("diagonal")
-        target = Target.of(total, "auto")
+        target = ShrinkageTarget.of(total, "auto")
         pooling = automatic_pooling(total, "nb", total.means.shape[1])
         alpha = target.diagonal_intensity(total) if is_auto(self.alpha) else float(self.alpha)
         gaussians = GaussianClasses(total, target, alpha, pooling)
@@ -259,16 +261,19 @@ class AutoHeadClassifier(GenerativeHead):
         return gaussians, StudentScorer(replace(apart, variances=variances), TAIL_DOF)
 
     def _from_full(self, model: StudentClasses) -> Scorer:
-        shaped = Shapes(model.moments).own_covariances(
-            model.gaussians.target, model.gaussians.alpha
-        )
+        moments, gaussians = model.moments, model.gaussians
+        # By the numbers alone, so that a fit to rows chooses as one to their statistics does.
+        is_table = moments.means.shape[1] < EMBEDDING_WIDTH or bool(moments.indicators.any())
+        shapes = Shapes(moments)
+        shaped = shapes.own_covariances(gaussians.target, gaussians.alpha, is_table=is_table)
         if not shaped.any():
             self.choice_, self.reason_ = "shared", _ONE_SHAPE
             return model.shared()
+        with_core = is_table and shapes.may_mislead(gaussians.pooled)
         if shaped.all():
-            scorer = model.per_class()
+            scorer = model.with_core() if with_core else model.per_class()
         else:
-            model, scorer = model.beyond_others(shaped, self.alpha)
+            model, scorer = model.beyond_others(shaped, self.alpha, with_core=with_core)
         self._say("blend" if model.has_rows_to_blend else "fisher", pooling=model.pooling)
         if not shaped.all():
             self.reason_ += _SOME_COLUMNS.format(shaped.sum(), len(shaped))

@@ -109,10 +109,6 @@ class Typicality(FisherSubspace):
         far_out = np.square(centred) @ self.precisions - _FAR * len(self.precisions)
         return -relative - np.maximum(far_out, 0)
 
-    @property
-    def subspace(self) -> FisherSubspace:  # TRANSITIONAL
-        return self
-
 
 def check_n_components(n_components: object) -> None:
     if isinstance(n_components, float | np.floating):

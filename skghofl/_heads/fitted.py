@@ -78,10 +78,6 @@ class FittedHead:
     def probabilistic(self) -> bool:
         return self.link != "identity"
 
-    @property
-    def personal_priors(self) -> Mapping[str, FloatArray]:  # TRANSITIONAL
-        return self.personal_offsets
-
     def check_classes(self) -> None:
         if self.targets is not None:
             raise InputError(
@@ -105,8 +101,7 @@ class FittedHead:
         offsets = self.personal_offsets.get(name, self.offsets)
         return self.personal_scorers.get(name) or self.scorer, offsets
 
-    def parts(self, rows: Rows) -> tuple[FloatArray, FloatArray]:
-        """What the temperature has divided, and the offsets."""
+    def _parts(self, rows: Rows) -> tuple[FloatArray, FloatArray]:
         if not self.personal_scorers:
             return self.scorer(rows.values) / self.temperature, self.offsets
         evidence, offsets = np.empty((2, len(rows.values), len(self.offsets)))
@@ -116,8 +111,8 @@ class FittedHead:
         return evidence / self.temperature, offsets
 
     def evidence_and_offsets(self, X: ArrayLike) -> tuple[FloatArray, FloatArray]:
-        """`parts` of any input, each of shape (n, C)."""
-        both = self.in_blocks(X, lambda rows: np.stack(np.broadcast_arrays(*self.parts(rows)), 1))
+        """What the temperature has divided, and what is added to that; each of shape (n, C)."""
+        both = self._in_blocks(X, lambda rows: np.stack(np.broadcast_arrays(*self._parts(rows)), 1))
         return both[:, 0], both[:, 1]
 
     def scores(
@@ -126,7 +121,7 @@ class FittedHead:
         """Of shape (n, C); or what ``finish`` makes of each block of them."""
         if self.personal_scorers and not has_clients(X):
             self.estimator.check_clients([None])
-        return self.in_blocks(X, lambda rows: np.add(*self.parts(rows)), finish)
+        return self._in_blocks(X, lambda rows: np.add(*self._parts(rows)), finish)
 
     def outputs(self, scores: FloatArray) -> FloatArray:
         """The probabilities, or else the scores themselves."""
@@ -162,9 +157,9 @@ class FittedHead:
     def typicalities(self, X: ArrayLike) -> FloatArray:
         """Low for a row of no known class, whatever the temperature."""
         measure = self.typicality or (lambda values: self.scorer(values).max(1))
-        return self.in_blocks(X, lambda rows: measure(rows.values))
+        return self._in_blocks(X, lambda rows: measure(rows.values))
 
-    def in_blocks(
+    def _in_blocks(
         self,
         X: ArrayLike,
         score: Callable[[Rows], FloatArray],

@@ -19,7 +19,7 @@ from skghofl._heads.scorers import BlendScorer, LinearScorer, Scorer
 from skghofl._heads.tuning import LeaveOneOut, automatic_pooling, noise_share
 from skghofl._stats import covariances
 from skghofl._stats.moments import Moments
-from skghofl._stats.shrinkage import TARGETS, Target
+from skghofl._stats.shrinkage import TARGETS, ShrinkageTarget
 from skghofl._stats.statistics import ClassStatistics, summary_of
 
 _MOMENTS = {"lda": "pooled", "qda": "full", "nb": "diag"}
@@ -211,7 +211,7 @@ class GaussianHeadClassifier(GaussianParts, GenerativeHead):
         self.priors_ = resolve_priors(self.priors, stats.classes, stats.counts)
         warn_of_thin_classes(summary_of(stats), own_covariance=self.kind != "lda")
 
-        target = Target.of(moments, self.target)
+        target = ShrinkageTarget.of(moments, self.target)
         self.target_ = target.name
         held_out = LeaveOneOut(moments, target, moments.dof)
         self.pooling_ = self._choose_pooling(moments, target)
@@ -221,13 +221,15 @@ class GaussianHeadClassifier(GaussianParts, GenerativeHead):
         scorer = self._scorer_of(model)
         return self._debiased(scorer, held_out) if self.debias else scorer
 
-    def _classes_of(self, moments: Moments, target: Target) -> GaussianClasses:
+    def _classes_of(self, moments: Moments, target: ShrinkageTarget) -> GaussianClasses:
         rank = self.rank if self.kind == "qda" else None
         return GaussianClasses(moments, target, self.alpha_, self.pooling_, rank)
 
     def _gaussians(self) -> tuple[GaussianClasses, str]:
         moments = self._moments()
-        return self._classes_of(moments, Target.of(moments, self.target_)), _MOMENTS[self.kind]
+        return self._classes_of(moments, ShrinkageTarget.of(moments, self.target_)), _MOMENTS[
+            self.kind
+        ]
 
     def _stored_subspace(self) -> FisherSubspace | None:
         return self._typicality.first(self.n_components_) if self._typicality else None
@@ -240,7 +242,7 @@ class GaussianHeadClassifier(GaussianParts, GenerativeHead):
         self.n_components_ = subspace.size
         return subspace.lift(model.within(subspace, self.kind))
 
-    def _choose_pooling(self, moments: Moments, target: Target) -> float:
+    def _choose_pooling(self, moments: Moments, target: ShrinkageTarget) -> float:
         if self.kind == "lda":
             return 1.0
         if not is_auto(self.pooling):

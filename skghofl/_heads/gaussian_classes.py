@@ -19,7 +19,7 @@ from skghofl._heads.scorers import (
 )
 from skghofl._stats import covariances
 from skghofl._stats.moments import Moments
-from skghofl._stats.shrinkage import Target
+from skghofl._stats.shrinkage import ShrinkageTarget
 
 _LEAST_DIAGONAL_ALPHA = 0.05  # or one nearly dead feature would outweigh all the others
 
@@ -29,7 +29,7 @@ class GaussianClasses:
     """Each covariance is pooled, then cut to a rank if one is given, then shrunk."""
 
     moments: Moments
-    target: Target
+    target: ShrinkageTarget
     alpha: float
     pooling: float | FloatArray = 0.0  # for QDA, it may differ by class
     rank: int | None = None

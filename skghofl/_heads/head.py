@@ -24,7 +24,7 @@ from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.fitted import FittedHead, Link, ScoreFunction
 from skghofl._heads.scorers import LinearScorer, Scorer
 from skghofl._io.container import check_version
-from skghofl._io.targets import Targets, as_targets, task_in_words
+from skghofl._io.targets import as_targets, task_in_words
 from skghofl._spec.spec import Spec
 from skghofl._stats.federation import Statistics, uploads_of
 from skghofl._stats.misuse import LOST_IDS, refuse_statistics
@@ -408,33 +408,3 @@ class Head(Step, BaseEstimator, metaclass=ABCMeta):
             raise ValueError("its head is for another task")
         remember_features(self, width, stored_names(state, width))
         self._scorer = Scorer.from_state(state["scorer"], C=len(self._names), d=width)
-
-    @property
-    def estimator(self) -> Self:  # TRANSITIONAL
-        return self
-
-    @estimator.setter
-    def estimator(self, head: Self) -> None:  # TRANSITIONAL
-        self.__dict__ = head.__dict__
-
-
-class TargetStep(Head):  # TRANSITIONAL
-    @property
-    def targets(self) -> Targets:
-        check_is_fitted(self)
-        assert self._spec.targets is not None
-        return self._spec.targets
-
-    def linear(self, client: str | None) -> FittedHead:
-        return self.fitted
-
-    def scores(self, rows: ArrayLike) -> FloatArray:
-        return self.fitted.scores(rows)
-
-    @property
-    def units(self) -> tuple[FloatArray, FloatArray] | None:
-        return self.fitted.units
-
-    @property
-    def id(self) -> str:
-        return self.fitted.id

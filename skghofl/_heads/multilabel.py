@@ -11,7 +11,7 @@ from skghofl._base.labels import as_labels, check_listed, unite
 from skghofl._base.params import check_number, is_auto
 from skghofl._base.rows import Rows
 from skghofl._base.types import AnyArray, FloatArray, State
-from skghofl._heads.head import TargetStep
+from skghofl._heads.head import Head
 from skghofl._heads.scorers import LinearScorer
 from skghofl._heads.target_fit import LeastSquares
 from skghofl._io.container import stored_array
@@ -23,7 +23,7 @@ _LEAST_PENALTY = 1e-4
 _LEAST_UNEXPLAINED = 1e-10  # of a label's scatter, so that a perfect feature scores finitely
 
 
-class MultiLabelHeadClassifier(ClassifierMixin, TargetStep):
+class MultiLabelHeadClassifier(ClassifierMixin, Head):
     r"""Predict several labels a row, such as an X-ray's findings, from one upload a site.
 
     Sites collect with ``task="multilabel"``. Given one class a row in place of an indicator

@@ -25,7 +25,7 @@ from skghofl._stats.denoising import as_fewer_rows, denoised
 from skghofl._stats.federation import Federation, uploads_of
 from skghofl._stats.misuse import LOST_IDS
 from skghofl._stats.moments import Moments
-from skghofl._stats.shrinkage import TARGETS, Target
+from skghofl._stats.shrinkage import TARGETS, ShrinkageTarget
 from skghofl._stats.site_effects import SiteModel
 
 _PRIOR_ROWS = 1  # the weight of all clients' covariance in each one's, in rows a feature
@@ -169,7 +169,7 @@ class PersonalizedClassifier(GenerativeHead):
         priors = None if by_client else self.priors
         self.priors_ = resolve_priors(priors, total.classes, moments.counts)
         warn_of_thin_classes(total, own_covariance=False)
-        target = Target.of(moments, self.target)
+        target = ShrinkageTarget.of(moments, self.target)
         held_out = LeaveOneOut(moments, target, moments.dof)
         self.alpha_ = held_out.alpha_for_lda() if is_auto(self.alpha) else float(self.alpha)
         overall = GaussianClasses(moments, target, self.alpha_)

@@ -26,8 +26,6 @@ HEADS: dict[str, Head] = {
     "multilabel": MultiLabelHeadClassifier(),
     "ridge": RidgeHeadRegressor(),
 }
-TARGET_HEADS: dict[str, Head] = {}  # TRANSITIONAL
-HEAD_OF_TASK = {"multilabel": "multilabel", "regression": "ridge"}  # TRANSITIONAL
 
 
 def named_head(name: str) -> Head:

@@ -14,7 +14,7 @@ from skghofl._base.params import check_flag, check_number, is_auto
 from skghofl._base.rows import Rows
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.fitted import FittedHead
-from skghofl._heads.head import TargetStep
+from skghofl._heads.head import Head
 from skghofl._heads.scorers import LinearScorer
 from skghofl._heads.target_fit import LeastSquares, t_tests
 from skghofl._io.container import stored_array
@@ -24,7 +24,7 @@ from skghofl._stats.step import shown_values
 from skghofl._stats.uploads import Needs, Uploads
 
 
-class RidgeHeadRegressor(RegressorMixin, TargetStep):
+class RidgeHeadRegressor(RegressorMixin, Head):
     r"""Predict numbers by a linear model, from one upload a site.
 
     Sites collect with ``task="regression"``. Later releases may choose better for "auto".

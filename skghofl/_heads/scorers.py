@@ -339,6 +339,22 @@ class BlendScorer(Scorer, form="blend"):
 
 
 @dataclass(frozen=True, eq=False)
+class MixtureScorer(Scorer, form="mixture"):
+    """The log-likelihoods of a mixture, from those of its components."""
+
+    terms: Annotated[Sequence[Scorer], _Terms(width="d")]
+    log_weights: Annotated[FloatArray, Shape("terms")]
+
+    def __call__(self, rows: FloatArray) -> FloatArray:
+        components = np.stack([term(rows) for term in self.terms])
+        return np.logaddexp.reduce(components + self.log_weights[:, None, None])
+
+    def to_torch(self, modules: ModuleType) -> "Module":
+        pairs = zip(self.terms, self.log_weights, strict=True)
+        return modules.mixture([modules.weighted([t.to_torch(modules)], [1], w) for t, w in pairs])
+
+
+@dataclass(frozen=True, eq=False)
 class CosineScorer(Scorer, form="cosine"):
     """scale · cos((z, height), weights).
 

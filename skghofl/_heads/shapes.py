@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import stdtr
+from scipy.special import chdtri, fdtri, stdtr
 
+from skghofl._base.linalg import whitener
 from skghofl._base.types import BoolArray, FloatArray
 from skghofl._stats.moments import Moments
-from skghofl._stats.shrinkage import Target
+from skghofl._stats.shrinkage import ShrinkageTarget
 
 _CHANCE = 4.0  # deviations, by which correlations must differ beyond sampling
 _LEAST_SHARE = 0.5  # of the variances' differences, which those of the correlations must reach
@@ -21,7 +22,7 @@ _QUIET, _CLEAR = 2.0, 8.0  # differences in variance, as multiples of what Gauss
 _TAILS = 2.5  # times the cube root of a class's rows: the multiple that heavy tails stay under
 _MOST_SKEW = 12.0  # of a column; a variance follows its mean in proportion to that
 _MANY, _MOST = 0.25, 0.8
-_LEVEL = 0.01
+_LEVEL, _SIZE_LEVEL = 0.01, 1e-4
 _ROUNDING = 1e-5
 
 
@@ -31,7 +32,9 @@ class Shapes:
 
     moments: Moments
 
-    def own_covariances(self, target: Target, alpha: float) -> BoolArray:
+    def own_covariances(
+        self, target: ShrinkageTarget, alpha: float, *, is_table: bool
+    ) -> BoolArray:
         """The columns in which each class should have its own covariance, from full moments."""
         n_features = self.moments.means.shape[1]
         if len(self._dof) < 2:
@@ -39,13 +42,12 @@ class Shapes:
         excess, noise, variances = self._differences(target, alpha)
         n_terms = (len(self._dof) - 1) * max(n_features - 1, 1)
 
-        def together(columns: BoolArray) -> bool:
-            sums = excess @ columns, noise @ columns, variances @ columns
-            return bool(_stands_out(*sums, n_terms * columns.sum() / 2))
-
-        if together(every := np.ones(n_features, bool)):
-            flags = self._two_valued & self._variances.any(0)
-            return every if flags.mean() < _MANY or together(flags) else ~flags
+        # Two-valued columns never have one, though an embedding may hold a few by chance.
+        flags = self._two_valued & self._variances.any(0)
+        columns = ~flags if is_table or flags.mean() >= _MANY else np.ones(n_features, bool)
+        sums = excess @ columns, noise @ columns, variances @ columns
+        if columns.any() and _stands_out(*sums, n_terms * columns.sum() / 2):
+            return columns
         # One column's terms are few, and far from normal where two rare values can coincide.
         alone = _stands_out(excess, noise, variances, n_terms / 4)
         return alone & ~self._two_valued & ~self._amounts | self.own_variances()
@@ -69,6 +71,23 @@ class Shapes:
         if typical > _TAILS * np.cbrt(self._dof.mean()):
             return free
         return clear & (typical < _QUIET)
+
+    def may_mislead(self, pooled: FloatArray) -> bool:
+        """Whether stray rows could have made the shapes, and these drown what the means show.
+
+        Each stray row widens one class in one direction. They seldom widen one in all directions.
+        """
+        white, n_free = whitener(pooled), len(self._dof) - 1
+        n_features = len(white)
+        separation = np.square(self.moments.between @ white.T).sum()
+        if separation < chdtri(n_free * n_features, _LEVEL):
+            return False
+        scatters = white @ self.moments.scatter("full")[self._held] @ white.T
+        gaps = scatters / self._dof[:, None, None] - scatters.sum(0) / self._dof.sum()
+        in_size = self._dof @ np.square(np.einsum("cii->c", gaps)) / n_features
+        in_shape = self._dof @ np.square(gaps).sum((1, 2)) - in_size
+        by_chance = fdtri(n_free, n_free * max(n_features - 1, 1), 1 - _SIZE_LEVEL)
+        return bool(in_size * (n_features - 1) <= by_chance * max(in_shape, 0))
 
     @cached_property
     def _held(self) -> BoolArray:
@@ -117,7 +136,7 @@ class Shapes:
         whole = (np.abs(rows - np.rint(rows)) < 100 * _ROUNDING) & (rows.max(0) > 0.5)
         return zero_one.all(0) | (fits & whole).all(0)
 
-    def _differences(self, target: Target, alpha: float) -> tuple[FloatArray, ...]:
+    def _differences(self, target: ShrinkageTarget, alpha: float) -> tuple[FloatArray, ...]:
         """By column, once shrunk: of correlations beyond their noise, that noise, of variances."""
         weights = self._dof / self._dof.sum()
         shrunk = target.shrink_variances(self._variances, alpha)

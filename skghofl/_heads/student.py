@@ -15,6 +15,7 @@ from skghofl._heads.fisher import FisherSubspace
 from skghofl._heads.gaussian_classes import GaussianClasses
 from skghofl._heads.scorers import (
     BlendScorer,
+    MixtureScorer,
     QuadraticScorer,
     Scorer,
     SpikedScorer,
@@ -25,7 +26,7 @@ from skghofl._heads.scorers import (
 from skghofl._heads.tuning import LeaveOneOut, noise_share, prior_share
 from skghofl._stats.directions import above_the_rest, leading
 from skghofl._stats.moments import Moments
-from skghofl._stats.shrinkage import Target
+from skghofl._stats.shrinkage import ShrinkageTarget
 
 TAIL_DOF = 20.0  # of the Student-t
 _STRETCH = 0.1  # the added variance along a class's mean, per squared length of that mean
@@ -35,6 +36,7 @@ _VOLUME_DISCOUNT = 0.25  # of the log-determinant, likewise
 _LEAST_OWN_SHARE = 0.02  # of the classes' own covariances; less is not worth their size
 _LEAST_KEPT = 0.25  # of a noisy mean's distance from the centre
 _RARE_BONUS = 0.05  # a rare class lacks the advantage of a covariance of its own
+_CORE_SHARE, _CORE_SIZE = 0.8, 0.7  # of the mixture in `with_core`; of the harmonic mean
 
 # For the small models that compact moments give.
 _MOST_DIRECTIONS = 64
@@ -53,7 +55,7 @@ class StudentClasses:
 
     @classmethod
     def of(cls, moments: Moments, dof: float, alpha: float | str) -> Self:
-        target = Target.of(moments, "auto")
+        target = ShrinkageTarget.of(moments, "auto")
         held_out = LeaveOneOut(moments, target, dof)
         alpha = held_out.best_alpha if isinstance(alpha, str) else float(alpha)
         gaussians = GaussianClasses(moments, target, alpha)
@@ -81,7 +83,26 @@ class StudentClasses:
         """Each class's own covariance, in as many directions as its rows allow."""
         return self.blend() if self.has_rows_to_blend else self.in_subspace()
 
-    def beyond_others(self, columns: BoolArray, alpha: float | str) -> tuple[Self, Scorer]:
+    def with_core(self) -> Scorer:
+        """`per_class`, mixed with classes that all have one narrow covariance.
+
+        A few stray rows can make most of a class's covariance, and no second moment tells that
+        from a true shape. A row does: the usual ones then lie in a core that all classes share,
+        and are judged there by the means. The harmonic mean forgets what only some classes have.
+        """
+        gaussians = replace(self.gaussians, pooling=self._poolings)
+        moments = gaussians.moments
+        whiteners = (whitener(gaussians.covariance(c)) for c in range(len(moments.counts)))
+        root = linalg.inv(cholesky(np.mean([w.T @ w for w in whiteners], axis=0)))
+        scatters = np.multiply.outer(np.maximum(moments.counts - 1, 0), _CORE_SIZE * root.T @ root)
+        narrow = Moments.from_full(moments.counts, moments.n_rows, moments.means, scatters)
+        core = replace(self, gaussians=replace(self.gaussians, moments=narrow, alpha=0))
+        shares = [1 - _CORE_SHARE, _CORE_SHARE]
+        return MixtureScorer([self.per_class(), core.per_class()], np.log(shares))
+
+    def beyond_others(
+        self, columns: BoolArray, alpha: float | str, *, with_core: bool
+    ) -> tuple[Self, Scorer]:
         """Classes of what the other columns leave unexplained in these, and a scorer of all.
 
         It is `shared`, with the part that these residuals have in it replaced by `per_class`.
@@ -96,9 +117,8 @@ class StudentClasses:
         if isinstance(alpha, str):  # what suits the means may shrink the shapes away
             alpha = min(self.gaussians.alpha, means.size / moments.dof)
         part = self.of(residuals, moments.dof, alpha)
-        gain = BlendScorer(
-            [part.per_class(), part.shared()], np.array([1.0, -1.0]), np.zeros(len(means))
-        )
+        shaped = part.with_core() if with_core else part.per_class()
+        gain = BlendScorer([shaped, part.shared()], np.array([1.0, -1.0]), np.zeros(len(means)))
         terms = [self.shared(), SubspaceScorer(centre, basis, [gain])]
         return part, BlendScorer(terms, np.ones(2), np.zeros(len(means)))
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from skghofl._base.devices import resolve_device
+from skghofl._base.errors import warn
 from skghofl._base.linalg import cholesky
 from skghofl._base.params import check_choice, check_count, check_number, is_auto
 from skghofl._base.types import AnyArray, FloatArray, State
@@ -15,7 +17,7 @@ from skghofl._heads.generative import warn_of_thin_classes
 from skghofl._heads.objects import GaussianParts
 from skghofl._heads.scorers import Scorer
 from skghofl._heads.tuning import LeaveOneOut
-from skghofl._stats.shrinkage import Target
+from skghofl._stats.shrinkage import ShrinkageTarget
 from skghofl._stats.statistics import ClassStatistics, summary_of
 
 if TYPE_CHECKING:
@@ -89,21 +91,34 @@ class TrainedHead(GaussianParts, BaseHead):
 
         moments = summary_of(stats).moments
         warn_of_thin_classes(summary_of(stats), own_covariance=self.covariance != "pooled")
-        target = Target.of(moments, "auto")
+        target = ShrinkageTarget.of(moments, "auto")
         held_out = LeaveOneOut(moments, target, moments.dof)
         self.alpha_ = held_out.best_alpha if is_auto(self.alpha) else float(self.alpha)
         classes = GaussianClasses(moments, target, self.alpha_)
         subspace = FisherSubspace.of(moments, classes.pooled, self.n_components)
         self._subspace, self.n_components_ = subspace, subspace.size
-        trainer = Trainer(
-            subspace.means,
-            self.tau * draw_spread(classes, subspace, self.covariance),
-            n_steps=self.n_steps,
-            learning_rate=self.learning_rate,
-            random_state=self.random_state,
-            device=self.device,
-        )
-        return subspace.lift(*self._train(classes, subspace, trainer))
+        spread = self.tau * draw_spread(classes, subspace, self.covariance)
+
+        def trained_on(device: str) -> Scorer:
+            trainer = Trainer(
+                subspace.means,
+                spread,
+                n_steps=self.n_steps,
+                learning_rate=self.learning_rate,
+                random_state=self.random_state,
+                device=device,
+            )
+            return subspace.lift(*self._train(classes, subspace, trainer))
+
+        device = resolve_device(self.device)
+        try:
+            return trained_on(device)
+        except RuntimeError as error:  # a GPU that is full, or for which torch has no kernels
+            if device == "cpu" or not is_auto(self.device):
+                raise
+            reason = str(error).partition("\n")[0]
+            warn(f"Training on {device} failed, so it runs on the CPU: {reason}")
+            return trained_on("cpu")
 
     def sample(
         self, n_per_class: int = 100, *, random_state: int | np.random.Generator | None = 0
@@ -137,7 +152,9 @@ class TrainedHead(GaussianParts, BaseHead):
 
     def _gaussians(self) -> tuple[GaussianClasses, str]:
         moments = self._moments()
-        return GaussianClasses(moments, Target.of(moments, "auto"), self.alpha_), self.covariance
+        return GaussianClasses(
+            moments, ShrinkageTarget.of(moments, "auto"), self.alpha_
+        ), self.covariance
 
     def _stored_subspace(self) -> FisherSubspace | None:
         return self._subspace

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from skghofl._base.devices import resolve_device
 from skghofl._base.errors import InputError
 from skghofl._base.types import FloatArray
 from skghofl._heads.scorers import (
@@ -37,7 +36,7 @@ class Trainer:
         random_state: object,
         device: str,
     ) -> None:
-        self._device = resolve_device(device)
+        self._device = device
         self._n_steps, self._learning_rate = n_steps, learning_rate
         # Drawn on the CPU, so that every device trains on the same rows.
         self._generator = torch.Generator().manual_seed(_seed(random_state))

@@ -10,7 +10,7 @@ from skghofl._base.kernels import active
 from skghofl._base.types import FloatArray, IntArray
 from skghofl._stats.covariances import pooled_covariance
 from skghofl._stats.moments import Moments
-from skghofl._stats.shrinkage import Target
+from skghofl._stats.shrinkage import ShrinkageTarget
 
 _SMALL_ALPHAS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15)
 _ALPHAS = (*_SMALL_ALPHAS, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
@@ -30,7 +30,7 @@ class LeaveOneOut:
     """
 
     moments: Moments
-    target: Target
+    target: ShrinkageTarget
     dof: float
 
     def alpha_for_lda(self) -> float:
@@ -114,7 +114,7 @@ def automatic_pooling(moments: Moments, kind: str, n_features: int) -> float:
     return float(prior_share(moments.dof / len(moments.counts), prior_rows))
 
 
-def noise_share(moments: Moments, target: Target) -> float:
+def noise_share(moments: Moments, target: ShrinkageTarget) -> float:
     """The share of the class covariances' differences that sampling alone would give."""
     weights = np.divide(
         1, target.diagonal, out=np.zeros_like(target.diagonal), where=target.diagonal > 0

@@ -60,10 +60,12 @@ class Predictions:
             raise InputError(f"{self._head.name} gives no typicality. Leave that flag out.")
         if reject:
             self._head.check_classes()
-        # Folders that bear no class's name are a way of filing images, not labels.
         classes = {} if self._head.targets else {name: name for name in self._head.names}
         self._meant = {label: meant_by(label, classes) for label in run.survey.labels}
         self._labelled = any(self._meant.values())
+        # Folders that bear no class's name are a way of filing images, not labels.
+        has_labels = bool(classes) and any(self._meant) and run.source.kind != "image"
+        self._shows_labels = self._labelled or has_labels
         options = run.options
         listed = options.columns and options.columns.role("subject")
         self._subject_column: str = options.subject_column or listed or "subject"
@@ -142,8 +144,9 @@ class Predictions:
     def _block(self, keys: Block, labels: AnyArray, kept: IntArray, numbers: FloatArray) -> Block:
         block, answers = list(keys), self._answers(numbers)
         self.tally.n_predicted += len(kept)
-        if self._labelled:
+        if self._shows_labels:
             block.append(("label", labels))
+        if self._labelled:
             meant = np.array([self._meant.get(label) for label in labels[kept]], object)
             self.tally.n_labelled += int(np.sum(labels[kept] != ""))
             self.tally.n_correct += int(np.sum(meant == answers["prediction"]))

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator
 
 from skghofl._align.aligner import OTAligner
 from skghofl._base.caller import setting
@@ -30,7 +29,6 @@ class ModelRun:
 
     def __init__(self, model: object, data: Data, client: object) -> None:
         self.chain, self.data = Chain.of(model), data
-        self.head: BaseEstimator = self.chain.head
         self.options, self.source = data.options_for(self.chain), data.open(self.chain)
         if self.chain.kind == "features" and data.is_file:  # the steps check columns in memory
             self._check_columns()

@@ -22,7 +22,7 @@ _DROWNED = ((1e-1, 0.25), (1e-2, 0.05), (1e-3, 0.01))
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class ShrinkageTarget:
     """The diagonal matrix toward which covariances shrink, scaled to each one's size.
 
     ``"sphere"`` is the identity. ``"diag"`` is the pooled variances, which is the sphere once
@@ -104,3 +104,6 @@ def _units_differ(within: FloatArray, total: FloatArray) -> bool:
         signal[(within > 0) & (within < ratio * within.mean())].sum() > share * signal.sum()
         for ratio, share in _DROWNED
     )
+
+
+Target = ShrinkageTarget  # TRANSITIONAL

@@ -1,3 +1,4 @@
+import inspect
 import random
 
 import numpy as np
@@ -178,3 +179,21 @@ def test_every_device_trains_the_model_of_the_cpu(data, head, device):
     X, y = data
     ours, expected = (clone(head).set_params(device=d).fit(X, y) for d in (device, "cpu"))
     assert_allclose(ours.predict_proba(X), expected.predict_proba(X), atol=0.01)
+
+
+@pytest.mark.parametrize("head", [FisherMixClassifier, ProtoHyperClassifier])
+def test_a_gpu_that_fails_gives_way_to_the_cpu_unless_it_was_named(data, head, monkeypatch):
+    expected, draw = head(n_steps=3, device="cpu").fit(*data), Trainer.tensor
+
+    def tensor(trainer, array):
+        if trainer._device != "cpu":
+            raise RuntimeError("CUDA error: no kernel image is available")
+        return draw(trainer, array)
+
+    monkeypatch.setattr(inspect.getmodule(head.build), "resolve_device", lambda device: "cuda")
+    monkeypatch.setattr(Trainer, "tensor", tensor)
+    with pytest.raises(RuntimeError, match="no kernel image"):
+        head(device="cuda").fit(*data)
+    with pytest.warns(SkghoflWarning, match="runs on the CPU"):
+        fallen_back = head(n_steps=3).fit(*data)
+    assert_array_equal(fallen_back.predict_proba(data[0]), expected.predict_proba(data[0]))

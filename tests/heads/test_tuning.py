@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 
 from skghofl import AutoHeadClassifier, GaussianHeadClassifier
 from skghofl._heads.tuning import LeaveOneOut
-from skghofl._stats.shrinkage import Target
+from skghofl._stats.shrinkage import ShrinkageTarget
 from tests.helpers import stats_of
 
 
@@ -33,7 +33,7 @@ def test_the_left_out_distance_is_that_of_new_rows():
     X, y = correlated([15] * 8, 1)
     stats = stats_of(X, y)
     moments = stats._summary.moments
-    target = Target.of(moments, "sphere")
+    target = ShrinkageTarget.of(moments, "sphere")
     new, _ = correlated([4000], 2)
     precision = np.linalg.inv(target.shrink(stats.covariance(), 0.1))
     expected = np.trace(precision @ np.cov(new.T))

@@ -1,0 +1,1 @@
+"""The head that chooses its own model."""

@@ -1,0 +1,1 @@
+"""Heads with Gaussian classes, and the estimates that they share."""

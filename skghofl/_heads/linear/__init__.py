@@ -1,0 +1,1 @@
+"""Heads for several labels and for numbers, by least squares."""

@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from skghofl._heads.fitted import OperatingPoint as OperatingPoint

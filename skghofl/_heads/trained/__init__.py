@@ -1,0 +1,1 @@
+"""Heads that are trained in torch, on synthetic rows."""

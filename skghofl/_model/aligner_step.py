@@ -1,5 +1,0 @@
-"""TRANSITIONAL"""
-
-from skghofl._align.aligner import OTAligner
-
-AlignerStep = OTAligner

@@ -1,5 +1,0 @@
-"""TRANSITIONAL"""
-
-from skghofl._heads.head import Head
-
-HeadStep = Head

@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from skghofl._heads.head import TargetStep as TargetStep
