@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, warn
+from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.labels import as_number, marks_a_gap, words_of
 from skghofl._base.names import as_name, folded
 from skghofl._base.types import PathLike
@@ -127,6 +127,8 @@ def _types_by_name(
 ) -> list[str | None]:
     """Each column's type, or None where its cells must tell."""
     names = [*map(folded, header)]
+    if repeated := [name for name, count in Counter(filter(None, header)).items() if count > 1]:
+        raise InputError(f"The example has several {listing(repeated)} columns. Rename them.")
     if absent := [name for name in keep or () if folded(name) not in names]:
         raise no_column("The example", header, absent)
     unwanted = {at for at, name in enumerate(header) if is_id(name)}

@@ -98,6 +98,8 @@ class DataSet(Source):
     def __init__(
         self, records: Records, given: Given, options: ReadOptions, prepare: Prepare | None
     ) -> None:
+        if options.columns is not None:
+            records.spread_inputs()
         options, header = records.options_for(options), records.header
         y = given.y if options.labelled else None
         by_position = [values for values in (y, *given[1:]) if values is not None]
@@ -157,7 +159,10 @@ class DataSet(Source):
         reader = BatchReader(self._roles, self._options, CellReader("X"))
         rows = self._records.rows(*self._telling)
         if survey:
-            names = {self._roles.header[at] for at in self._roles.surveyed}
+            # With no field to read, it need not decode any picture to count the rows.
+            needs_label = self._options.labelled and "labels" not in self._given
+            unread = {None if needs_label else self._roles.named.get("label")}
+            names = {self._roles.header[at] for at in self._roles.surveyed if at not in unread}
             rows = iter(self._records.without_inputs(*self._telling, names))
         blocks, n_rows = in_blocks(rows, size), 0
         for batch in reader.checked(self._batch(*block, reader, survey) for block in blocks):

@@ -48,12 +48,13 @@ class Records:
         self._items: Any = _Spool(items) if isinstance(items, Iterator) else items
         self._sampler = getattr(items, "batch_sampler", None)  # a loader's, if it makes batches
         self._is_loaders_iterator = type(items).__name__.endswith("DataLoaderIter")
+        self._has_named_inputs = False
 
     @cached_property
     def first(self) -> Record:
         """The first item, which shows the fields."""
-        for item in self._each():
-            return _fields(item)
+        for fields in self._each():
+            return fields
         raise InputError("X holds no rows. Check that it is the right input, and not used up.")
 
     @property
@@ -99,7 +100,7 @@ class Records:
 
     def rows(self, kind: str, telling: str) -> Iterator[Record]:
         """An item is a batch if its ``telling`` field is more than one input of this kind."""
-        for fields in map(_fields, self._each()):
+        for fields in self._each():
             if fields.keys() != self.first.keys():
                 raise InputError(
                     f"X has items with {listing(self.first)}, and others with {listing(fields)}. "
@@ -123,10 +124,18 @@ class Records:
             return ({LABEL: label} for _, label in X.samples)
         return ({name: row[name] for name in names} for row in self.rows(kind, telling))
 
-    def _each(self) -> Iterator[object]:
-        if isinstance(self._items, Iterable) or not hasattr(self._items, "__len__"):
-            return iter(self._items)
-        return (self._items[position] for position in range(len(self._items)))
+    def spread_inputs(self) -> None:
+        """Where the input of a pair is a mapping, take its values for columns from now on."""
+        if isinstance(self.first.get(INPUT), Mapping):
+            self._has_named_inputs = True
+            del self.first
+
+    def _each(self) -> Iterator[Record]:
+        items = self._items
+        if hasattr(items, "__len__") and not isinstance(items, Iterable):
+            items = map(items.__getitem__, range(len(items)))
+        for fields in map(_fields, items):
+            yield _fields(fields.pop(INPUT)) | fields if self._has_named_inputs else fields
 
 
 class _Spool:
@@ -178,7 +187,10 @@ def _has_parts(item: object) -> bool:
         return True
     if hasattr(item[0], "detach") and (len(item) == 1 or (len(item) == 2 and np.ndim(item[0]) < 3)):
         return True  # and as it collates lone tensors, or features with a vector of targets
-    return len({(isinstance(part, Number), getattr(part, "ndim", None)) for part in item}) > 1
+    sorts = {
+        (isinstance(p, Number), isinstance(p, Mapping), getattr(p, "ndim", None)) for p in item
+    }
+    return len(sorts) > 1
 
 
 def _plain(value: Any) -> Any:

@@ -238,3 +238,25 @@ def test_hugging_faces_numbered_labels_and_categories_go_by_name():
     found = collect_stats(encoder, given, task="multilabel", exact=True)
     assert found.feature_names[3:] == ("target joy", "target fear", "target pride")
     assert found.means[0] == pytest.approx([0.2, 0.4, 0.2, 0.25, 0.25, 0.5])
+
+
+def test_the_input_of_a_pair_may_be_its_columns():
+    (table, y), encoder = patients(), TableEncoder(COLUMNS)
+    pairs = list(zip(table.fillna({"pain": ""}).to_dict("records"), y.tolist(), strict=True))
+    expected = collect_stats(encoder, table, y, holdout=0.3)
+    for given in (pairs, iter(pairs), DataLoader(pairs, batch_size=7)):
+        assert_same_stats(collect_stats(encoder, given, holdout=0.3), expected)
+
+
+def test_a_survey_reads_no_item_whose_label_it_does_not_need():
+    read = []
+
+    class Counted(TensorDataset):
+        def __getitem__(self, position):
+            read.append(position)
+            return super().__getitem__(position)
+
+    collect_stats(None, Counted(*PAIRS.tensors), Y, exact=True)
+    with_y = read.count(49)
+    collect_stats(None, Counted(*PAIRS.tensors), exact=True)
+    assert read.count(49) - with_y == with_y + 1
