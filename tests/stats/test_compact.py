@@ -183,7 +183,7 @@ def test_masks_and_noise_refuse_it_and_name_what_to_use(data):
         lambda: collect_stats(None, *data, moments="compact", max_norm=1),
         lambda: add_noise(compact, classes=range(3), epsilon=1, delta=1e-5),
     ):
-        with pytest.raises(ValueError, match=r"neither masked nor noised. Use moments='pooled'"):
+        with pytest.raises(ValueError, match=r"neither masked nor noised. Use pooled moments"):
             refused()
 
 

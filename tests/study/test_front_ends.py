@@ -51,7 +51,7 @@ def by_flower(study, **config):
 
     config = {name.replace("_", "-"): value for name, value in config.items()}
     reply = file_for({"study": "study.toml", **config}, binding_of(study), "upload", {})
-    Path("flower.stats").write_bytes(reply["upload"])
+    Path("flower.stats").write_bytes(reply)
     return ClassStatistics.load("flower.stats")
 
 
