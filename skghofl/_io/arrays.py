@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from skghofl._base.caller import setting
 from skghofl._base.clients import as_client_ids
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, listing
 from skghofl._base.names import as_name
 from skghofl._base.rows import check_finite
 from skghofl._base.types import AnyArray
@@ -93,10 +93,6 @@ class ArrayFile(Source):
                     "be used. If it marks rows for training or testing, save those rows alone. If "
                     f"not, leave it out with {setting('ignore', name)}."
                 )
-        if names:
-            warn(
-                f"Every row of {self._path} is used, and its arrays {listing(names)} are not read."
-            )
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
         names = [*self._columns, *([] if survey else ["X"]), *([self._y] if self.targets else [])]

@@ -120,7 +120,8 @@ class _Walk:
                     raise InputError(f"{entry.path} is a link to nothing. Fix or remove it.")
                 elif not _NOTES.fullmatch(entry.name):
                     is_volume = entry.name.lower().endswith(VOLUME_SUFFIXES)
-                    self._count_other(here, "volumes" if is_volume else suffix or "no suffix")
+                    self._others["volumes" if is_volume else suffix or "no suffix"] += 1
+                    self._first_other = self._first_other or "/".join(here)
 
     def _count_picture(self, parts: _Parts) -> None:
         label, *rest = parts if len(parts) > 1 else ("", *parts)
@@ -129,11 +130,6 @@ class _Walk:
             self._masks[label] += 1
             self._first_mask.setdefault(label, "/".join(parts))
 
-    def _count_other(self, parts: _Parts, kind: str) -> None:
-        has_room = kind in self._others or len(self._others) < _MOST_SUFFIXES
-        self._others[kind if has_room else "others"] += 1
-        self._first_other = self._first_other or "/".join(parts)
-
     def report(self, *, labelled: bool) -> None:
         if self._others["volumes"] and not self._pictures.total():
             raise InputError(
@@ -141,7 +137,8 @@ class _Walk:
                 "that you need."
             )
         if self._others:
-            kinds = ", ".join(f"{suffix}: {count:,}" for suffix, count in self._others.items())
+            usual = self._others.most_common(_MOST_SUFFIXES)
+            kinds = ", ".join(f"{suffix}: {count:,}" for suffix, count in usual)
             warn(
                 f"Passed over {counted(self._others.total(), 'file')} in {self._root} with no "
                 f"suffix of a picture that is read ({kinds}), such as {self._first_other!r}. "

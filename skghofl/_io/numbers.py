@@ -24,10 +24,6 @@ class CellError(InputError):
     """What is wrong with a cell. Whoever reads it knows where it stands."""
 
 
-class IncompleteRowError(InputError):  # TRANSITIONAL
-    """A row lacks a value, and ``drop_incomplete`` would drop it."""
-
-
 def are_numbers(cells: Iterable[str]) -> bool:
     """Whether a column could be a feature: it has numbers, and besides them only gaps."""
     texts = [cell.strip() for cell in cells if not marks_a_gap(cell)]

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError
 from skghofl._base.names import as_name
 from skghofl._base.types import FloatArray
 from skghofl._io.batches import BatchReader, Given, in_blocks
@@ -81,15 +81,7 @@ class Table(Source):
         reading = options if options.labelled else replace(options, labels="optional")
         reader = BatchReader(roles, reading, cells)
         blocks = in_blocks(sheet.rows({*roles.surveyed, *roles.inputs}), size)
-        is_empty, n_rows = np.array([at is not None for at in roles.listed]), 0
-        for batch in reader.checked(self._batch(*block, reader, survey) for block in blocks):
-            if survey and batch.table is not None:
-                is_empty &= batch.table.isna().all().to_numpy()
-                n_rows += len(batch.table)
-            yield batch
-        if options.columns and options.labelled and n_rows > 1 and is_empty.any():
-            empty = listing(np.array(options.columns.names)[is_empty])
-            warn(f"{self._path} has no value in {empty}: a gap in every row.")
+        return reader.checked(self._batch(*block, reader, survey) for block in blocks)
 
     def _batch(self, rows: range, chunk: list[Row], reader: BatchReader, survey: bool) -> Batch:
         roles, cells, lines = self._roles, reader.cells, [line for line, _ in chunk]

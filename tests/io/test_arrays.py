@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from skghofl import SkghoflWarning, collect_stats
+from skghofl import collect_stats
 from skghofl._io.inputs import open_source
 from skghofl._io.source import ReadOptions
 from tests.helpers import assert_same_stats, stats_of
@@ -17,11 +17,10 @@ def test_blocks_add_up_to_the_arrays(data, tmp_path, save, layout):
     assert np.array_equal(np.concatenate([batch.labels for batch in batches]), y)
 
 
-def test_weights_are_read_and_other_arrays_pointed_out(data, tmp_path):
+def test_weights_are_read_and_notes_are_not(data, tmp_path):
     X, y = data
     np.savez(tmp_path / "a.npz", X=X, y=y, sample_weight=y + 1, version=3, about=["a", "b"])
-    with pytest.warns(SkghoflWarning, match="'version', 'about' are not read"):
-        assert_same_stats(collect_stats(None, tmp_path / "a.npz"), stats_of(X, y, weights=y + 1))
+    assert_same_stats(collect_stats(None, tmp_path / "a.npz"), stats_of(X, y, weights=y + 1))
 
 
 @pytest.mark.parametrize(
