@@ -22,7 +22,7 @@ from skghofl._io.kinds import KINDS, kind_in
 from skghofl._model.chain import named_steps
 from skghofl._model.model_file import load_model
 from skghofl._privacy.keys import Key, fingerprint
-from skghofl._privacy.masked import PRESENT
+from skghofl._privacy.masked import PRESENT, MaskedFile
 from skghofl._privacy.noising import describe_guarantee
 from skghofl._privacy.recovery import Answer, RollCall
 from skghofl._privacy.secure_sum import MaskedUpload
@@ -135,31 +135,29 @@ def _show_statistics(summary: Summary) -> None:
 
 def _show_masked(file: Path) -> None:
     upload = MaskedUpload.load(file)
-    facts = [("round", str(upload.round.number)), ("moments", upload.level)]
-    facts += [(f"key of {site}", fingerprint(key)) for site, key in upload.round.roster.items()]
-    if noise := upload.noise:
-        facts.append(("noise", f"a share, for epsilon {noise.epsilon:g} and delta {noise.delta:g}"))
-    _show_facts(
-        [*facts, ("public labels", ", ".join(upload.header.classes)), *_origin(upload.header)]
-    )
-    say(
-        f"The rest is {sum(map(len, upload.segments)):,} numbers that are uniformly random to "
-        "anyone without the keys. They hide the counts, and which classes the site holds."
-    )
-    if upload.shares is not None:
-        say("Beside them are shares of its masks' seeds, each sealed for one site.")
+    labels = ", ".join(upload.header.classes)
+    facts = [("moments", upload.level), ("public labels", labels), *_origin(upload.header)]
+    _show_masks(upload, facts)
 
 
 def _show_masked_evaluation(file: Path) -> None:
     masked = MaskedEvaluation.load(file)
-    _show_facts([("site", masked.client), ("round", masked.round.number)])
-    rows = [(model.name, model.id, ", ".join(model.task.labels)) for model in masked.models]
-    show_table(["Model", "Its id", "Its classes"], rows, n_text=3)
-    noise = masked.noise and f", with a share of noise for epsilon {masked.noise.epsilon:g}"
+    models = [(m.name, f"the id {m.id}, for {', '.join(m.task.labels)}") for m in masked.models]
+    _show_masks(masked, [("site", masked.client), *models])
+
+
+def _show_masks(masked: MaskedFile, contents: Iterable[tuple[str, object]]) -> None:
+    facts = [*contents, ("round", masked.round.number)]
+    facts += [(f"key of {site}", fingerprint(key)) for site, key in masked.round.roster.items()]
+    if noise := masked.noise:
+        facts.append(("noise", f"a share, for epsilon {noise.epsilon:g} and delta {noise.delta:g}"))
+    _show_facts(facts)
     say(
-        f"\nBeside the roster, the rest is {sum(map(len, masked.segments)):,} counts{noise or ''}. "
-        "They are uniformly random to anyone without the keys."
+        f"The rest is {sum(map(len, masked.segments)):,} numbers that are uniformly random to "
+        "anyone without the keys. They hide the counts, and which classes the site holds."
     )
+    if masked.shares is not None:
+        say("Beside them are shares of its masks' seeds, each sealed for one site.")
 
 
 def _show_answer(file: Path) -> None:

@@ -20,7 +20,7 @@ from skghofl._features.embedder import MachineOptions, SiteOptions
 from skghofl._io.atomic import check_destination
 from skghofl._io.kinds import check_replaceable
 from skghofl._io.source import ReadOptions
-from skghofl._stats.files import read_files
+from skghofl._study.server import gather
 from skghofl._study.study import Study
 
 _PANELS = {
@@ -139,7 +139,7 @@ def parse_settings(flags: Given, classes: Sequence[str] | None) -> Given:
     if "targets" in settings:
         settings["targets"] = parse_classes(settings["targets"])
     if settings.get("center", "row") != "row":
-        settings["center"] = read_files([settings["center"]]).first.moments.overall_mean
+        settings["center"] = gather([settings["center"]]).first.moments.overall_mean
     return settings | ({"labels": parse_classes(classes)} if classes else {})
 
 

@@ -30,7 +30,6 @@ from skghofl._model.model_file import aligned_chain, load_model, save_model
 from skghofl._privacy.noising import USUAL_DELTA, add_noise, check_budget, describe_guarantee
 from skghofl._report.page import write_report
 from skghofl._stats.federation import as_stats, uploads_of
-from skghofl._stats.files import read_files
 from skghofl._stats.step import Transformer
 from skghofl._study.outputs import check_merged_file
 from skghofl._study.server import fit_files, gather, head_name
@@ -177,7 +176,7 @@ def align(
     elif aligning:
         raise InputError(f"{into} has its settings already. Give no others.")
     else:
-        uploads = read_files(files, ALIGNMENT_NEEDS, keep=keep or (), allow_shifts=True)
+        uploads = gather(files, needs=ALIGNMENT_NEEDS, keep=keep or (), allow_shifts=True)
         register(aligned_chain(model := load_model(into), into), uploads)
     save_model(model, output, client=client)
     aligner = Chain.of(model).aligners[-1]

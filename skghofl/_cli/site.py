@@ -22,10 +22,10 @@ from skghofl._privacy.noising import describe_guarantee
 from skghofl._privacy.spread import describe_cut
 from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._stats.federation import as_stats
-from skghofl._stats.files import read_files
 from skghofl._stats.moments import covers, upload_bytes
 from skghofl._stats.uploads import Needs
 from skghofl._study.roster import describe_masking
+from skghofl._study.server import gather
 from skghofl._study.settings import StudySettings
 from skghofl._study.site import Site
 from skghofl._study.study import Study
@@ -203,7 +203,7 @@ def _read_priors(values: list[str], output: Path) -> object:
         return "uniform"
     if all(Path(value).is_file() for value in values):
         opt.check_output(output, map(Path, values), "predictions")
-        return as_stats(read_files(values, Needs("means", "--priors")))
+        return as_stats(gather(values, needs=Needs("means", "--priors")))
     pairs = opt.parse_pairs("--priors", values, "uniform, a file from `stats` or LABEL=SHARE")
     return {label: opt.parse_value(share) for label, share in pairs.items()}
 

@@ -1,14 +1,18 @@
-"""A part of the report: text, tables and pictures, for the page's template."""
+"""One HTML page that needs no other file, no script and no network, and its sections."""
 
 import base64
 import io
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from importlib import resources
 
 import numpy as np
 
 from skghofl._base.errors import InputError
+from skghofl._base.types import PathLike
+from skghofl._base.version import __version__
+from skghofl._io.atomic import replacing
 
 
 @dataclass
@@ -46,3 +50,13 @@ class Section:
 
 def plot_height(n_rows: int) -> float:
     return float(np.clip(1.8 + 0.45 * n_rows, 3, 7.4))
+
+
+def write_page(path: PathLike, title: str, sections: list[Section], footer: str) -> None:
+    import jinja2
+
+    source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
+    with replacing(path) as file:
+        page = template.render(title=title, sections=sections, footer=footer, version=__version__)
+        file.write(page.encode(errors="replace"))

@@ -1,7 +1,6 @@
 """Reading many uploads at the server."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, listing
@@ -11,35 +10,12 @@ from skghofl._io.container import Header
 from skghofl._stats.federation import read_uploads
 from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import LEVELS
-from skghofl._stats.screening import Screen, check_sites
 from skghofl._stats.summary import Summary, add
 from skghofl._stats.uploads import Needs, Uploads
 
 
-def read_files(
-    paths: Sequence[PathLike],
-    needs: Needs | None = None,
-    *,
-    apart: bool = False,
-    relabel: Mapping[str, str] | None = None,
-    check: Callable[[Summary], None] | None = None,
-    keep: Iterable[object] = (),
-    allow_shifts: bool = False,
-) -> Uploads:
-    """Screen the files' clients, and keep them apart or else add them in constant memory."""
-    files = each_file(paths, needs, relabel, check)
-    if apart or (needs and needs.apart):
-        allow_sums = needs is not None and needs.allow_sums
-        uploads = Uploads(chain.from_iterable(files))
-        check_sites(uploads, keep, allow_shifts=allow_shifts)
-        return uploads.apart(allow_sums=allow_sums)
-    total: list[Summary] = []
-    screen = Screen()
-    for uploads in files:
-        screen.add(uploads)
-        total = [add([*total, *uploads.summaries])]
-    screen.check(keep)
-    return Uploads.of(total)
+def read_files(paths: Sequence[PathLike]) -> Uploads:  # TRANSITIONAL
+    return Uploads.of([add([uploads.total() for uploads in each_file(paths)])])
 
 
 def each_file(

@@ -1,5 +1,6 @@
 """The server's work on files: checking, unmasking, adding up and fitting."""
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -18,23 +19,25 @@ from skghofl._io.schema import Schema
 from skghofl._model.chain import Chain
 from skghofl._model.fit import fit_chain, needs_of
 from skghofl._model.model_file import aligned_chain, load_model
-from skghofl._privacy.masks import Round
 from skghofl._privacy.noising import add_noise
 from skghofl._privacy.rules import FEWEST_SUBJECTS
 from skghofl._privacy.secure_sum import unmask
 from skghofl._privacy.sum_rule import COUNTS, Merge, guarded_sum, rare_in
 from skghofl._spec.spec import Spec
-from skghofl._stats.federation import as_stats, read_uploads, uploads_of
-from skghofl._stats.files import check_relabelling, lowest_moments, read_files
+from skghofl._stats.federation import read_uploads, uploads_of
+from skghofl._stats.files import check_relabelling, each_file, lowest_moments
+from skghofl._stats.screening import Screen, check_sites
+from skghofl._stats.statistics import ClassStatistics
+from skghofl._stats.summary import Summary, add
 from skghofl._stats.uploads import Needs, Uploads
 from skghofl._study.roster import admit, round_of, warn_of_absent
 from skghofl._study.settings import StudySettings, awaits_counts, public_classes
 
 
 def as_paths(paths: object) -> list[PathLike]:
-    given = (
-        [paths] if isinstance(paths, str | Mapping) or not isinstance(paths, Iterable) else [*paths]
-    )
+    if isinstance(paths, str | Mapping) or not isinstance(paths, Iterable):
+        paths = [paths]
+    given = list(paths)
     found = [path for path in given if isinstance(path, str | os.PathLike)]
     if not found or len(found) < len(given):
         raise ArgumentError(
@@ -46,76 +49,89 @@ def as_paths(paths: object) -> list[PathLike]:
 
 def gather(
     files: Sequence[PathLike],
-    study: StudySettings | None,
-    relabel: Mapping[str, str],
+    study: StudySettings | None = None,
+    relabel: Mapping[str, str] | None = None,
     needs: Needs | None = None,
     *,
     apart: bool = False,
     keep: Iterable[object] = (),
     allow_shifts: bool = False,
 ) -> Uploads:
-    """Check and read uploads, as their sum or each client's apart, as any study says."""
-    if study is None:
-        opens_as_sum = "masked" in map(kind_of, files)
+    """Check, screen and read uploads, unmasking them and adding noise as any study says.
+
+    Unless ``apart`` or ``needs`` asks for each client's own, they are added in constant memory.
+    """
+    check = partial(admit, study) if study else None
+    allow_sums = needs is not None and needs.allow_sums
+    apart = apart or (needs is not None and needs.apart)
+    is_masked = study.secure_sum if study else "masked" in map(kind_of, files)
+    if is_masked or (study and study.noise == "server"):
+        if apart and not allow_sums:
+            raise _only_the_sum()
+        is_sealed = is_masked and not _is_sum(files)
+        total = _opened(files, study) if is_sealed else _added(each_file(files, check=check), keep)
+        check_relabelling(relabel or {}, set(total.labels))
+        total = _with_noise(total, study) if study and study.noise == "server" else total
+        uploads = Uploads.of([total.relabelled(relabel) if relabel else total])
+    elif apart:
+        uploads = Uploads(itertools.chain.from_iterable(each_file(files, needs, relabel, check)))
+        check_sites(uploads, keep, allow_shifts=allow_shifts)
+        uploads = uploads.apart(allow_sums=allow_sums)
     else:
-        opens_as_sum = study.secure_sum or study.noise == "server"
-    if not opens_as_sum:
-        check = None if study is None else partial(admit, study)
-        uploads = read_files(
-            files,
-            needs,
-            apart=apart,
-            relabel=relabel,
-            check=check,
-            keep=keep,
-            allow_shifts=allow_shifts,
-        )
-        if study is not None:
-            warn_of_absent(study, uploads)
-        return uploads
-    if apart or (needs and needs.apart and not needs.allow_sums):
-        cure = by_caller(
-            python="Study.total, another head, or alignment in two rounds",
-            command="`merge --sum`, another head, or the two rounds of `skghofl align`",
-        )
-        raise InputError(
-            "These uploads open only as their sum, since they are masked or await the server's "
-            "noise. That rules out a federation file, FedCOF, personalized heads and alignment in "
-            f"one upload. Use {cure}."
-        )
-    total = _opened(files, None) if study is None else total_of(study, files, keep)
-    check_relabelling(relabel, set(total.first.labels))
-    return total.map(lambda summary: summary.relabelled(relabel)) if relabel else total
+        uploads = Uploads.of([_added(each_file(files, needs, relabel, check), keep)])
+    if study:
+        warn_of_absent(study, uploads)
+    return uploads
 
 
 def total_of(study: StudySettings, files: Sequence[PathLike], keep: Iterable[object]) -> Uploads:
-    """Check and add up files, unmasking and adding noise as the study says."""
-    if study.secure_sum and not _is_sum(files):
-        total = _opened(files, round_of(study))
-    else:
-        total = read_files(files, check=partial(admit, study), keep=keep)
-    warn_of_absent(study, total)
-    with_noise = {c.name for c in total.contributions if c.release}
-    if study.noise != "server" or all(c.release for c in total.contributions):
+    return gather(files, study, keep=keep)  # TRANSITIONAL
+
+
+def _only_the_sum() -> InputError:
+    cure = by_caller(
+        python="Study.total, another head, or alignment in two rounds",
+        command="`merge --sum`, another head, or the two rounds of `skghofl align`",
+    )
+    return InputError(
+        "These uploads open only as their sum, since they are masked or await the server's "
+        "noise. That rules out a federation file, FedCOF, personalized heads and alignment in "
+        f"one upload. Use {cure}."
+    )
+
+
+def _added(files: Iterable[Uploads], keep: Iterable[object]) -> Summary:
+    total: list[Summary] = []
+    screen = Screen()
+    for uploads in files:
+        screen.add(uploads)
+        total = [add([*total, *uploads.summaries])]
+    screen.check(keep)
+    return total[0]
+
+
+def _with_noise(total: Summary, study: StudySettings) -> Summary:
+    if all(c.release for c in total.contributions):
         return total
-    if with_noise:
+    if noised := sorted({c.name for c in total.contributions if c.release}):
         raise InputError(
-            f"The upload of {listing(sorted(with_noise))} has noise already and the others' have "
-            "none, so the server cannot add the study's. Have it collected again, without noise."
+            f"The upload of {listing(noised)} has noise already and the others' have none, so the "
+            "server cannot add the study's. Have it collected again, without noise."
         )
     budget: dict[str, Any] = {"epsilon": study.epsilon, "delta": study.delta}
-    return uploads_of(add_noise(as_stats(total), classes=public_classes(study), **budget))
+    stats = add_noise(ClassStatistics(total), classes=public_classes(study), **budget)
+    return uploads_of(stats).first
 
 
-def _opened(files: Sequence[PathLike], expected: Round | None) -> Uploads:
-    summary = unmask(files, expected)
+def _opened(files: Sequence[PathLike], study: StudySettings | None) -> Summary:
+    summary = unmask(files, round_of(study) if study else None)
     if COUNTS in summary.classes:
         cure = by_caller(python="Study.next_round(counts=...)", command="`skghofl roster --counts`")
         raise InputError(
             f"These are the counts of a first exchange. Settle them with {cure}, and have the "
             "sites upload again under the new study."
         )
-    return Uploads.of([guarded_sum(summary)])
+    return guarded_sum(summary)
 
 
 def settled(study: StudySettings, files: Sequence[PathLike]) -> list[Merge]:

@@ -122,7 +122,8 @@ def test_targets_are_never_features():
     )
     with pytest.raises(ValueError, match="holds numbers to predict"):
         sk.AutoHeadClassifier().fit_stats(stats)
-    aligned = sk.OTAligner(1, method="marginal").fit_stats(stats).transform_stats(stats)
+    with pytest.warns(SkghoflWarning, match="means of 'label' differ"):
+        aligned = sk.OTAligner(1, method="marginal").fit_stats(stats).transform_stats(stats)
     assert aligned["2"].means[0, -1] - aligned["0"].means[0, -1] == pytest.approx(2)
 
 

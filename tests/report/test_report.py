@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import skghofl
 from skghofl import Federation, GaussianHeadClassifier, Study, evaluate, with_clients, write_report
-from skghofl._report import upload_plots, upload_sections
+from skghofl._report import upload_plots
+from skghofl._report.page import read_sites
 from skghofl._report.section import Section
 from skghofl._stats.federation import uploads_of
 from skghofl._stats.files import each_file
@@ -147,7 +148,7 @@ def test_files_give_the_plots_of_the_statistics_that_they_hold(tmp_path):
         )
         parts[-1].save(tmp_path / str(number), warn_small_classes=False)
     files = each_file([tmp_path / str(number) for number in range(8)])
-    by_name, to_compare, _ = upload_sections.read_sites(files, None)
+    by_name, to_compare, _ = read_sites(files, None)
     whole = uploads_of(Federation(parts)).by_client()
     for ours, theirs in zip(by_name.values(), whole.values(), strict=True):
         assert_allclose(ours.moments.diag, theirs.moments.diag)
