@@ -42,9 +42,9 @@ def embed(args: argparse.Namespace) -> dict[str, np.ndarray]:
     names = ("model", *_SETTINGS, "input_size", "max_length")
     params = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     embedder = (TimmEmbedder() if kinds[0] == "image" else TextEmbedder()).set_params(**params)
-    sizes = [len(own) for own in labels]
+    sizes = [len(part) for part in labels]
     arrays = {
-        "X": embedder.transform([item for own in inputs for item in own]),
+        "X": embedder.transform([item for part in inputs for item in part]),
         "y": np.concatenate(labels),
         "train": np.repeat(np.arange(len(paths)) < len(args.train), sizes),
     }

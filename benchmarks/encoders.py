@@ -34,8 +34,8 @@ def measured(sites: list[Path], flags: str, precision: str, folder: Path) -> lis
     command("init", "-o", study, "--kind", kind, *shlex.split(flags))
     uploads = [folder / f"{site.name}.stats" for site in sites]
     for site, data, upload in zip(sites, train, uploads, strict=True):
-        own = "--study", study, "--client", site.name, "--precision", precision
-        command("stats", data, *own, "-o", upload)
+        at_site = "--study", study, "--client", site.name, "--precision", precision
+        command("stats", data, *at_site, "-o", upload)
     command("fit", *uploads, "--study", study, "-o", folder / "model")
     model = skghofl.load_model(folder / "model")
     embedder = model[0].set_params(precision=precision)

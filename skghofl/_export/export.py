@@ -102,7 +102,7 @@ def export_onnx(
     import onnxruntime
     import torch
 
-    from skghofl._export.table import with_named_inputs
+    from skghofl._export.modules import with_named_inputs
 
     export = _Export(model, client, head_only)
     module, (example, expected) = export.module(), export.probe()
@@ -201,7 +201,7 @@ class _Export:
     def module(self) -> "nn.Module":
         from torch import nn
 
-        from skghofl._export import modules, table
+        from skghofl._export import modules
 
         parts: list[nn.Module] = []
         if self.embedder is not None:
@@ -224,7 +224,7 @@ class _Export:
             parts.append(nn.LogSoftmax(1))
         module = nn.Sequential(*parts)
         if self.columns is not None:
-            module = table.TableModel(before_columns, self.columns.imputation, module)
+            module = modules.TableModel(before_columns, self.columns.imputation, module)
         module.classes = self.classes
         module.preprocess = self.embedder and self.embedder.encoder().preprocessing.whole
         return module.eval()
@@ -236,14 +236,16 @@ class _Export:
         from skghofl._features.networks.image_models import timm_network
 
         embedder = self.embedder
-        if embedder is None or not isinstance(embedder.model, str):
+        if (
+            embedder is None
+            or not isinstance(embedder.model, str)
+            or transformers_location(embedder.model, embedder.weights)
+            or embedder.input_size
+            or self.columns is not None
+        ):
             raise InputError(
-                "Fine-tuning needs a Pipeline that starts with a timm model, by its name."
-            )
-        if embedder.input_size or transformers_location(embedder.model, embedder.weights):
-            raise InputError(
-                "Fine-tuning needs one of timm's models, at its own input size. Export this one "
-                "whole, as ONNX."
+                "Fine-tuning needs one of timm's models, given by its name, at its own input size "
+                "and with no columns beside the pictures. Export this model as ONNX."
             )
         if embedder.layers != "last" or embedder.mirror:
             raise InputError(
@@ -269,10 +271,6 @@ class _Export:
         return network, embedder.model
 
     def _check_is_linear(self) -> None:
-        if self.columns is not None:
-            raise InputError(
-                "A timm model takes pictures alone, and no columns. Export it as ONNX."
-            )
         is_affine = all(step.is_affine(n) for step, n in self.chain.widths(self.n_features))
         if not (is_affine and isinstance(self.scorer, LinearScorer)):
             raise InputError(
@@ -299,7 +297,7 @@ class _Export:
         return self.head.decision_scores(self.scorer(mapped) / self.head.temperature + self.offsets)
 
     def example_table(self, n_rows: int) -> dict[str, AnyArray]:
-        from skghofl._export.table import example_table
+        from skghofl._export.modules import example_table
 
         return {} if self.columns is None else example_table(self.columns.imputation, n_rows)
 

@@ -1,19 +1,29 @@
-"""The torch modules from which steps and scorers build themselves, in float32.
+"""The torch modules from which steps, scorers and a table's raw columns are built, in float32.
 
 Only an export imports this module.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from skghofl._base.types import FloatArray
+from skghofl._base.errors import InputError, listing
+from skghofl._base.labels import as_number
+from skghofl._base.types import AnyArray, FloatArray
+from skghofl._io.schema import Column, Schema
+from skghofl._stats.coding import Imputation
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto
 
 TINY, _NEVER = 1e-30, -1e30
+_GAPS = ("", "NA", "N/A", "nan", "NaN", "NULL", "null", "?")
 Sequential, ReLU = nn.Sequential, nn.ReLU
 
 
@@ -135,3 +145,128 @@ def squared_lengths(means: FloatArray, matrices: FloatArray) -> nn.Module:
     shifts = -np.einsum("cij,cj->ci", matrices, means - centre).ravel()
     maps = affine(matrices.reshape(-1, len(centre)).T, centre, shifts)
     return _SquaredLengths(maps=maps, n_classes=len(means))
+
+
+class Columns(Part):
+    """From numbers and categories' positions, with NaN for a gap. A wrong cell gives NaN."""
+
+    def __init__(self, imputation: Imputation) -> None:
+        coding, kept = imputation.coding, imputation.kept
+        features, owners = coding.schema.features, coding.owners[kept]
+        scaled = np.array([(coding.max_norm and column.range) or (-1, 1) for column in features])
+        ends = np.array([_allowed(column) for column in features])
+        codes = np.full((max(1, *(len(c.missing) for c in features)), len(features)), np.nan)
+        for position, column in enumerate(features):
+            numbers = [as_number(code) for code in column.missing if column.type == "number"]
+            codes[: len(numbers), position] = np.array(numbers, dtype=float)
+        super().__init__(
+            low=ends[:, 0],
+            high=ends[:, 1],
+            codes=codes,
+            positions=np.where(coding.is_number[owners], -1, kept - coding.firsts[owners]),
+            centres=scaled.mean(1)[owners],
+            gains=(2 * coding.sizes / np.ptp(scaled, 1))[owners],
+            fills=imputation.fills[kept],
+            flagged=imputation.flagged.tolist(),
+        )
+        self.register_buffer("owners", torch.tensor(owners))
+
+    def forward(self, x: Tensor) -> Tensor:
+        is_gap = x.isnan() | (x[:, None] == self.codes).any(1)
+        is_wrong = (~is_gap & ((x < self.low) | (x > self.high))).any(1, keepdim=True)
+        cells = x[:, self.owners]
+        values = torch.where(
+            self.positions < 0, cells - self.centres, (cells == self.positions).float()
+        )
+        values = torch.where(is_gap[:, self.owners], self.fills, values * self.gains)
+        if self.flagged:
+            values = torch.cat([values, is_gap[:, self.flagged].float()], 1)
+        return torch.where(is_wrong, torch.nan, values)
+
+
+def _allowed(column: Column) -> tuple[float, float]:
+    return column.range or ((0, len(column.categories) - 1) if column.categories else (-3e38, 3e38))
+
+
+class TableModel(nn.Module):
+    """From a batch of columns, after any pictures or embeddings, to scores."""
+
+    def __init__(
+        self, before: Sequence[nn.Module], imputation: Imputation, after: nn.Module
+    ) -> None:
+        super().__init__()
+        coding = imputation.coding
+        self.before, self.columns, self.after = nn.Sequential(*before), Columns(imputation), after
+        if coding.max_norm:  # as `Coding.beside` bounds an embedding
+            self.before.append(Length(length=coding.block_norm, least=coding.max_norm))
+        self._schema, self._needed = coding.schema, imputation.used_columns
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        rows = self.columns(inputs[-1])
+        return self.after(torch.cat([self.before(inputs[0]), rows], 1) if inputs[1:] else rows)
+
+    def read_table(self, table: pd.DataFrame) -> Tensor:
+        """A DataFrame of raw rows, checked, as the module takes it."""
+        columns = [
+            cells if cells.dtype.kind == "f" else cells.cat.codes.where(cells.notna())
+            for _, cells in self._schema.read(table, ("path", "text"), self._needed).items()
+        ]
+        return torch.tensor(np.column_stack(columns), dtype=torch.float32)
+
+
+def example_table(imputation: Imputation, n_rows: int) -> dict[str, AnyArray]:
+    """Each column as ONNX takes it: ordinary values, and a gap."""
+    coding, table = imputation.coding, {}
+    for column in coding.schema.features:
+        if column.categories:
+            cells = np.array(["", *column.categories], object)
+        elif column.range:
+            cells = np.insert(np.linspace(*column.range, 5, dtype=np.float32)[1:-1], 1, np.nan)
+        else:
+            mean = imputation.fills[coding.names.index(column.name)]
+            cells = np.array([mean, np.nan, 1.1 * mean + 1], np.float32)
+        table[column.name] = np.resize(cells, n_rows)
+    return table
+
+
+def with_named_inputs(model: "ModelProto", schema: Schema) -> "ModelProto":
+    """Put an input for each column, of floats or texts, in the place of an ONNX model's last."""
+    from onnx import TensorProto, compose, helper
+
+    outer = {value.name for value in (*model.graph.input[:-1], *model.graph.output)}
+    if taken := outer & {*schema.names}:
+        raise InputError(f"An exported model has its own {listing(taken)}. Rename that column.")
+    model = compose.add_prefix(model, "skghofl/", rename_inputs=False, rename_outputs=False)
+    graph, joined = model.graph, model.graph.input.pop().name
+    nodes = [helper.make_node("Constant", [], ["skghofl/axis"], value_ints=[1])]
+    parts = [f"skghofl/column {number}" for number in range(len(schema.features))]
+    for column, part in zip(schema.features, parts, strict=True):
+        source, kind = column.name, TensorProto.FLOAT
+        if column.categories:
+            source, kind = f"{part} coded", TensorProto.STRING
+            nodes.append(_lookup(column, source))
+        graph.input.append(helper.make_tensor_value_info(column.name, kind, ["batch"]))
+        nodes.append(helper.make_node("Unsqueeze", [source, "skghofl/axis"], [part]))
+    nodes += [helper.make_node("Concat", parts, [joined], axis=1), *graph.node]
+    del graph.node[:]
+    graph.node.extend(nodes)
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
+    return model
+
+
+def _lookup(column: Column, output: str) -> "NodeProto":
+    """From a column's texts to its categories' positions."""
+    from onnx import helper
+
+    codes = dict.fromkeys((*_GAPS, *column.missing), np.nan)
+    for position, (name, aliases) in enumerate(column.categories.items()):
+        codes |= dict.fromkeys((name, *aliases), float(position))
+    return helper.make_node(
+        "LabelEncoder",
+        [column.name],
+        [output],
+        domain="ai.onnx.ml",
+        keys_strings=list(codes),
+        values_floats=list(codes.values()),
+        default_float=-1.0,
+    )

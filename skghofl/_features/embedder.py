@@ -18,6 +18,7 @@ from sklearn.utils import Tags, gen_batches
 
 from skghofl._base.caller import setting
 from skghofl._base.clients import keep_clients, split_clients
+from skghofl._base.devices import resolve_device
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.names import locate
 from skghofl._base.options import check_options, option
@@ -100,6 +101,7 @@ class Embedder(
     _stored: ClassVar[tuple[str, ...]] = ()  # those that describe inputs, which a model file keeps
 
     weights: PathLike | None
+    device: str
     precision: str
     batch_size: int | None
     cache: PathLike | None
@@ -221,6 +223,7 @@ class Embedder(
         self._check_params()
         settings = [getattr(self, name) for name in self._identity]
         if self._loaded_with != settings:
+            resolve_device(self.device)  # an absent one is refused before any download
             self._encoder, self._loaded_with = self._load(), settings
         self._compare(self._spec.facts, self._encoder.facts)
         return self._encoder
@@ -272,12 +275,6 @@ class Embedder(
         precisions = self.precisions() or spec.precisions
         return replace(spec, facts={**facts, **declared}, precisions=precisions)
 
-    def traced(self, declared: Spec) -> Spec:  # TRANSITIONAL
-        return self.spec_after(Spec.stored(declared))
-
-    def precision_record(self) -> Spec:  # TRANSITIONAL
-        return Spec(precisions=self.precisions())
-
     def precisions(self) -> tuple[str, ...]:
         """What a spec records of this site's own way to the rows."""
         precision = self.encoder().precision_for(self.precision)
@@ -285,7 +282,6 @@ class Embedder(
 
     def pin(self, spec: Spec, n_features: int | None) -> None:
         """Serve a head made from these rows. What can be checked without a download, is."""
-        spec = Spec.stored(spec)  # TRANSITIONAL
         if not spec.is_embedded:
             self._check_bare_rows(spec.facts, n_features)
             self._spec = Spec(facts=self._loaded_facts())

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from sklearn.base import clone
 
 from skghofl import SkghoflWarning, TextEmbedder, TimmEmbedder, collect_stats
-from skghofl._features.networks import encoder, image_encoder, int8
+from skghofl._features.networks import encoder, image_encoder
 from tests.helpers import picture
 
 PICTURES = [picture(seed) for seed in range(5)]
@@ -22,7 +22,7 @@ def compiled(tmp_path, monkeypatch):
     from skghofl._features.networks import compiled
 
     monkeypatch.setattr(compiled.platformdirs, "user_cache_path", lambda name: tmp_path / "kept")
-    monkeypatch.setattr(int8, "_N_PICTURES", 8)
+    monkeypatch.setattr(compiled, "_N_PICTURES", 8)
     return compiled
 
 
@@ -50,11 +50,11 @@ def test_int8_is_compiled_once_and_knows_nothing_of_a_sites_pictures(
     assert total.provenance["precision"] == "float32, int8"
 
 
-def test_adaptive_rounding_beats_the_nearest_step():
+def test_adaptive_rounding_beats_the_nearest_step(compiled):
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(999, 20, generator=generator) @ torch.randn(20, 200, generator=generator)
     weights = 20 * torch.randn(8, 200, generator=generator)
-    whole = int8._adapted(weights, inputs.T.cov(), 127).round()
+    whole = compiled._adapted(weights, inputs.T.cov(), 127).round()
     ours, nearest = ((inputs @ (w - weights).T).std() for w in (whole, weights.round()))
     assert ours < nearest / 2
 

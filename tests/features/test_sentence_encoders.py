@@ -220,3 +220,13 @@ def test_under_a_bound_no_text_moves_another_row(tmp_path, cached):
         stats = collect_stats(embedder, inputs, labels[: len(inputs)], max_norm=100)
         assert_allclose(stats.means[:12], alone, rtol=1e-7)
     assert (embedder.batch_size, embedder.cache) == (None, cache)
+
+
+@pytest.mark.parametrize("pooling", ["auto", "mean"])
+def test_a_text_encoder_moves_to_a_device_and_reads_ahead(tmp_path, pooling, monkeypatch):
+    embedder = TextEmbedder(encoder_in(tmp_path, mean()), pooling=pooling, batch_size=2)
+    expected = embedder.transform(TEXTS)
+    # Any name but "cpu" takes a GPU's path.
+    monkeypatch.setattr("skghofl._features.networks.encoder.resolve_device", lambda asked: "cpu:0")
+    assert_allclose(embedder.set_params(device="cpu").transform(TEXTS), expected, atol=1e-6)
+    assert embedder.encoder().device == "cpu:0"

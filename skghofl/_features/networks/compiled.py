@@ -1,11 +1,17 @@
-"""An image network on OpenVINO, compiled once and kept. Only a site that uses it imports this."""
+"""An image network on OpenVINO, compiled once and kept. For int8, public pictures calibrate it.
 
+Rounding each weight to its nearest step moves ResNet-18's rows by a sixth. So a layer's weights
+are rounded in turn, and the later ones and the bias make up for the error (GPTQ: Frantar and
+others, 2023). Each input channel gets a scale of its own, which the weights take in.
+"""
+
+import copy
 import hashlib
 import sys
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,11 +20,14 @@ import numpy as np
 import platformdirs
 import torch
 from filelock import FileLock
+from PIL import Image
+from sklearn.datasets import load_sample_images
+from torch import Tensor, nn
+from torch.nn import functional
 
 from skghofl._base.errors import warn
 from skghofl._base.types import AnyArray, FloatArray
 from skghofl._features.networks.encoder import briefly
-from skghofl._features.networks.int8 import public_pictures, quantised
 from skghofl._features.networks.preprocessing import Preprocessing, probe_picture
 from skghofl._io.atomic import replacing
 
@@ -28,10 +37,19 @@ import openvino  # type: ignore[import-untyped]  # noqa: E402
 
 _RECIPE = 1  # in the names of kept files: raise it when a network comes to compile differently
 _PARTS = ("network.xml", "network.bin")
+_N_PICTURES = 24
+_MOST_PATCHES = 256  # of one picture, in a layer's second moments
+_WIDEST_ADAPTED = 1600  # inputs of one output; wider layers average their errors out
+_DAMPING = 0.01
+# From the first layer to the last. Two photographs excite every early channel fully, but few late
+# ones, and clipping costs more than coarse steps. So late channels get more room, and a span that
+# is nearer the layer's widest than their own.
+_HEADROOM, _SPAN_POWER = (1.05, 2.5), (1.0, 0.25)
+_BLOCK = 128
 
 
 def compiled(
-    network: torch.nn.Module, preprocessing: Preprocessing, precision: str, key: str | None
+    network: nn.Module, preprocessing: Preprocessing, precision: str, key: str | None
 ) -> Callable[[AnyArray], FloatArray]:
     """From a batch of prepared pictures to rows. With a ``key``, the work is done only once."""
     convert = partial(_converted, network, preprocessing, precision)
@@ -62,18 +80,16 @@ def _rows(model: openvino.CompiledModel, batch: AnyArray) -> FloatArray:
     return np.array([request.get_output_tensor().data.ravel() for request in requests], np.float32)
 
 
-class _FromPrepared(torch.nn.Module):
-    def __init__(self, network: torch.nn.Module, preprocessing: Preprocessing) -> None:
+class _FromPrepared(nn.Module):
+    def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
         super().__init__()
         self.network, self._finish = network, preprocessing.finish
 
-    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+    def forward(self, batch: Tensor) -> Tensor:
         return self.network(self._finish(batch))
 
 
-def _converted(
-    network: torch.nn.Module, preprocessing: Preprocessing, precision: str
-) -> list[bytes]:
+def _converted(network: nn.Module, preprocessing: Preprocessing, precision: str) -> list[bytes]:
     prepare = partial(preprocessing.prepare, exact=True)
     whole = _FromPrepared(network, preprocessing).eval()
     if precision == "int8":
@@ -101,3 +117,137 @@ def _kept(key: str, convert: Callable[[], list[bytes]]) -> list[bytes]:
     except OSError as error:
         warn(f"The compiled encoder cannot be kept in {path.parent} ({error.strerror}).")
     return parts or convert()
+
+
+def public_pictures() -> Iterator[Image.Image]:
+    """Crops of scikit-learn's two photographs: as they are, blurred, and at full contrast."""
+    rng, photos = np.random.RandomState(0), load_sample_images().images  # its stream is frozen
+    for number in range(_N_PICTURES):
+        photo, side = photos[number % 2], rng.randint(60, 420)
+        top, left = (rng.randint(length - side) for length in photo.shape[:2])
+        crop = np.rot90(photo[top : top + side, left : left + side], rng.randint(4))
+        crop, style = crop[..., rng.permutation(3)], number // 2 % 4
+        if style == 3:
+            grey = crop[..., : rng.choice([1, 3])]
+            crop = np.broadcast_to(255 * (grey > np.quantile(grey, 0.25)), crop.shape)
+        picture = Image.fromarray(np.ascontiguousarray(crop, np.uint8))
+        yield picture.resize((rng.randint(24, 96),) * 2) if style == 2 else picture
+
+
+@torch.no_grad()
+def quantised(network: nn.Module, pictures: Tensor) -> nn.Module:
+    """A copy whose dense convolutions and linear layers round their inputs and weights."""
+    network = copy.deepcopy(network)
+    layers = [each for each in network.modules() if _is_dense(each)]
+    seen: dict[nn.Module, _Inputs] = {}
+
+    def watch(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        seen.setdefault(layer, _Inputs()).add(layer, inputs[0])
+
+    hooks = [layer.register_forward_pre_hook(watch) for layer in layers]
+    for part in pictures.split(4):
+        network(part)
+    for hook in hooks:
+        hook.remove()
+    # A layer that sees one row a picture costs little, and its range is poorly known.
+    busy = [layer for layer, inputs in seen.items() if inputs.count > 2 * len(pictures)]
+    for layer, depth in zip(busy, np.linspace(0, 1, len(busy)), strict=True):
+        # In place, since a parent may read the layer's attributes.
+        layer.forward = _Rounded(layer, seen[layer], depth).forward
+    return network
+
+
+def _is_dense(layer: nn.Module) -> bool:
+    is_plain = type(layer) is nn.Conv2d and layer.groups == 1 and layer.padding_mode == "zeros"
+    return type(layer) is nn.Linear or (is_plain and not isinstance(layer.padding, str))
+
+
+class _Inputs:
+    """Of a layer: each channel's range, and the moments of what one output reads."""
+
+    def __init__(self) -> None:
+        self.low, self.high = torch.zeros(1), torch.zeros(1)
+        self.total, self.products, self.count = torch.zeros(1), torch.zeros(1), 0
+
+    def add(self, layer: nn.Module, inputs: Tensor) -> None:
+        is_linear = isinstance(layer, nn.Linear)
+        channels = (inputs if is_linear else inputs.movedim(1, -1)).flatten(0, -2)
+        self.low = torch.minimum(self.low, channels.amin(0))
+        self.high = torch.maximum(self.high, channels.amax(0))
+        patches = channels if is_linear else _patches(layer, inputs)
+        patches = patches[:: 1 + len(patches) // (_MOST_PATCHES * len(inputs))]
+        self.total, self.count = self.total + patches.sum(0), self.count + len(patches)
+        if patches.shape[1] <= _WIDEST_ADAPTED:
+            self.products = self.products + patches.T @ patches
+
+
+def _patches(conv: nn.Conv2d, inputs: Tensor) -> Tensor:
+    unfolded = functional.unfold(inputs, conv.kernel_size, conv.dilation, conv.padding, conv.stride)
+    return unfolded.mT.flatten(0, 1)
+
+
+class _Rounded:
+    """A layer on whole numbers, in the operations that OpenVINO knows for such."""
+
+    def __init__(self, layer: nn.Module, inputs: _Inputs, depth: float) -> None:
+        is_signed, is_linear = bool(inputs.low.min() < 0), isinstance(layer, nn.Linear)
+        spans = inputs.high - inputs.low
+        if is_linear or layer.in_channels > 3:  # else they are pixels, and 256 steps are exact
+            headroom, power = (np.interp(depth, [0, 1], ends) for ends in (_HEADROOM, _SPAN_POWER))
+            widest = spans.max().clamp(min=1e-12)
+            spans = headroom * widest * (spans / widest).clamp(min=1e-2) ** power
+        lowest = (inputs.high + inputs.low - spans) / 2 * is_signed
+        steps, channelwise = spans / 255, (-1,) if is_linear else (-1, 1, 1)
+        self.scale = (1 / steps).view(channelwise)
+        self.shift = (-lowest / steps).view(channelwise) if is_signed else None
+        steps, lowest = (v.repeat_interleave(layer.weight[0, 0].numel()) for v in (steps, lowest))
+        weights = layer.weight.flatten(1) * steps
+        mean = inputs.total / inputs.count / steps
+        # CPUs without VNNI add two products in 16 bits. Signed inputs sit at 128, and would
+        # overflow those with 8-bit weights.
+        most = 63 if is_signed else 127
+        self.steps = weights.abs().amax(1).clamp(min=1e-20) / most
+        whole = weights / self.steps[:, None]
+        if inputs.products.ndim == 2:
+            second = inputs.products / inputs.count / steps.outer(steps)
+            whole = _adapted(whole, second - mean.outer(mean), most)
+        rounded = whole.round() * self.steps[:, None]
+        self.bias = weights @ mean - rounded @ (mean - lowest / steps)
+        self.bias += 0 if layer.bias is None else layer.bias
+        self.weights, self.layer = rounded.reshape(layer.weight.shape), layer
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        layer, padding = self.layer, getattr(self.layer, "padding", None)
+        if self.shift is None:
+            inputs = inputs * self.scale
+        else:
+            if padding is not None:  # before the shift, which moves zero
+                inputs, padding = functional.pad(inputs, [padding[1]] * 2 + [padding[0]] * 2), 0
+            inputs = inputs * self.scale + self.shift
+        inputs = torch.fake_quantize_per_tensor_affine(inputs, 1.0, 0, 0, 255)
+        zeros = torch.zeros(len(self.steps), dtype=torch.int32)
+        weights = torch.fake_quantize_per_channel_affine(
+            self.weights, self.steps, zeros, 0, -127, 127
+        )
+        if padding is None:
+            return functional.linear(inputs, weights, self.bias)
+        return functional.conv2d(inputs, weights, self.bias, layer.stride, padding, layer.dilation)
+
+
+def _adapted(weights: Tensor, covariance: Tensor, most: int) -> Tensor:
+    """Whole weights (outputs, inputs) that change the outputs' spread little."""
+    order = covariance.diag().argsort(descending=True, stable=True)
+    variances = covariance.diag()[order].double().clamp(min=0)
+    damping = _DAMPING * (variances + variances.mean() / 10) + 1e-3
+    damped = covariance[order][:, order].double() + damping.diag()
+    factor = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1)
+    shares = (factor / factor.diag()).T.float().contiguous()  # row j: of each earlier error
+    exact = weights[:, order].T.contiguous()
+    errors = torch.zeros_like(exact)
+    for start in range(0, len(exact), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        aims = exact[block] + shares[block, :start] @ errors[:start]
+        for j, aim in enumerate(aims, start):
+            whole = (aim + shares[j, start:j] @ errors[start:j]).round().clamp(-most, most)
+            errors[j] = exact[j] - whole
+    return (exact - errors).T[:, order.argsort()]

@@ -81,7 +81,9 @@ def timm_network(name: str, weights: PathLike | None) -> tuple[nn.Module, str]:
             network = timm.create_model(source, pretrained=weights is None, num_classes=0)
     except Exception as error:  # the hub's client raises errors of many kinds
         raise InputError(
-            f"Could not load the pretrained {source} ({error}). {_cure(source)}"
+            f"Could not load the pretrained {source} ({error}). Check the name, or, with no "
+            f"network, give a folder with its config.json and model.safetensors as "
+            f"{setting('weights')}."
         ) from error
     config = network.pretrained_cfg
     if weights is not None:
@@ -108,17 +110,6 @@ def _resize_input(network: nn.Module, size: int) -> None:
         )
     network.set_input_size(img_size=(size, size))
     network.pretrained_cfg = config  # which preprocessing compares the size with
-
-
-def _cure(source: str) -> str:
-    files = "a folder with its config.json and model.safetensors"
-    if source.startswith(LOCAL_PREFIX):
-        return f"Give {files}."
-    copy = files if source.startswith(HUB_PREFIXES) else "a copy of its model.safetensors"
-    return (
-        f"Check that it names a model for timm or transformers, or, with no network, give {copy} "
-        f"as {setting('weights')}."
-    )
 
 
 def _name_it() -> str:
