@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import column_or_1d
 
+from skghofl._base.caller import setting
 from skghofl._base.errors import InputError, listing
 from skghofl._base.names import as_name, folded
 from skghofl._base.types import AnyArray, IntArray, Relabelling
@@ -135,3 +136,12 @@ def as_relabelling(relabel: object) -> Relabelling:
             f"relabel must map old labels to new, as in {{'flu': 'influenza'}}, not {relabel!r}."
         )
     return relabel or {}
+
+
+def check_relabelling(relabel: Mapping[str, str], labels: set[str]) -> None:
+    """Refuse a renaming of a label that nobody has: it is most likely misspelt."""
+    if unknown := [old for old in relabel if as_name(old) not in labels]:
+        raise InputError(
+            f"{setting('relabel')} names {listing(unknown)}, but the labels are "
+            f"{listing(sorted(labels))}. Spell it as one of those."
+        )

@@ -20,6 +20,7 @@ from skghofl._heads.fitted import FittedHead
 from skghofl._heads.head import Head
 from skghofl._model.affine_step import PCAStep, ScalerStep
 from skghofl._model.foreign import ForeignStep, no_transformer
+from skghofl._model.pipeline import ModelPipeline
 from skghofl._model.table_encoder import TableEncoder
 from skghofl._spec.records import AlignmentRecord, CodingRecord, MapRecord, StepRecord
 from skghofl._spec.spec import Spec
@@ -53,8 +54,8 @@ def assembled(named: list[tuple[str, BaseEstimator]]) -> Pipeline:
     for position, (_, table) in enumerate(named):
         if isinstance(table, TableEncoder) and isinstance(named[0][1], Embedder):
             table.embed = table.embed_ = Pipeline(named[:position])
-            return Pipeline(named[position:])
-    return Pipeline(named)
+            return ModelPipeline(named[position:])
+    return ModelPipeline(named)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from skghofl._base.caller import current_caller, setting
 from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.labels import check_relabelling
 from skghofl._base.options import check_options, option
 from skghofl._features.feature_map import linear_map
 from skghofl._io.source import Batch, Source
@@ -24,7 +25,6 @@ from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Bound, Spec
 from skghofl._stats.coding import Coding
 from skghofl._stats.contribution import Contribution
-from skghofl._stats.files import check_relabelling
 from skghofl._stats.moments import MAX_BYTES, Moments, check_size
 from skghofl._stats.summarise import checked_rank
 from skghofl._stats.summary import Summary, add

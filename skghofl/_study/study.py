@@ -26,7 +26,7 @@ from skghofl._study import study_file
 from skghofl._study.exit import Exit
 from skghofl._study.outputs import check_roll_call
 from skghofl._study.roster import round_of
-from skghofl._study.server import as_paths, fit_files, settled, total_of
+from skghofl._study.server import as_paths, fit_files, gather, head_name, settled
 from skghofl._study.settings import StudySettings, as_roster
 from skghofl._study.site import Site, mask
 
@@ -202,7 +202,7 @@ class Study(StudySettings):
         Study
             A copy whose ``round`` is one higher.
         """
-        leaving = _names(remove)
+        leaving = set(map(client_name, [remove] if isinstance(remove, str) else remove))
         if unknown := sorted(leaving - set(self.sites)):
             raise InputError(f"{listing(unknown)} is not on the roster: {listing(self.sites)}.")
         sites = {site: key for site, key in self.sites.items() if site not in leaving}
@@ -429,7 +429,7 @@ class Study(StudySettings):
         ClassStatistics
             Their sum. Where the server adds the noise, each call is a new release.
         """
-        return ClassStatistics(total_of(self, as_paths(paths), _names(keep)).total())
+        return ClassStatistics(gather(as_paths(paths), self, keep=keep).total())
 
     def fit(
         self,
@@ -480,17 +480,13 @@ class Study(StudySettings):
         >>> model.predict([[6.0]]).tolist()
         ['dog']
         """
-        at_server = Chain.of(named_head(head) if isinstance(head, str) else head)
+        files, mapping = as_paths(paths), as_relabelling(relabel)
+        at_server = Chain.of(named_head(head_name(head, files)) if isinstance(head, str) else head)
         if at_server.embedder is not None or at_server.head is None:
             raise InputError(
                 "Give a head or its name, or a Pipeline of the server's own steps that ends in a "
                 "head. The sites' embedder and map follow from the uploads."
             )
-        files, mapping = as_paths(paths), as_relabelling(relabel)
-        return fit_files(
-            files, at_server, study=self, relabel=mapping, aligner=aligner, keep=_names(keep)
-        )[0]
-
-
-def _names(sites: Iterable[str]) -> set[str]:
-    return {client_name(site) for site in ([sites] if isinstance(sites, str) else sites)}
+        return fit_files(files, at_server, study=self, relabel=mapping, aligner=aligner, keep=keep)[
+            0
+        ]

@@ -13,8 +13,8 @@ from skghofl._model import stream
 from skghofl._site import task
 from skghofl._stats import scatters
 from skghofl._stats.contribution import Contribution
-from skghofl._stats.files import read_files
 from skghofl._stats.moments import memory_bytes
+from skghofl._study.server import gather
 from tests.helpers import LEVELS, assert_same_stats, stats_of
 
 
@@ -100,7 +100,7 @@ def test_a_sum_looks_at_each_upload_a_few_times(route, monkeypatch, tmp_path):
         "statistics": lambda: sum(parts),
         "accumulators": lambda: sum(map(as_accumulator, parts)).stats_,
         "federations": lambda: sum(Federation([stats]) for stats in parts).merged(),
-        "files": lambda: read_files([tmp_path / str(n) for n in range(100)]).first,
+        "files": lambda: gather([tmp_path / str(n) for n in range(100)]).first,
     }[route]()
     assert len(looks) < 20 * 100  # looking at all the earlier ones would take 5,000
     assert total.clients == tuple(f"s{n}" for n in range(100))
