@@ -7,6 +7,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import ndtr
 
 from skghofl._base.errors import InputError
 from skghofl._base.types import FloatArray
@@ -104,8 +105,11 @@ class NoisyTask(Task[P]):
     def difference(self, rival: Task, sites: Sequence[Matched], metric: str) -> Difference:
         ours = self.overall([site.ours for site in sites]).intervals[metric]
         theirs = rival.overall([site.theirs for site in sites]).intervals[metric]
-        variance = (ours.reach**2 + theirs.reach**2) / Z**2
-        return Difference(*t_test(ours.value - theirs.value, variance, np.inf), is_paired=False)
+        gap = ours.value - theirs.value
+        below = np.hypot(ours.value - ours.low, theirs.high - theirs.value)
+        above = np.hypot(ours.high - ours.value, theirs.value - theirs.low)
+        p_value = 2 * ndtr(-Z * np.abs(gap) / (below if gap > 0 else above))
+        return Difference(Interval(gap, gap - below, gap + above), p_value, is_paired=False)
 
     def allows_for_subjects(self, record: Record) -> bool:
         return record.cap > 1
