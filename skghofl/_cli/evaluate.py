@@ -182,10 +182,8 @@ def calibrate(
     ] = None,
 ) -> None:
     """At the server: set a model's temperature, operating point and "none of the above"."""
-    found, spared = (
-        _parse_rates("--sensitivity", sensitivity),
-        _parse_rates("--specificity", specificity),
-    )
+    found = _parse_rates("--sensitivity", sensitivity)
+    spared = _parse_rates("--specificity", specificity)
     opt.check_output(output, [model, *evaluations], "model")
     evaluation, original = read_evaluations(evaluations), load_model(model)
     calibrated = evaluation.calibrate(

@@ -100,10 +100,8 @@ class _Node:
         self.study, self.client = Study.load(given["study"]), client_name(given["client"])
         if self.study.secure_sum:
             _require(given, "key")
-        self._key, self._ledger = (
-            given["key"] if self.study.secure_sum else None,
-            given.get("ledger"),
-        )
+        self._key = given["key"] if self.study.secure_sum else None
+        self._ledger = given.get("ledger")
         self._reading, self._machine = (
             {name: given.pop(name) for name in options_of(group) if name in given}
             for group in (ReadOptions, MachineOptions)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -90,11 +91,11 @@ class Fitter:
         # Sites score other models than this one, so `calibrate` must not take their counts for its.
         origin = head.id, name_of(params), sorted(c.id for c in self.uploads.contributions)
         id_ = UNSEEN + hashlib.sha256(repr(origin).encode()).hexdigest()[:32]
-        # All sites count in one unit. It is rounded, so that it tells nothing of the site left out.
-        steps = [2.0 ** np.frexp(spread)[1] for _, spread in task.units]
-        units = [
-            (round(u[0] / step) * step, step) for u, step in zip(task.units, steps, strict=True)
-        ]
+        # All sites count in one unit. It is rounded, so that it tells little of the site left out.
+        units = []
+        for centre, spread in task.units:
+            unit = 2.0 ** math.frexp(spread)[1]
+            units.append((round(centre / unit) * unit, unit))
         return Candidate(params, id_, replace(task, units=tuple(units)), state)
 
     def without_site(self, params: Params, site: str) -> State:

@@ -31,7 +31,7 @@ from skghofl._evaluation.files import (
     read_entries,
     write_entries,
 )
-from skghofl._evaluation.intervals import UNKNOWN, Difference, Scores
+from skghofl._evaluation.intervals import UNKNOWN, Scores
 from skghofl._evaluation.record import total
 from skghofl._evaluation.tasks.base import Matched
 from skghofl._evaluation.tasks.classes import ClassTask, NoisyClassTask
@@ -325,13 +325,8 @@ class Evaluation:
             write_entries(self._entries, path)
             return
         client = None if self.sites[1:] else self.sites[0]
-        way = Exit(
-            study=StudySettings(id=""),
-            what="an evaluation",
-            kind="evaluation",
-            client=client,
-            path=path,
-        )
+        study, what = StudySettings(id=""), "an evaluation"
+        way = Exit(study=study, what=what, kind="evaluation", client=client, path=path)
         way.release(EvaluationSums(as_they_leave(self._entries)))
 
     @classmethod
@@ -408,13 +403,11 @@ def _difference(ours: Sequence[Entry], theirs: Sequence[Entry], metric: str) -> 
     """A row of `Evaluation.compare`."""
     entries = alike([*ours, *theirs])
     ours, rivals = entries[: len(ours)], {entry.site: entry for entry in entries[len(ours) :]}
-    ours, found = [entry for entry in ours if entry.site in rivals], None
-    if ours:
-        pairs = [(entry, rivals[entry.site]) for entry in ours]
-        sites = [Matched(a.record, b.record, a.paired_with(b)) for a, b in pairs]
-        found = ours[0].task.difference(pairs[0][1].task, sites, metric)
-    lead, p_value, is_paired = found or Difference(UNKNOWN, np.nan, is_paired=False)
-    return [count_sites(ours), *map(float, lead), p_value, is_paired]
+    if not (pairs := [(entry, rivals[entry.site]) for entry in ours if entry.site in rivals]):
+        return [0, *UNKNOWN, np.nan, False]
+    sites = [Matched(a.record, b.record, a.paired_with(b)) for a, b in pairs]
+    lead, p_value, is_paired = ours[0].task.difference(entries[-1].task, sites, metric)
+    return [count_sites(entry for entry, _ in pairs), *map(float, lead), p_value, is_paired]
 
 
 def read_evaluations(paths: Sequence[PathLike], study: StudySettings | None = None) -> Evaluation:

@@ -5,6 +5,8 @@ import secrets
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +53,7 @@ class FoldModel(NamedTuple):
 
 
 Models = Mapping[str, BaseEstimator | FoldModel]
+Cohort = dict[Model, Predictions]  # models with the same labels and rows, at one site
 
 
 def evaluate(
@@ -160,7 +163,7 @@ class Evaluator:
                 "evaluation counts."
             )
         self.training_rows: TrainingRows | None = None
-        self._batches = defaultdict[str, list[Predictions]](list)
+        self.batches = defaultdict[str, list[Predictions]](list)  # by site
 
     def add(self, X: ArrayLike, batch: Batch, sites: Mapping[str, IntArray]) -> None:
         """Sites are predicted apart only where their offsets differ, as that is slower."""
@@ -170,16 +173,12 @@ class Evaluator:
                 rows = self.task.predict(self.head, take_rows(X, at), batch.take(at))
             else:
                 rows = whole.take(at)
-            self._batches[site].append(rows)
+            self.batches[site].append(rows)
         if self.training_rows is not None:
             self.training_rows.add(X, batch)
 
-    @property
-    def sites(self) -> list[str]:
-        return list(self._batches)
-
     def pop(self, site: str) -> Predictions:
-        batches = self._batches.pop(site)
+        batches = self.batches.pop(site)
         return batches[0].joined(batches)
 
 
@@ -217,42 +216,38 @@ class SiteEvaluation:
         rules, options = rules_of(self.study, self.relabel), self.data.options
         holdout = options.holdout or self.study.holdout
         self.data.options = replace(options, targets=rules.targets, holdout=holdout)
-        evaluators, protection = self._evaluators(models), Protection()
+        evaluators = self._evaluators(models)
         rules = replace(rules, targets=rules.targets or evaluators[0].run.options.targets)
-        for evaluator in evaluators:
-            protection |= evaluator.head.estimator.spec.protection
+        protection = reduce(or_, (each.head.estimator.spec.protection for each in evaluators))
         refusal = self._plain_refusal(protection)
         if refusal and self.output is not None and not self._is_protected:
             raise InputError(refusal)
-        shared = [self._as_it_leaves(evaluator.model, rules) for evaluator in evaluators]
-        way = self._exit(shared)
+        way = self._exit([self._as_it_leaves(evaluator.model, rules) for evaluator in evaluators])
         if not self._is_noised:
             rules = self._unbounded(rules, protection)
         if self.local is not None:
             evaluators.append(self._local_evaluator(evaluators[0], self.local, rules))
         self._predict(evaluators, rules)
 
-        is_guarded = self.may_leave and (self._is_protected or not refusal)
-        is_guarded &= bool(rules.min_count) or not self.exact
-        entries = []
-        for site, cohort in _cohorts(evaluators):
-            exact = _entries(site, cohort)
-            leaving: Sequence[Entry | str] = exact
-            if self._is_noised:
-                leaving = _entries(site, {self._as_it_leaves(m, rules): cohort[m] for m in cohort})
-            elif is_guarded:
-                leaving = _guarded_entries(site, cohort, rules)
-            entries += [replace(e, leaving=each) for e, each in zip(exact, leaving, strict=True)]
+        entries = [e for at_site in _cohorts(evaluators) for e in self._count(*at_site, rules)]
         if not entries:
-            raise InputError(
-                "Every row is skipped or weighs zero, so there is nothing to evaluate."
-            )
+            raise InputError("Every row is skipped or weighs zero, so none can be evaluated.")
         order = {evaluator.model.id: place for place, evaluator in enumerate(evaluators)}
         entries.sort(key=lambda entry: order[entry.model.id])
         if way is not None:
             sent = [e for e in entries if e.model.name != LOCAL or not self._is_protected]
             way.release(EvaluationSums(as_they_leave(sent), self.study.max_rows_per_subject or 1))
         return Evaluation(replace(entry, leaving=refusal or entry.leaving) for entry in entries)
+
+    def _count(self, site: str, cohort: Cohort, rules: Rules) -> list[Entry]:
+        """The exact entries, each with the one that may leave in its place."""
+        exact = _entries(site, cohort)
+        leaving: Sequence[Entry | str] = exact
+        if self._is_noised:
+            leaving = _entries(site, {self._as_it_leaves(m, rules): cohort[m] for m in cohort})
+        elif self.may_leave and (rules.min_count or not self.exact):
+            leaving = _guarded_entries(site, cohort, rules)
+        return [replace(entry, leaving=each) for entry, each in zip(exact, leaving, strict=True)]
 
     def _evaluators(self, models: Models) -> list[Evaluator]:
         if not models or LOCAL in models:
@@ -278,9 +273,8 @@ class SiteEvaluation:
     def _evaluator(self, name: str, model: BaseEstimator | FoldModel) -> Evaluator:
         estimator, id_, task = model if isinstance(model, FoldModel) else (model, None, None)
         run, data = ModelRun(estimator, self.data, self.client), self.data
-        if data.options.holdout is None and (
-            share := run.chain.fitted_head(name).estimator.spec.holdout
-        ):
+        share = run.chain.fitted_head(name).estimator.spec.holdout
+        if share and data.options.holdout is None:
             raise InputError(
                 f"The sites held {share:g} of their subjects out of this model, and it would score "
                 f"too high on the rest. Give {setting('holdout', share)} for the input of the "
@@ -390,9 +384,8 @@ class SiteEvaluation:
 
     def _sites(self, batch: Batch, kept: IntArray) -> list[tuple[str | None, IntArray]]:
         """Each client's rows that weigh anything, by their positions among the kept ones."""
-        counted = (
-            np.arange(len(kept)) if batch.weights is None else batch.weights[kept].nonzero()[0]
-        )
+        weights = np.ones(len(kept)) if batch.weights is None else batch.weights[kept]
+        counted = np.flatnonzero(weights)
         clients = None if self.client is not None else batch.clients
         groups = client_groups(None if clients is None else clients[kept[counted]])
         if "" in groups:
@@ -452,14 +445,11 @@ def _reading(run: ModelRun) -> str:
     return repr((type(embedder.estimator), settings, weights, run.options.columns))
 
 
-Cohort = dict[Model, Predictions]  # models with the same labels and rows, at one site
-
-
 def _cohorts(evaluators: Sequence[Evaluator]) -> Iterator[tuple[str, Cohort]]:
     """A model's rivals are those before it, so their order is one that all sites share."""
     ordered = sorted(evaluators, key=lambda each: (each.model.name == LOCAL, each.model.id))
-    for site in dict.fromkeys(site for evaluator in evaluators for site in evaluator.sites):
-        left = {each.model: each.pop(site) for each in ordered if site in each.sites}
+    for site in dict.fromkeys(site for evaluator in evaluators for site in evaluator.batches):
+        left = {each.model: each.pop(site) for each in ordered if site in each.batches}
         while left:
             first, rows = next(iter(left.items()))
             peers = [m for m in left if m.task == first.task and left[m].has_rows_of(rows)]

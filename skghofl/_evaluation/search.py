@@ -237,9 +237,8 @@ class SiteSearch:
             cls._restore(search, state, machine)
             return search
 
-        return read_file(
-            Path(path, SERVER_FILE) if os.path.isdir(path) else path, {"search": build}
-        )
+        file = Path(path, SERVER_FILE) if os.path.isdir(path) else path
+        return read_file(file, {"search": build})
 
     def _restore(self, state: State, machine: Mapping[str, object]) -> None:
         self._held_out, self._site = bool(state["held_out"]), state["site"] and str(state["site"])
@@ -319,10 +318,8 @@ class SiteSearch:
             evaluation = read_evaluations(as_paths(evaluation))
         self.metric_ = metric_for(evaluation, metric)
         scores = self._scores(evaluation, self.metric_)
-        grid, means = (
-            [dict(each.params) for each in self._candidates],
-            scores.mean(axis=1).to_numpy(),
-        )
+        grid = [dict(candidate.params) for candidate in self._candidates]
+        means = scores.mean(axis=1).to_numpy()
         results: dict[str, ArrayLike] = {}
         for name in sorted({name for params in grid for name in params}):
             values = np.fromiter((params.get(name) for params in grid), object)

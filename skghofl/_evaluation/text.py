@@ -81,9 +81,8 @@ def _cell(row: pd.Series, name: str, style: Style, sign: str = "") -> str:
     if np.isnan(row[name]):
         return "-"
     value, low, high = (style.number(row[name + end], sign) for end in ("", "_low", "_high"))
-    return (
-        f"{value} ({low}-{high})" if style.is_share and not sign else f"{value} ({low} to {high})"
-    )
+    to = "-" if style.is_share and not sign else " to "
+    return f"{value} ({low}{to}{high})"
 
 
 def comparison_text(table: pd.DataFrame, metric: str) -> Table:

@@ -170,9 +170,8 @@ def plot_reliability(evaluation: Evaluation, *, ax: "Axes | None" = None) -> "Ax
     ax, marks, names = axes(ax), [], []
     ax.plot([0, 1], [0, 1], color="black", linewidth=0.8, linestyle=":")
     for number, model in enumerate(evaluation.models):
-        bins = total(entry.record for entry in evaluation.entries(model))["calibration"][
-            :, AS_IT_IS
-        ]
+        record = total(entry.record for entry in evaluation.entries(model))
+        bins = record["calibration"][:, AS_IT_IS]
         rows, confidence, hits = bins[:, bins[0] > 0]
         if len(rows):
             points, colour = (confidence / rows, hits / rows), model_colour(number, model)

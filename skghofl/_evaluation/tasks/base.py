@@ -92,9 +92,9 @@ class ExactTask(Task[P]):
     def predict(self, head: FittedHead, X: ArrayLike, batch: Batch) -> P:
         """For a batch of one site's rows, which are X as the head takes them."""
 
+    @abstractmethod
     def grouped(self, models: Sequence[P], grouping: Grouping) -> Sequence[P]:
         """Several models' predictions for the same rows, as the guard lets them be counted."""
-        return models
 
 
 class NoisyTask(Task[P]):
@@ -120,12 +120,12 @@ class NoisyTask(Task[P]):
 
 
 @dataclass(frozen=True, eq=False)
-class Terms(Predictions):
+class Terms(Predictions, ABC):
     """Predictions with a few terms for each row, on whose sums the scores depend smoothly."""
 
     @property
-    def terms(self) -> FloatArray:
-        raise NotImplementedError
+    @abstractmethod
+    def terms(self) -> FloatArray: ...
 
 
 T = TypeVar("T", bound=Terms)

@@ -379,9 +379,8 @@ class NoisyClassTask(NoisyTask[ClassPredictions]):
         record = total(sites)
         hits = NoisySum(np.append(record["hits"][:-1], 0), record.variance("hits"))
         misses = NoisySum(record["misses"], record.variance("misses"))
-        right, wrong = (
-            NoisySum(float(np.sum(n)), len(self.labels) * v + v) for n, v in (hits, misses)
-        )
+        right = NoisySum(record["hits"][:-1].sum(), (len(self.labels) + 1) * hits.variance)
+        wrong = NoisySum(record["misses"].sum(), (len(self.labels) + 1) * misses.variance)
         # Noise hides which classes have few rows and which none, so the mean needs all in sight.
         n_classes = len(self.labels) + _lacks_classes(record)
         recalls = np.array(noisy_share(hits, misses, record.cap))[:, :n_classes]

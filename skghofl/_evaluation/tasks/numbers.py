@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from skghofl._base.types import FloatArray
 from skghofl._evaluation.intervals import Interval, NoisySum, Scores, noisy_mean, normal
-from skghofl._evaluation.predictions import FOR_ALL_ROWS, row_columns
+from skghofl._evaluation.predictions import FOR_ALL_ROWS, Grouping, row_columns
 from skghofl._evaluation.record import Array, Field, Layout, Record, total
 from skghofl._evaluation.tasks.base import DeltaTask, NoisyTask, Smooth, Terms
 from skghofl._heads.fitted import FittedHead
@@ -63,6 +63,12 @@ class NumberTask(DeltaTask[NumberPredictions]):
     def count(self, rows: NumberPredictions) -> dict[str, Array]:
         sums = {"terms": rows.weights @ rows.terms, "exponents": rows.exponents}
         return super().count(rows) | sums
+
+    def grouped(
+        self, models: Sequence[NumberPredictions], grouping: Grouping
+    ) -> Sequence[NumberPredictions]:
+        """Each sum is over all the site's rows, so `fewest_subjects` is guard enough."""
+        return models
 
     def smooth_scores(self, record: Record) -> dict[str, Smooth]:
         terms, (n_sites, n_rows, squares) = record["terms"], record["sizes"]
