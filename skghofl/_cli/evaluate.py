@@ -1,5 +1,6 @@
 """``skghofl evaluate``, ``calibrate``, ``search`` and ``select``"""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,10 +10,9 @@ import typer
 from scipy.special import expit
 
 from skghofl._base.errors import InputError, counted, file_size, listing
-from skghofl._base.types import State
 from skghofl._cli import options as opt
 from skghofl._cli.console import fits_terminal, say, show_table
-from skghofl._evaluation.calibration import Calibration, Changes, TargetRate
+from skghofl._evaluation.calibration import Calibration, Changes, Rates, TargetRate
 from skghofl._evaluation.candidates import name_of, named_grid
 from skghofl._evaluation.evaluation import Evaluation, metric_for, read_evaluations
 from skghofl._evaluation.evaluator import SiteEvaluation
@@ -220,13 +220,14 @@ def calibrate(
     say(f"`predict --reject` would reject {known:.1%} of the rows of known classes{others}.")
 
 
-def _parse_rates(name: str, pairs: list[str] | None) -> State | None:
+def _parse_rates(name: str, pairs: list[str] | None) -> Rates | None:
     if not pairs:
         return None
     parts = [pair.rpartition("=") for pair in pairs]  # a label may itself hold "="
-    if not all(label for label, _, _ in parts):
-        raise InputError(f"{name} takes CLASS=SHARE, such as ill=0.9, not {listing(pairs)}.")
-    return {label: opt.parse_value(share) for label, _, share in parts}
+    with suppress(ValueError):
+        if all(label for label, _, _ in parts):
+            return {label: float(share) for label, _, share in parts}
+    raise InputError(f"{name} takes CLASS=SHARE, such as ill=0.9, not {listing(pairs)}.")
 
 
 def _show_changes(changes: Changes) -> None:

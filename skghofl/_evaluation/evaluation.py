@@ -375,11 +375,6 @@ def as_they_leave(entries: Iterable[Entry]) -> list[Entry]:
     return found
 
 
-def entries_of(evaluation: Evaluation, model: str | None = None) -> list[Entry]:
-    """Those of a model, by its name, or else all."""
-    return evaluation.entries(model)  # TRANSITIONAL
-
-
 def metric_for(evaluation: Evaluation, metric: str | None) -> str:
     entries = evaluation.entries()
     return chosen_metric(metric, next((e for e in entries if e.release), entries[0]).task)

@@ -440,9 +440,9 @@ def _reading(run: ModelRun) -> str:
     """Equal for models that take the same rows from an input."""
     if (embedder := run.chain.embedder) is None:
         return repr(run.options)
-    settings = {key: repr(value) for key, value in embedder.estimator.get_params().items()}
-    weights = embedder.provenance.get("weights")
-    return repr((type(embedder.estimator), settings, weights, run.options.columns))
+    settings = {key: repr(value) for key, value in embedder.get_params().items()}
+    weights = embedder.spec.facts.get("weights")
+    return repr((type(embedder), settings, weights, run.options.columns))
 
 
 def _cohorts(evaluators: Sequence[Evaluator]) -> Iterator[tuple[str, Cohort]]:

@@ -195,5 +195,5 @@ def group_means(values: FloatArray, groups: IntArray) -> FloatArray:
     """For each row, the mean of its group."""
     shares = 1 / np.bincount(groups)[groups]
     if values.ndim == 1:
-        return np.bincount(groups, shares * values)[groups]
+        return np.bincount(groups, shares * values).astype(float)[groups]
     return (sparse.csr_array((shares, (groups, np.arange(len(groups))))) @ values)[groups]

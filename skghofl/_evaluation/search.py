@@ -34,7 +34,6 @@ from skghofl._io.atomic import check_destination
 from skghofl._io.container import check_version, kind_of, read_file, write_file
 from skghofl._io.kinds import check_replaceable
 from skghofl._model.chain import Chain
-from skghofl._model.embedder_step import EmbedderStep
 from skghofl._model.model_file import model_from_state, model_state, open_model, set_machine
 from skghofl._stats.federation import uploads_of
 from skghofl._stats.files import lowest_moments
@@ -261,8 +260,8 @@ class SiteSearch:
         with TemporaryDirectory() as cache:
             # Aligning the site from its own rows takes a further pass for each candidate.
             is_reread = any(step.newcomers([site]) for chain in chains for step in chain.aligners)
-            if embedder and is_reread and embedder.estimator.cache is None:
-                embedder = EmbedderStep(copy.copy(embedder.estimator).set_params(cache=cache))
+            if embedder and is_reread and embedder.cache is None:
+                embedder = copy.copy(embedder).set_params(cache=cache)
             models = (replace(chain, embedder=embedder).model() for chain in chains)
             yield {
                 name_of(candidate.params): FoldModel(model, candidate.id, candidate.task)

@@ -81,7 +81,7 @@ def _mean_recall(
     variances = tempered * (1 - tempered) / n_rows
 
     def across_classes(left: FloatArray, products: Array, right: FloatArray) -> float:
-        return left @ (products @ right - products.diagonal() * right)
+        return float(left @ (products @ right - products.diagonal() * right))
 
     # A subject with rows of two classes ties their recalls together.
     per_hit = np.where(present, 1 / recalls.rows, 0)

@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from skghofl._cli.evaluate import search, select  # noqa: F401

@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from skghofl._evaluation.text import describe_protection  # noqa: F401

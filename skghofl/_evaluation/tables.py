@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from skghofl._evaluation.text import coefficients_text  # noqa: F401
