@@ -8,7 +8,6 @@ from skghofl._base.extras import require_extra
 
 require_extra("flower", "Running on Flower")
 
-from skghofl._engines.flower_client import client_app  # noqa: E402
-from skghofl._engines.flower_server import server_app  # noqa: E402
+from skghofl._engines.flower_client import client_app, server_app  # noqa: E402
 
 __all__ = ["client_app", "server_app"]

@@ -74,10 +74,6 @@ def evaluate(
     key: Annotated[
         Path | None, opt.privacy_option(help="This site's private key: mask -o, with any noise.")
     ] = None,
-    protect: Annotated[
-        bool,
-        opt.privacy_option("--protect", help="Refuse unless -o will be masked or noised."),
-    ] = False,
     ledger: opt.Ledger = None,
     exact: Annotated[bool, opt.flag(UploadOptions, "exact")] = False,
     *,
@@ -97,8 +93,6 @@ def evaluate(
         opt.check_output(output, [*inputs, key], "masked evaluation" if key else "evaluation")
     guard = opt.given({"min_count": min_count, "small_classes": small_classes})
     plan = opt.fixed_study(study, guard) if study else Study(id="", **guard)
-    if protect and not (plan.secure_sum or plan.epsilon):
-        raise InputError("--protect needs a --study with noise or a secure sum.")
     site = SiteEvaluation(
         data=Data(ReadOptions.of(reading), input),
         study=plan,

@@ -14,11 +14,17 @@ from skghofl._base.names import as_name
 from skghofl._base.params import check_positive
 from skghofl._base.types import FloatArray
 from skghofl._evaluation.entries import Entry, require_exact
-from skghofl._evaluation.histograms import ANY_SCALE, LOG_ODDS, histograms_of
+from skghofl._evaluation.histograms import (
+    ANY_SCALE,
+    AS_IT_IS,
+    LOG_ODDS,
+    TEMPERATURES,
+    calibration_errors,
+    histograms_of,
+)
 from skghofl._evaluation.intervals import OUTCOME_SHARES, Scores, wilson
 from skghofl._evaluation.record import total
-from skghofl._evaluation.tasks.auroc import Aurocs
-from skghofl._evaluation.temperatures import AS_IT_IS, TEMPERATURES, calibration_errors
+from skghofl._evaluation.tasks.class_scores import Aurocs
 from skghofl._heads.fitted import FittedHead, OperatingPoint
 
 Rates = Mapping[Hashable, float]

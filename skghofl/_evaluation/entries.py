@@ -1,13 +1,12 @@
 """One model at one site: what an evaluation is made of."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from skghofl._base.errors import InputError
+from skghofl._base.errors import InputError, listing
 from skghofl._base.params import check_choice
 from skghofl._evaluation.record import Layout, Record
-from skghofl._evaluation.tasks import noisy_form
-from skghofl._evaluation.tasks.base import NoisyTask, Task
+from skghofl._evaluation.tasks.base import Task
 from skghofl._io.targets import task_in_words
 from skghofl._stats.contribution import Release
 from skghofl._study.outputs import ALL_SITES
@@ -90,7 +89,7 @@ class Register:
                         "count twice. Leave one out."
                     )
                 self._counted[site, model.id] = entry
-            known = self._tasks.setdefault((model.id, bool(model.task.ranges)), model.task)
+            known = self._tasks.setdefault((model.id, entry.release is None), model.task)
             if (known.labels, known.ranges) != (model.task.labels, model.task.ranges):
                 raise InputError(
                     f"{entry.file or entry.site} gives {model.name} other classes or ranges than "
@@ -99,24 +98,15 @@ class Register:
             self.entries.append(entry)
 
 
-def alike(entries: Sequence[Entry]) -> Sequence[Entry]:
-    """Where some have noise, the others are put in the same form, so that they add."""
-    if not any(entry.release for entry in entries):
-        return entries
-    converted = []
-    for entry in entries:
-        if not isinstance(entry.task, NoisyTask):
-            task = noisy_form(entry.task)
-            record = Record(task.layout, task.from_exact(entry.record))
-            entry = Entry(entry.sites, replace(entry.model, task=task), record)
-        converted.append(entry)
-    return converted
-
-
-def pooled(entries: Sequence[Entry]) -> tuple[Task, list[Record]]:
-    """One model's task, and its record at each site."""
-    entries = alike(entries)
-    return entries[0].task, [entry.record for entry in entries]
+def task_for(entries: Sequence[Entry]) -> Task:
+    """That of entries whose records are to be added, or compared."""
+    exact = sorted({entry.site for entry in entries if entry.release is None})
+    if exact and any(entry.release for entry in entries):
+        raise InputError(
+            f"The counts of {listing(exact)} have no noise, and the others have, so they hold "
+            "different sums. Keep the two kinds of evaluation apart."
+        )
+    return entries[0].task
 
 
 def count_sites(entries: Iterable[Entry]) -> int:
@@ -134,9 +124,3 @@ def require_exact(entries: Sequence[Entry], what: str) -> None:
             f"{what} needs the rows' scores, of which an evaluation with noise holds none. Use an "
             "evaluation on public rows."
         )
-
-
-def classes_only(task: Task, what: str) -> InputError:
-    return InputError(
-        f"{what} needs one class a row, and not {task_in_words(task.name)}. See per_class."
-    )

@@ -14,16 +14,7 @@ from skghofl._base.errors import InputError, listing
 from skghofl._base.params import check_number
 from skghofl._base.types import PathLike
 from skghofl._evaluation.calibration import Calibration, Rates, TargetRate
-from skghofl._evaluation.entries import (
-    LOCAL,
-    Entry,
-    Register,
-    alike,
-    chosen_metric,
-    classes_only,
-    count_sites,
-    pooled,
-)
+from skghofl._evaluation.entries import LOCAL, Entry, Register, chosen_metric, count_sites, task_for
 from skghofl._evaluation.files import (
     EvaluationSums,
     are_masked,
@@ -175,9 +166,9 @@ class Evaluation:
             in ``auroc_low`` and ``auroc_high``. Of several labels a row, each also has its
             ``average_precision``. Of numbers, each has ``rmse``, ``mae``, ``bias`` and ``r2``.
         """
-        task, records = pooled(self._of(model, site))
+        task = task_for(entries := self._of(model, site))
         with np.errstate(all="ignore"):
-            columns = task.per_label(records).columns()
+            columns = task.per_label([entry.record for entry in entries]).columns()
         return pd.DataFrame(columns, pd.Index(task.labels, name=task.label_word))
 
     def confusion(self, model: str | None = None, site: Hashable = None) -> pd.DataFrame:
@@ -196,10 +187,10 @@ class Evaluation:
             Weighted counts, with a row for each true class and a column for each predicted one.
             Any classes that the model lacks share a last row, ``"(another class)"``.
         """
-        task, records = pooled(self._of(model, site))
+        task = task_for(entries := self._of(model, site))
         if not isinstance(task, ClassTask | NoisyClassTask):
-            raise classes_only(task, "A confusion matrix")
-        counts = task.confusion(total(records))
+            raise InputError("A confusion matrix needs one class a row. See per_class.")
+        counts = task.confusion(total(entry.record for entry in entries))
         table = pd.DataFrame(counts, [*task.labels, OTHER], task.labels)
         table = table.rename_axis(index="truth", columns="prediction")
         return table if counts[-1].any() else table[:-1]
@@ -376,8 +367,7 @@ def as_they_leave(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def metric_for(evaluation: Evaluation, metric: str | None) -> str:
-    entries = evaluation.entries()
-    return chosen_metric(metric, next((e for e in entries if e.release), entries[0]).task)
+    return chosen_metric(metric, task_for(evaluation.entries()))
 
 
 def leader(scores: pd.DataFrame, metric: str) -> str:
@@ -389,19 +379,17 @@ def leader(scores: pd.DataFrame, metric: str) -> str:
 
 @np.errstate(all="ignore")
 def overall(entries: Sequence[Entry]) -> Scores:
-    task, records = pooled(entries)
-    return task.overall(records)
+    return task_for(entries).overall([entry.record for entry in entries])
 
 
 @np.errstate(all="ignore")
 def _difference(ours: Sequence[Entry], theirs: Sequence[Entry], metric: str) -> list[object]:
     """A row of `Evaluation.compare`."""
-    entries = alike([*ours, *theirs])
-    ours, rivals = entries[: len(ours)], {entry.site: entry for entry in entries[len(ours) :]}
+    rivals = {entry.site: entry for entry in theirs}
     if not (pairs := [(entry, rivals[entry.site]) for entry in ours if entry.site in rivals]):
         return [0, *UNKNOWN, np.nan, False]
     sites = [Matched(a.record, b.record, a.paired_with(b)) for a, b in pairs]
-    lead, p_value, is_paired = ours[0].task.difference(entries[-1].task, sites, metric)
+    lead, p_value, is_paired = ours[0].task.difference(theirs[0].task, sites, metric)
     return [count_sites(entry for entry, _ in pairs), *map(float, lead), p_value, is_paired]
 
 

@@ -1,7 +1,8 @@
-"""Histograms of scores, and the AUROC from them. The bins are part of the file format.
+"""Histograms of scores, with the AUROC, and of confidences at every temperature.
 
 A label's *positives* are the rows that have it, and its *negatives* are the others. A table of
-histograms has a line for each label's negatives, and then a line for each label's positives.
+histograms has a line for each label's negatives, and then a line for each label's positives. The
+bins and the temperatures are part of the file format.
 """
 
 from typing import NamedTuple
@@ -11,9 +12,16 @@ from scipy import sparse
 from sklearn.utils import gen_batches
 
 from skghofl._base.types import BoolArray, FloatArray, IntArray
+from skghofl._evaluation.record import Array
 
 N_BINS = 4096
 BLOCK_VALUES = 2**19  # of an array of rows by labels, to work on at once
+_STEPS = 8  # from one temperature to its double
+TEMPERATURES = 2.0 ** (np.arange(-24, 81) / _STEPS)  # as multiples of the model's own
+AS_IT_IS = 24  # the position of 1 among them
+N_CONFIDENCES = 15
+_CACHED_VALUES = 2**15
+_LEAST_OFFSET = -300.0  # below the greatest; a smaller prior's square would underflow
 
 
 class Scale(NamedTuple):
@@ -97,3 +105,101 @@ def influence_values(
     if not shares.all():
         return np.zeros(len(bins)), 0.0
     return placements(*counts)[1][side, bins] * shares[1 - side], float(shares.prod())
+
+
+def calibration_sums(
+    evidence: FloatArray, offsets: FloatArray, truth: IntArray, weights: FloatArray
+) -> dict[str, Array]:
+    """Those arrays of `ClassTask.layout` that have a temperature for an axis."""
+    confidence, hits, brier = _at_temperatures(evidence, offsets, truth)
+    bins = np.minimum((confidence * N_CONFIDENCES).astype(int), N_CONFIDENCES - 1)
+    bins += N_CONFIDENCES * np.arange(len(bins))[:, None]
+    values = np.tile(weights, len(bins)), weights * confidence, weights * hits
+    sums = [np.bincount(bins.ravel(), each.ravel(), len(bins) * N_CONFIDENCES) for each in values]
+    steps, rows = np.nonzero(hits[1:] != hits[:-1])
+    gains = np.where(hits[steps, rows], -weights[rows], weights[rows])
+    return {
+        "calibration": np.reshape(sums, (3, len(bins), N_CONFIDENCES)),
+        "brier": brier @ weights,
+        "flips": sparse.csr_array((gains, (truth[rows], steps + 1)), (len(offsets), len(bins))),
+    }
+
+
+def calibration_errors(calibration: FloatArray) -> FloatArray:
+    """The expected calibration error at each temperature; NaN with no probabilities."""
+    rows, confidence, hits = calibration
+    with np.errstate(invalid="ignore"):
+        return np.abs(confidence - hits).sum(1) / rows.sum(1)
+
+
+def _at_temperatures(
+    evidence: FloatArray, offsets: FloatArray, truth: IntArray
+) -> tuple[FloatArray, BoolArray, FloatArray]:
+    """The confidence, whether it is right, and the Brier score, each as (temperatures, rows).
+
+    The chances are softmax(evidence / temperature + offsets), with one offset a class.
+    """
+    possible = np.flatnonzero(offsets > -np.inf)
+    columns = np.full(len(offsets) + 1, -1)
+    columns[possible] = np.arange(len(possible))
+    is_known, truth = truth < len(offsets), columns[truth]
+    evidence, offsets = evidence.take(possible, axis=1), offsets[possible]
+    evidence -= evidence.max(1, keepdims=True)
+    offsets = np.maximum(offsets - offsets.max(), _LEAST_OFFSET)
+
+    totals, squares = _sums(evidence, np.exp(offsets))
+    winners = _winners(evidence, offsets)
+    confidence = _terms(evidence, offsets, winners) / totals
+    true_chance = _terms(evidence, offsets, truth[None]) / totals * (truth >= 0)
+    brier = squares / totals**2 - 2 * true_chance + is_known
+    return np.minimum(confidence, 1), winners == truth, np.maximum(brier, 0)
+
+
+def _terms(evidence: FloatArray, offsets: FloatArray, chosen: IntArray) -> FloatArray:
+    """The chosen classes' terms in the sums. With the most evidence, a term is just the prior."""
+    top = evidence.argmax(1)
+    terms = np.tile(np.exp(offsets[top]), (len(TEMPERATURES), 1))
+    rows = np.flatnonzero((chosen != top).any(0))
+    chosen = chosen[:, rows]
+    terms[:, rows] = np.exp(evidence[rows, chosen] / TEMPERATURES[:, None] + offsets[chosen])
+    return terms
+
+
+def _sums(evidence: FloatArray, priors: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """The sums over the classes of prior · exp(evidence / temperature), and of its square.
+
+    Halving a temperature squares the exponentials, so only the highest few need computing.
+    """
+    n_rows, n_classes = evidence.shape
+    sums = np.empty((_STEPS + len(TEMPERATURES), 2, n_rows))  # it starts at half the lowest
+    factors = np.array([priors, priors**2])
+    for block in gen_batches(n_rows, max(_CACHED_VALUES // n_classes, 1)):
+        by_class = np.ascontiguousarray(evidence[block].T)
+        for highest in range(len(TEMPERATURES) - _STEPS, len(TEMPERATURES)):
+            powers = np.exp(by_class / TEMPERATURES[highest])
+            for step in range(_STEPS + highest, -1, -_STEPS):
+                np.matmul(factors, powers, out=sums[step, :, block])
+                np.square(powers, out=powers)
+    return sums[_STEPS:, 0], sums[:-_STEPS, 1]
+
+
+def _winners(evidence: FloatArray, offsets: FloatArray) -> IntArray:
+    """Scores are linear in 1 / temperature, so a class that wins at two wins between them."""
+    winners = np.full((len(TEMPERATURES), len(evidence)), -1)
+
+    def find(step: int, rows: IntArray) -> None:
+        winners[step, rows] = (evidence[rows] / TEMPERATURES[step] + offsets).argmax(1)
+
+    def bisect(low: int, high: int, rows: IntArray) -> None:
+        if high - low > 1 and len(rows := rows[winners[low, rows] != winners[high, rows]]):
+            find(middle := (low + high) // 2, rows)
+            bisect(low, middle, rows)
+            bisect(middle, high, rows)
+
+    everyone, last = np.arange(len(evidence)), len(TEMPERATURES) - 1
+    find(0, everyone)
+    find(last, everyone)
+    bisect(0, last, everyone)
+    for step in range(1, last):
+        np.copyto(winners[step], winners[step - 1], where=winners[step] < 0)
+    return winners

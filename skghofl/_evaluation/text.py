@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from skghofl._base.errors import listing
-from skghofl._evaluation.entries import LOCAL
+from skghofl._evaluation.entries import LOCAL, task_for
 from skghofl._evaluation.evaluation import Evaluation
 from skghofl._evaluation.tasks.base import NoisyTask
 from skghofl._stats.contribution import Release
@@ -134,9 +134,8 @@ def verdict(table: pd.DataFrame, metric: str) -> str:
 def describe_contents(evaluation: Evaluation) -> str:
     """What its files hold for each site and model, as the object of a sentence."""
     entries = evaluation.entries()
-    contents = " or ".join(dict.fromkeys(entry.task.contents for entry in entries))
-    is_noised = all(entry.release for entry in entries)
-    return contents if is_noised else f"{contents}, with sums of products for intervals and tests"
+    contents = task_for(entries).contents
+    return contents if entries[0].release else f"{contents}, with sums of products for intervals"
 
 
 def describe_protection(evaluation: Evaluation) -> list[str]:
@@ -149,13 +148,12 @@ def describe_protection(evaluation: Evaluation) -> list[str]:
         if entry.release is not None:
             for site in entry.sites:
                 spent[site].add(entry.release)
-    if spent:
+    if isinstance(task := task_for(entries), NoisyTask):
         epsilon = max(sum(release.epsilon for release in at_site) for at_site in spent.values())
         delta = max(sum(release.delta for release in at_site) for at_site in spent.values())
-        limits = next(entry.task.limits for entry in entries if isinstance(entry.task, NoisyTask))
         found.append(
             f"The counts have noise, for epsilon {epsilon:g} and delta {delta:g}, which the "
-            f"intervals allow for. {limits}"
+            f"intervals allow for. {task.limits}"
         )
         found += sorted({entry.release.condition for entry in entries if entry.release} - {""})
     bare = sorted({entry.site for entry in entries if not (entry.release or entry.sites[1:])})

@@ -11,13 +11,12 @@ from skghofl._base.errors import InputError, listing
 from skghofl._base.names import as_name
 from skghofl._base.params import check_choice
 from skghofl._base.types import FloatArray, IntArray
-from skghofl._evaluation.entries import classes_only, require_exact
+from skghofl._evaluation.entries import require_exact
 from skghofl._evaluation.evaluation import Evaluation
-from skghofl._evaluation.histograms import histograms_of
+from skghofl._evaluation.histograms import AS_IT_IS, histograms_of
 from skghofl._evaluation.record import total
 from skghofl._evaluation.tasks.classes import ClassTask
 from skghofl._evaluation.tasks.labels import LabelTask
-from skghofl._evaluation.temperatures import AS_IT_IS
 from skghofl._evaluation.text import scores_in, style_of
 from skghofl._report.drawing import (
     MOST_DRAWN,
@@ -164,8 +163,8 @@ def plot_reliability(evaluation: Evaluation, *, ax: "Axes | None" = None) -> "Ax
     Evaluation.calibrate : Correct a model's confidence.
     write_report : Put the plots on one page.
     """
-    if (task := evaluation.entries()[0].task).name is not None:
-        raise classes_only(task, "This plot")
+    if evaluation.entries()[0].task.name is not None:
+        raise InputError("This plot needs one class a row. See per_class.")
     require_exact(evaluation.entries(), "This plot")
     ax, marks, names = axes(ax), [], []
     ax.plot([0, 1], [0, 1], color="black", linewidth=0.8, linestyle=":")

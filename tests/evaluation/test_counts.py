@@ -5,9 +5,9 @@ from scipy.special import softmax
 
 from skghofl import GaussianHeadClassifier, evaluate
 from skghofl._evaluation import histograms
+from skghofl._evaluation.histograms import AS_IT_IS, TEMPERATURES, calibration_sums
 from skghofl._evaluation.tasks import classes
 from skghofl._evaluation.tasks.classes import ClassTask
-from skghofl._evaluation.temperatures import AS_IT_IS, TEMPERATURES, calibration_sums
 
 
 @pytest.mark.parametrize("scale", [0, 1, 1e4])

@@ -106,14 +106,6 @@ def test_one_row_moves_the_release_by_one():
         assert_allclose(np.linalg.norm(record.to_vector()), 1)
 
 
-def test_exact_counts_join_noised_ones(keys, scales):
-    exact = at("oslo", Study(labels=range(3), epsilon=900), MODELS["lda"])
-    plain = evaluate(MODELS["lda"], X, Y, client="public")
-    ours, theirs = Evaluation.load("oslo") + plain, exact + plain
-    assert_allclose(ours.confusion(), theirs.confusion())
-    assert_allclose(ours.scores()["accuracy"], theirs.scores()["accuracy"], atol=1e-3)
-
-
 def test_noise_covers_every_model_and_each_subjects_rows(keys, scales):
     study = Study(labels=range(3), epsilon=2, max_rows_per_subject=2)
     ledger = PrivacyLedger("ledger", 3)
@@ -215,7 +207,7 @@ def test_targets_under_shared_noise_differ_from_exact_ones_by_the_noise_alone(
     assert noised.compare().loc["good", "poor"].difference_low > 0
     write_report("page.html", evaluation=noised)
     assert "noise, for epsilon 900" in Path("page.html").read_text()
-    with pytest.raises(ValueError, match="Only some of these evaluations have noise"):
+    with pytest.raises(ValueError, match="have no noise, and the others have"):
         (noised + exact).scores()
 
 

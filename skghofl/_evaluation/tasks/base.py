@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtr
 
-from skghofl._base.errors import InputError
 from skghofl._base.types import FloatArray
 from skghofl._evaluation.intervals import Difference, Interval, Scores, Z, t_test
 from skghofl._evaluation.predictions import Grouping, Predictions
@@ -113,10 +112,6 @@ class NoisyTask(Task[P]):
 
     def allows_for_subjects(self, record: Record) -> bool:
         return record.cap > 1
-
-    def from_exact(self, record: Record) -> dict[str, Array]:
-        """An exact record's sums in this layout, so that they can join noised ones."""
-        raise InputError("Only some of these evaluations have noise. Keep the two kinds apart.")
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,9 @@ from skghofl._evaluation.histograms import (
     BLOCK_VALUES,
     LOG_ODDS,
     N_BINS,
+    N_CONFIDENCES,
+    TEMPERATURES,
+    calibration_sums,
     count_cells,
     histograms,
     influence_values,
@@ -42,7 +45,6 @@ from skghofl._evaluation.predictions import (
 from skghofl._evaluation.record import Array, Field, Layout, Record, total
 from skghofl._evaluation.tasks import class_scores
 from skghofl._evaluation.tasks.base import ExactTask, Matched, NoisyTask, Task
-from skghofl._evaluation.temperatures import N_CONFIDENCES, TEMPERATURES, calibration_sums
 from skghofl._heads.fitted import FittedHead
 from skghofl._io.source import Batch
 
@@ -329,9 +331,6 @@ class NoisyClassTask(NoisyTask[ClassPredictions]):
 
     def count(self, rows: ClassPredictions) -> dict[str, Array]:
         return self.of_confusion(rows.confusion.toarray())
-
-    def from_exact(self, record: Record) -> dict[str, Array]:
-        return self.of_confusion(record["confusion"])
 
     @staticmethod
     def of_confusion(confusion: FloatArray) -> dict[str, Array]:

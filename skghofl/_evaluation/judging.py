@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from skghofl._evaluation.evaluator import evaluate  # noqa: F401
