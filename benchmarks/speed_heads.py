@@ -21,8 +21,7 @@ from skghofl import (
     collect_stats,
     with_clients,
 )
-from skghofl._align.bures import barycenter
-from skghofl._align.marginal import toward_sphere
+from skghofl._align.marginal import barycenter, toward_sphere
 from skghofl._base.kernels import using
 from skghofl._heads.fisher import FisherSubspace
 

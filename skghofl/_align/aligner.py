@@ -198,7 +198,6 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         self
             The fitted aligner.
         """
-        self._check_params()
         refuse_statistics(X)
         sample = Sample.of(read_rows(self, X, reset=True), _classes_or_none(y), sample_weight)
         self._fit_uploads(self._uploads_of(sample))
@@ -220,10 +219,10 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         self
             The fitted aligner.
         """
-        self._check_params()
         return self._fit_uploads(uploads_of(stats))
 
     def _fit_uploads(self, uploads: Uploads) -> Self:
+        self._check_params()
         if uploads.spec.targets is not None and self.tau != 0:
             marginal.check_target_skew(uploads.by_client(), is_chosen=self.method == "marginal")
         with using(self.device):
@@ -411,8 +410,8 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
 
     def admitting(self, maps: Mapping[str, AffineMap | None]) -> Self:
         """A copy with these further maps."""
-        aligner = copy.copy(self)
-        aligner.__dict__["_maps"] = {**self._maps, **maps}
+        aligner: Self = copy.copy(self)
+        aligner._maps = {**self._maps, **maps}
         return aligner
 
     def aligning(self, newcomers: Uploads) -> Self:
@@ -528,7 +527,6 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         return True
 
     def fit_push(self, uploads: Uploads) -> Uploads:
-        self._check_params()
         return self._fit_uploads(uploads).push(uploads)
 
     def to_torch(self, modules: ModuleType, n_features: int, client: str | None) -> list["Module"]:
@@ -562,21 +560,21 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
     @classmethod
     def restored(cls, state: State) -> Self:
         check_version(state["version"], _VERSION)
-        aligner = cls(**state["params"])
-        aligner.restore(state)
-        return aligner
-
-    def restore(self, state: State) -> None:
-        """Become the fitted aligner that `stored_form` stored."""
+        aligner: Self = cls(**state["params"])
         width, reference = state["n_features"], state["reference"]
-        remember_features(self, width, stored_names(state, width))
-        self.tau_, self.method_ = float(state["tau"]), state.get("method", "marginal")
-        self._spec = Spec.stored(state["provenance"])
-        self._reference = reference and _REFERENCES[self.method_].from_state(reference, d=width)
-        self._own_client = state["own_client"]
-        self._absent = tuple(map(str, state.get("absent", ())))
-        self._fitted_without_ids = state["fitted_without_ids"]
-        self._maps = {entry["client"]: _stored_map(entry["map"], width) for entry in state["maps"]}
+        remember_features(aligner, width, stored_names(state, width))
+        aligner.tau_, aligner.method_ = float(state["tau"]), state.get("method", "marginal")
+        aligner._spec = Spec.stored(state["provenance"])
+        aligner._reference = reference and _REFERENCES[aligner.method_].from_state(
+            reference, d=width
+        )
+        aligner._own_client = state["own_client"]
+        aligner._absent = tuple(map(str, state.get("absent", ())))
+        aligner._fitted_without_ids = state["fitted_without_ids"]
+        aligner._maps = {
+            entry["client"]: _stored_map(entry["map"], width) for entry in state["maps"]
+        }
+        return aligner
 
 
 def _map_state(move: AffineMap | None) -> State | None:

@@ -7,8 +7,7 @@ from typing import Annotated, Self
 import numpy as np
 from scipy import linalg
 
-from skghofl._align.bures import transport
-from skghofl._align.marginal import SymmetricMatrix, toward_sphere
+from skghofl._align.marginal import SymmetricMatrix, toward_sphere, transport
 from skghofl._base.labels import unite
 from skghofl._base.linalg import cholesky, oas_intensity
 from skghofl._base.types import AnyArray, FloatArray, State

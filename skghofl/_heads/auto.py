@@ -8,7 +8,7 @@ from skghofl._base.params import check_choice, check_number, is_auto
 from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import FloatArray
 from skghofl._heads.fedcof import MeansEstimate
-from skghofl._heads.gaussian_classes import GaussianClasses
+from skghofl._heads.gaussian_classes import GaussianClasses, automatic_pooling
 from skghofl._heads.generative import (
     LEAST_TEMPERATURE,
     GenerativeHead,
@@ -19,7 +19,6 @@ from skghofl._heads.generative import (
 from skghofl._heads.scorers import Scorer, StudentScorer
 from skghofl._heads.shapes import Shapes
 from skghofl._heads.student import TAIL_DOF, StudentClasses
-from skghofl._heads.tuning import automatic_pooling
 from skghofl._stats.federation import Federation, uploads_of
 from skghofl._stats.moments import LARGE_BYTES, LEVELS, MAX_BYTES, Moments, covers, memory_bytes
 from skghofl._stats.shrinkage import ShrinkageTarget
@@ -206,7 +205,6 @@ class AutoHeadClassifier(GenerativeHead):
         callable
             From rows to scores of shape (n_samples, n_classes), before temperature and priors.
         """
-        self._check_params()
         uploads = uploads_of(stats)
         total = uploads.total()
         self.priors_ = resolve_priors(self.priors, total.classes, total.moments.counts)

@@ -279,9 +279,9 @@ class BaseHead(ClassifierMixin, Head):
         fitted = {name: getattr(self, name) for name in names if hasattr(self, name)}
         return super()._to_state(client) | {"classes": self.classes_.tolist(), "fitted": fitted}
 
-    def restore(self, state: State) -> None:
+    def _restore(self, state: State) -> None:
         self.classes_, fitted = stored_classes(state), state["fitted"]
-        super().restore(state)
+        super()._restore(state)
         self.__dict__.update({name: fitted[name] for name in self._stored_attributes})
         self.__dict__.update({name: float(fitted[name]) for name in _NUMBERS if name in fitted})
         if "operating_point_" in fitted:

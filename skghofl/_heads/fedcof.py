@@ -14,7 +14,7 @@ from skghofl._base.linalg import cholesky, oas_intensity
 from skghofl._base.params import check_count, check_number, is_auto
 from skghofl._base.types import FloatArray
 from skghofl._heads.base import BaseHead
-from skghofl._heads.objects import ClassEstimates
+from skghofl._heads.gaussian import ClassEstimates
 from skghofl._heads.scorers import LinearScorer
 from skghofl._stats.federation import Federation, Statistics, as_federation, uploads_of
 from skghofl._stats.misuse import LOST_IDS
@@ -186,7 +186,6 @@ class FedCOFClassifier(ClassEstimates, BaseHead):
         callable
             From rows to scores of shape (n_samples, n_classes).
         """
-        self._check_params()
         estimate = MeansEstimate.of(summaries := uploads_of(stats).summaries)
         tool = by_caller(python="collect_subset_means", command="stats --subsets")
         if self.subsets > 1 and len(summaries) == len(stats):

@@ -92,8 +92,8 @@ class GenerativeHead(BaseHead):
         state["fitted"]["priors_"] = self.priors_
         return {**state, "typicality": self._typicality and self._typicality.to_state()}
 
-    def restore(self, state: State) -> None:
-        super().restore(state)
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
         n_classes, stored = len(self.classes_), state.get("typicality")
         self.priors_ = stored_array(state["fitted"], "priors_", n_classes)
         self.temperature_ = getattr(self, "temperature_", 1.0)

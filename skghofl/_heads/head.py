@@ -353,8 +353,8 @@ class Head(Step, BaseEstimator, metaclass=ABCMeta):
         """A copy in which this further client has the global head for its part."""
         if not self.per_client:
             return self
-        head = copy.copy(self)
-        head.__dict__["_personal_scorers"] = {client: None, **self._personal_scorers}
+        head: Self = copy.copy(self)
+        head._personal_scorers = {client: None, **self._personal_scorers}
         return head
 
     def _clients_to_store(self, client: str | None) -> tuple[str | None, list[str]]:
@@ -396,11 +396,11 @@ class Head(Step, BaseEstimator, metaclass=ABCMeta):
     @classmethod
     def restored(cls, state: State) -> Self:
         check_version(state["version"], cls._version)
-        head = cls(**state["params"])
-        head.restore(state)
+        head: Self = cls(**state["params"])
+        head._restore(state)
         return head
 
-    def restore(self, state: State) -> None:
+    def _restore(self, state: State) -> None:
         """Become the fitted head that `_to_state` stored."""
         width = state["n_features"]
         self._uploads, self._spec = None, Spec.stored(state["provenance"])

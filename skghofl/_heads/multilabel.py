@@ -211,8 +211,8 @@ class MultiLabelHeadClassifier(ClassifierMixin, Head):
             )
         return super()._to_state(client) | {"alpha": self.alpha_}
 
-    def restore(self, state: State) -> None:
-        super().restore(state)
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
         self.alpha_ = stored_array(state, "alpha", len(self._names))
 
     def __sklearn_tags__(self) -> Tags:

@@ -10,7 +10,12 @@ from skghofl._base.errors import warn
 from skghofl._base.params import check_choice, check_number, is_auto
 from skghofl._base.types import FloatArray, State
 from skghofl._heads.fitted import FittedHead
-from skghofl._heads.gaussian_classes import GaussianClasses, shared_covariance_scorer
+from skghofl._heads.gaussian_classes import (
+    GaussianClasses,
+    LeaveOneOut,
+    scaled_odds,
+    shared_covariance_scorer,
+)
 from skghofl._heads.generative import (
     LEAST_TEMPERATURE,
     GenerativeHead,
@@ -19,7 +24,6 @@ from skghofl._heads.generative import (
     warn_of_thin_classes,
 )
 from skghofl._heads.scorers import LinearScorer
-from skghofl._heads.tuning import LeaveOneOut, scaled_odds
 from skghofl._io.container import stored_array
 from skghofl._stats.denoising import as_fewer_rows, denoised
 from skghofl._stats.federation import Federation, uploads_of
@@ -162,7 +166,6 @@ class PersonalizedClassifier(GenerativeHead):
         callable
             From rows to scores of shape (n_samples, n_classes), before temperature and priors.
         """
-        self._check_params()
         self.temperature_, uploads = float(self.temperature), uploads_of(stats)
         total = denoised(uploads.total())
         by_client, moments = isinstance(self.priors, str) and self.priors == "client", total.moments
@@ -237,8 +240,8 @@ class PersonalizedClassifier(GenerativeHead):
         ]
         return super()._to_state(client) | {"own_client": own_client, "heads": heads}
 
-    def restore(self, state: State) -> None:
-        super().restore(state)
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
         sizes = {"C": len(self.classes_), "d": self.n_features_in_}
         self._own_client = state["own_client"]
         self._personal_scorers = {

@@ -10,10 +10,9 @@ from skghofl._base.errors import InputError
 from skghofl._base.params import check_choice, check_count, check_number, is_auto
 from skghofl._heads.fisher import FisherSubspace
 from skghofl._heads.gaussian import KINDS
-from skghofl._heads.gaussian_classes import GaussianClasses
+from skghofl._heads.gaussian_classes import GaussianClasses, automatic_pooling
 from skghofl._heads.scorers import Scorer
 from skghofl._heads.synthesis import TrainedHead
-from skghofl._heads.tuning import automatic_pooling
 
 if TYPE_CHECKING:
     from skghofl._heads.training import Trainer

@@ -88,8 +88,7 @@ class RidgeHeadRegressor(RegressorMixin, Head):
 
     _is_flat: bool  # one target gives a number a row, unless y was a column
     _site_offsets: dict[str, FloatArray]  # (T,) each, beyond the mean intercept
-    _intercept_errors: dict[str, FloatArray]  # (T,) each, by site; or of the one, under ""
-    _coef_errors: FloatArray  # (T, d)
+    _errors: FloatArray  # for each target, those of each intercept and then of each coefficient
 
     def __init__(self, alpha: float | str = "auto", *, site_terms: bool = False) -> None:
         self.alpha = alpha
@@ -134,16 +133,14 @@ class RidgeHeadRegressor(RegressorMixin, Head):
         self._spreads = np.sqrt((fit.targets + counts @ gaps[:, width:] ** 2) / counts.sum())
 
         self._dof = fit.dof - fit.rank
-        errors = np.full((len(slopes), len(sites) + width), np.nan)
+        self._errors = np.full((len(slopes), len(sites) + width), np.nan)
         if self.alpha == 0 and _allow_errors(uploads):
-            errors = self._standard_errors(fit, counts, means[:, :width])
-        self._keep_errors(errors)
+            self._errors = self._standard_errors(fit, counts, means[:, :width])
         return LinearScorer(centre[:width], slopes, centre[width:])
 
     def _standard_errors(
         self, fit: LeastSquares, counts: FloatArray, means: FloatArray
     ) -> FloatArray:
-        """For each target, those of each intercept and then of each coefficient."""
         leverages = fit.leverages(np.eye(self.n_features_in_))
         if (is_open := np.isnan(leverages)).any():
             warn(
@@ -152,16 +149,6 @@ class RidgeHeadRegressor(RegressorMixin, Head):
             )
         variances = fit.residuals(0) / (self._dof if self._dof > 0 else np.nan)
         return np.sqrt(np.outer(variances, np.r_[1 / counts + fit.leverages(means), leverages]))
-
-    def _keep_errors(self, errors: FloatArray) -> None:
-        of_intercepts, self._coef_errors = np.hsplit(errors, [-self.n_features_in_])
-        self._intercept_errors = dict(zip(self._site_offsets or [""], of_intercepts.T, strict=True))
-
-    def _errors_of(self, sites: list[str]) -> FloatArray:
-        """Undo `_keep_errors`, for these sites."""
-        unknown = np.full(len(self._names), np.nan)
-        of_intercepts = [self._intercept_errors.get(site, unknown) for site in sites or [""]]
-        return np.column_stack([*of_intercepts, self._coef_errors])
 
     @property
     def _terms(self) -> list[str]:
@@ -173,7 +160,7 @@ class RidgeHeadRegressor(RegressorMixin, Head):
     @property
     def coef_se_(self) -> FloatArray:
         """The coefficients' standard errors; NaN unless ``alpha`` is 0."""
-        return self._shaped(self._coef_errors)
+        return self._shaped(self._errors[:, -self.n_features_in_ :])
 
     @property
     def alpha_(self) -> FloatArray:
@@ -195,10 +182,9 @@ class RidgeHeadRegressor(RegressorMixin, Head):
         offsets = offsets or {"intercept": np.zeros(len(self._names))}
         intercepts = np.transpose(list(offsets.values())) + np.reshape(self.intercept_, (-1, 1))
         estimates = np.c_[intercepts, self._linear.weights]
-        errors = self._errors_of(list(self._site_offsets))
         terms = [self._names, [*offsets, *self._terms]]
         index = pd.MultiIndex.from_product(terms, names=["target", "term"])
-        table = t_tests(estimates.ravel(), errors.ravel(), self._dof).set_axis(index)
+        table = t_tests(estimates.ravel(), self._errors.ravel(), self._dof).set_axis(index)
         return table if len(self._names) > 1 else table.droplevel("target")
 
     def predict(self, X: ArrayLike) -> FloatArray:
@@ -240,24 +226,28 @@ class RidgeHeadRegressor(RegressorMixin, Head):
 
     def _to_state(self, client: str | None) -> State:
         own_client, sites = self._clients_to_store(client)
-        fitted = self.fitted
+        fitted, errors = self.fitted, self._errors
+        if own_client is not None:  # one that was admitted after the fit has no error
+            by_site = dict(zip(self._site_offsets, errors.T, strict=False))
+            of_intercept = by_site.get(own_client, np.full(len(errors), np.nan))
+            errors = np.c_[of_intercept, errors[:, -self.n_features_in_ :]]
         return super()._to_state(client) | {
             "penalties": self._penalties,
             "spreads": self._spreads,
-            "errors": np.nan_to_num(self._errors_of(sites), nan=-1),
+            "errors": np.nan_to_num(errors, nan=-1),
             "dof": self._dof,
             "is_flat": self._is_flat,
             "own_client": own_client,
             "sites": [{"site": site, "offsets": fitted.of_client(site)[1]} for site in sites],
         }
 
-    def restore(self, state: State) -> None:
-        super().restore(state)
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
         size, sites = len(self._names), state["sites"]
         self._site_offsets = {str(s["site"]): stored_array(s, "offsets", size) for s in sites}
         self._personal_scorers = dict.fromkeys(self._site_offsets)
         errors = stored_array(state, "errors", size, max(len(sites), 1) + self.n_features_in_)
-        self._keep_errors(np.where(errors < 0, np.nan, errors))
+        self._errors = np.where(errors < 0, np.nan, errors)
         self._penalties = stored_array(state, "penalties", size)
         self._spreads = stored_array(state, "spreads", size)
         self._dof, self._is_flat = float(state["dof"]), bool(state["is_flat"])

@@ -12,7 +12,7 @@ from skghofl._base.linalg import cholesky, whitener
 from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import AnyArray, BoolArray, FloatArray
 from skghofl._heads.fisher import FisherSubspace
-from skghofl._heads.gaussian_classes import GaussianClasses
+from skghofl._heads.gaussian_classes import GaussianClasses, LeaveOneOut, noise_share, prior_share
 from skghofl._heads.scorers import (
     BlendScorer,
     MixtureScorer,
@@ -23,7 +23,6 @@ from skghofl._heads.scorers import (
     StudentScorer,
     SubspaceScorer,
 )
-from skghofl._heads.tuning import LeaveOneOut, noise_share, prior_share
 from skghofl._stats.directions import above_the_rest, leading
 from skghofl._stats.moments import Moments
 from skghofl._stats.shrinkage import ShrinkageTarget

@@ -12,11 +12,10 @@ from skghofl._base.params import check_choice, check_count, check_number, is_aut
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.base import BaseHead
 from skghofl._heads.fisher import FisherSubspace, check_n_components
-from skghofl._heads.gaussian_classes import GaussianClasses
+from skghofl._heads.gaussian import GaussianParts
+from skghofl._heads.gaussian_classes import GaussianClasses, LeaveOneOut
 from skghofl._heads.generative import warn_of_thin_classes
-from skghofl._heads.objects import GaussianParts
 from skghofl._heads.scorers import Scorer
-from skghofl._heads.tuning import LeaveOneOut
 from skghofl._stats.shrinkage import ShrinkageTarget
 from skghofl._stats.statistics import ClassStatistics, summary_of
 
@@ -86,7 +85,6 @@ class TrainedHead(GaussianParts, BaseHead):
         callable
             From rows to scores of shape (n_samples, n_classes).
         """
-        self._check_params()
         from skghofl._heads.training import Trainer
 
         moments = summary_of(stats).moments
@@ -165,8 +163,8 @@ class TrainedHead(GaussianParts, BaseHead):
             "subspace": self._subspace and self._subspace.to_state(),
         }
 
-    def restore(self, state: State) -> None:
-        super().restore(state)
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
         if stored := state.get("subspace"):
             self._subspace = FisherSubspace.from_state(
                 stored, C=len(self.classes_), d=self.n_features_in_

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -10,10 +12,13 @@ from skghofl import (
     GaussianHeadClassifier,
     OTAligner,
     collect_stats,
+    private_stats,
     with_clients,
 )
 from skghofl._heads.registry import HEADS
-from tests.helpers import check_all
+from tests.helpers import check_all, shifted_sites
+
+BUDGET = {"epsilon": 50, "delta": 1e-5, "max_norm": 12}  # so that the unseeded noise is slight
 
 
 class NearestMean(BaseHead):
@@ -76,3 +81,25 @@ def test_a_failed_fit_changes_nothing(data):
     with pytest.raises(ValueError, match="priors must be"):
         head.set_params(priors=[1]).fit(X[:, :2], y % 2)
     assert_array_equal(head.predict_proba(X), expected)
+
+
+@pytest.mark.parametrize("name", [name for name, head in HEADS.items() if head.task is None])
+def test_a_head_takes_what_it_declares_and_no_less(name):
+    pytest.importorskip("opendp")
+    X, y = shifted_sites()
+    head = clone(HEADS[name])
+    head.set_params(**{"n_steps": 1} if "n_steps" in head.get_params() else {})
+    sites = Federation.from_data(X, y, moments=head.moments)
+    noisy = Federation(
+        private_stats(X.iloc[at], y[at], client=site, classes=[0, 1, 2], **BUDGET)
+        for site, at in X.groupby(level="client").indices.items()
+    )
+    means = Federation.from_data(X, y, moments="means")
+    for stats, is_taken in [
+        (sites, True),
+        (sites.merged(), not head.needs_clients),
+        (means, head.moments == "means" or head.takes_any_moments),
+        (noisy, head.allows_noise),
+    ]:
+        with nullcontext() if is_taken else pytest.raises(ValueError, match=r"needs|told apart"):
+            head.fit_stats(stats)
