@@ -57,6 +57,8 @@ class Arrays(Source):
     def __init__(self, X: Any, given: Given, options: ReadOptions, prepare: Prepare | None) -> None:
         X, clients = split_clients(X)
         header = as_header(X.columns) if isinstance(X, pd.DataFrame) else None
+        if header is not None:
+            options = replace(options, ignore=(*options.ignore, *_copies_of(given.y, X)))
         roles = _roles_of(header, options, given.y, lambda at: X.dtypes.iloc[at].kind in "biuf")
         inputs = X if header is None else _input_columns(X, roles, options)
         inputs = inputs if prepare is None else prepare(inputs)
@@ -77,6 +79,14 @@ class Arrays(Source):
         for start in range(0, self._n_rows, size):
             rows = range(start, min(start + size, self._n_rows))
             yield replace(whole.take(np.arange(rows.start, rows.stop)), names=row_names(rows))
+
+
+def _copies_of(y: object, X: pd.DataFrame) -> list[str]:
+    """The columns that y was taken from. As features they would give the answer away."""
+    if not isinstance(y, pd.Series | pd.DataFrame):
+        return []
+    columns = pd.DataFrame(y).items() if getattr(y, "name", "") is not None else ()
+    return [str(name) for name, cells in columns if np.array_equal(X.get(name), cells)]
 
 
 def _input_columns(X: pd.DataFrame, roles: Roles, options: ReadOptions) -> pd.DataFrame | pd.Series:

@@ -1,12 +1,15 @@
 """What every reader of a site's data offers, and the holding out of some of its subjects."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from skghofl._base.caller import setting
 from skghofl._base.errors import InputError
@@ -146,9 +149,10 @@ class Side(Source):
         self.feature_names, self.targets = source.feature_names, source.targets
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
-        n_rows = 0
-        for batch in self._source.batches(size, survey=survey):
-            is_held = np.array([_place(subject) < self._share for subject in self._subjects(batch)])
+        n_rows, seen = 0, Counter[bytes]()
+        is_quick = survey and self.basis == "subject"  # a survey would not read the content
+        for batch in self._source.batches(size, survey=is_quick):
+            is_held = np.array([_place(key) < self._share for key in self._keys(batch, seen)])
             if len(rows := np.flatnonzero(is_held == self._is_held_out)):
                 n_rows += len(rows)
                 yield batch.take(rows)
@@ -159,19 +163,45 @@ class Side(Source):
                 f"{self._name}. Check that their ids differ, or change the share."
             )
 
-    def _subjects(self, batch: Batch) -> list[str]:
+    @cached_property
+    def basis(self) -> str:
+        """What decides a row's side. A picture's path stands for its subject."""
+        first = next(self._source.batches(1, survey=True), None)
+        has_subjects = first is not None and first.subjects is not None
+        return "subject" if has_subjects or self.kind == "image" else "content"
+
+    def _keys(self, batch: Batch, seen: Counter[bytes]) -> list[str]:
+        """What stays a row's own when its file is sorted, or grows."""
         if batch.subjects is None:
-            # A picture's path is its own for good, but a row's number is not.
-            if self.kind == "image" and not batch.names[0].isdigit():
+            if self.kind != "image":
+                keys = []
+                for content in map(_digest, _contents(batch)):
+                    seen[content] += 1  # equal rows must not all fall on one side
+                    keys.append(f"{content.hex()} {seen[content]}")
+                return keys
+            if not batch.names[0].isdigit():
                 return [name.replace("\\", "/") for name in batch.names]
             raise InputError(
-                f"{self._name} names no subjects, so none can be held out. Give a table with a "
-                f"`subject` column ({setting('subject_column')}), or subjects in Python."
+                f"{self._name} has neither paths nor subjects, by which pictures are held out. "
+                "Give one or the other."
             )
         if nameless := [row for row in batch.usable.tolist() if not batch.subjects[row]]:
             row = batch.names[nameless[0]]
             raise InputError(f"Row {row} of {self._name} has no subject. Fill it in, or drop it.")
         return batch.subjects.tolist()
+
+
+def _contents(batch: Batch) -> Iterable[object]:
+    rows = batch.inputs if batch.table is None else batch.table
+    return rows.toarray() if sparse.issparse(rows) else getattr(rows, "values", rows)
+
+
+def _digest(row: object) -> bytes:
+    """Of a text, or of a row's cells in any order of columns."""
+    cells = np.atleast_1d(np.asarray(row))
+    if cells.dtype.kind in "biuf":
+        return hashlib.sha256(np.sort(cells.astype("<f4")).tobytes()).digest()[:8]
+    return hashlib.sha256(ascii(sorted(map(str, cells))).encode()).digest()[:8]
 
 
 def _place(subject: str) -> float:

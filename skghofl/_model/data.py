@@ -113,7 +113,13 @@ class Data:
                 f"have seen these rows. Give at most that share, or {setting('holdout', 1)} if "
                 f"all of {self.name} is new to it."
             )
-        return Side(source, self.name, share, is_held_out=True)
+        side = Side(source, self.name, share, is_held_out=True)
+        if chain.head is not None and side.basis not in chain.head.spec.holdout_by:
+            raise InputError(
+                f"The uploads held rows out by {chain.head.spec.holdout_by[0]}, and {self.name} "
+                f"would be split by {side.basis}. Name the subjects just as for the upload."
+            )
+        return side
 
     def open_for_upload(
         self, chain: Chain, targets: Targets | None, *, is_part: bool = False

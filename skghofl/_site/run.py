@@ -163,12 +163,14 @@ class SiteRun:
     def _with_site_facts(self, spec: Spec) -> Spec:
         rules, holdout = self._rules, self._data.options.holdout
         cap = rules.max_rows_per_subject and int(rules.max_rows_per_subject)
+        by_content = holdout and not self._has_subjects and self.source.kind != "image"
         return replace(
             spec,
             targets=self.source.targets,
             bound=None if rules.max_norm is None else Bound(float(rules.max_norm), cap),
             repeats_subjects=self.source.targets is not None and self._repeats_subjects(),
             holdout=holdout and float(holdout),
+            holdout_by=("content",) if by_content else ("subject",),
             protection=replace(spec.protection, subjects=rules.is_noised and self._has_subjects),
         )
 

@@ -22,6 +22,7 @@ _TARGETS = "task and targets"
 _RANGES = "target ranges"
 _COLUMNS = "column rules"
 _HOLDOUT = "held out"
+_HOLDOUT_BY = "held out by"
 _REPEATS = "repeated subjects"
 _PROTECTION = "protected by"
 _STEP = re.compile(r"(feature_map|alignment|transform)_\d+")
@@ -87,6 +88,7 @@ class Spec:
     precisions: tuple[str, ...] = ()  # of the encoder, unless it is float32 alone; pixel ranges
     columns: tuple[Schema, ...] = ()  # each version of the rules by which cells were read
     holdout: float | None = None  # the greatest share of subjects that a site held out
+    holdout_by: tuple[str, ...] = ("subject",)  # or by a row's content, where it has none
     repeats_subjects: bool = False  # so rows are not independent
     protection: Protection = Protection()
 
@@ -148,6 +150,7 @@ class Spec:
             precisions=() if precisions == {"float32"} else tuple(sorted(precisions)),
             columns=tuple(versions[text] for text in sorted(versions)),
             holdout=max(spec.holdout or 0 for spec in specs) or None,
+            holdout_by=tuple(sorted({basis for spec in specs for basis in spec.holdout_by})),
             repeats_subjects=any(spec.repeats_subjects for spec in specs),
             protection=protection,
         )
@@ -175,6 +178,7 @@ class Spec:
             _PRECISION: ", ".join(self.precisions),
             _COLUMNS: "\n".join(map(repr, self.columns)),
             _HOLDOUT: repr(self.holdout) if self.holdout else "",
+            _HOLDOUT_BY: "\n".join(self.holdout_by) if "content" in self.holdout_by else "",
             _REPEATS: "yes" if self.repeats_subjects else "",
             _PROTECTION: json.dumps(protection) if protection else "",
         }
@@ -210,6 +214,7 @@ class Spec:
             precisions=tuple(filter(None, facts.pop(_PRECISION, "").split(", "))),
             columns=tuple(map(_stored_schema, lines(_COLUMNS))),
             holdout=max(map(float, lines(_HOLDOUT)), default=None),
+            holdout_by=tuple(lines(_HOLDOUT_BY)) or ("subject",),
             repeats_subjects=bool(lines(_REPEATS)),
             protection=protection,
             facts=facts,

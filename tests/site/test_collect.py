@@ -1,10 +1,20 @@
 import numpy as np
+import pandas as pd
 import pytest
+from numpy.testing import assert_allclose
 from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, Normalizer, StandardScaler
 
-from skghofl import GaussianHeadClassifier, SkghoflWarning, TimmEmbedder, collect_stats
+from skghofl import (
+    GaussianHeadClassifier,
+    SkghoflWarning,
+    TableEncoder,
+    TimmEmbedder,
+    collect_stats,
+    evaluate,
+    fit_from_stats,
+)
 from tests.helpers import TINY, assert_same_stats, stats_of, write_weights
 
 
@@ -90,3 +100,42 @@ def test_skipped_images_take_their_labels_with_them(embedder, site):
 def test_a_declared_provenance_may_not_contradict_the_embedder(embedder, site):
     with pytest.raises(ValueError, match="declares encoder vit"):
         collect_stats(embedder, site[0], provenance={"encoder": "vit"})
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_table_with_no_ids_is_split_by_content_in_any_order(listed, tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"u": rng.normal(size=400).round(6), "v": rng.integers(0, 2, 400)})
+    table["label"] = rng.choice(["ill", "well"], 400)
+    table.to_csv(tmp_path / "first.csv", index=False)
+    table[::-1][["v", "label", "u"]].to_csv(tmp_path / "sorted.csv", index=False)
+    steps = [TableEncoder({"u": "number", "v": "number"})] if listed else []
+    embed = steps[0] if listed else None
+    stats = collect_stats(embed, tmp_path / "first.csv", holdout=0.3, exact=True)
+    for same in (tmp_path / "sorted.csv", table):
+        again = collect_stats(embed, same, holdout=0.3, exact=True)
+        assert_allclose(np.sort(again.means), np.sort(stats.means))
+        model = fit_from_stats(make_pipeline(*steps, GaussianHeadClassifier()), stats)
+        held = evaluate(model, same, holdout=0.3).scores()["rows"].iloc[0]
+        assert held == 400 - stats.counts.sum()
+        assert held == pytest.approx(120, abs=25)
+
+
+def test_equal_rows_fall_on_both_sides_of_a_holdout():
+    stats = collect_stats(None, np.ones((400, 1)), np.arange(400) % 2, holdout=0.3, exact=True)
+    assert stats.counts.sum() == pytest.approx(280, abs=25)
+
+
+def test_the_column_that_y_was_taken_from_is_no_feature():
+    table = pd.DataFrame({"u": np.arange(12.0), "outcome": np.arange(12) % 2})
+    assert collect_stats(None, table, table["outcome"], exact=True).feature_names == ("u",)
+    stats = collect_stats(None, table, table[["outcome"]], task="regression", exact=True)
+    assert stats.feature_names == ("u", "target label")
+
+
+def test_a_holdout_is_taken_on_the_basis_that_the_upload_used(data):
+    X, y = data
+    for uploaded, scored in ((np.arange(len(y)), None), (None, np.arange(len(y)))):
+        stats = collect_stats(None, X, y, subjects=uploaded, holdout=0.3, exact=True)
+        with pytest.raises(ValueError, match="just as for the upload"):
+            evaluate(GaussianHeadClassifier().fit_stats(stats), X, y, subjects=scored, holdout=0.3)
