@@ -331,12 +331,7 @@ class SiteEvaluation:
         labels, ranges = model.task.labels, {}
         if rules.targets is not None and rules.targets.ranges:
             ranges = dict(zip(rules.targets.names or labels, rules.targets.ranges, strict=False))
-            if lacking := [label for label in labels if label not in ranges]:
-                raise InputError(
-                    f"The study has no public range for {listing(lacking)}, which the noise needs. "
-                    "Give the model's study."
-                )
-        in_order = tuple(ranges[label] for label in labels if ranges)
+        in_order = tuple(ranges[label] for label in labels if label in ranges)
         return replace(model, task=noisy_form(model.task, in_order))
 
     def _exit(self, models: Sequence[Model]) -> Exit | None:

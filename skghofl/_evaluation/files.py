@@ -42,8 +42,6 @@ def _stored_model(state: State, *, is_noised: bool) -> Model:
     if len(task.labels) > task.most_labels:
         raise ValueError(f"it has over {task.most_labels:,} classes")
     ranges = tuple((float(low), float(high)) for low, high in state.get("ranges", ()))
-    if ranges and len(ranges) != len(task.labels):
-        raise ValueError("its ranges do not fit its targets")
     noisy = noisy_form(task, ranges) if is_noised else None
     return Model(str(state["id"]), str(state["name"]), noisy or task)
 
@@ -80,9 +78,11 @@ def _stored_entry(state: State, file: str) -> Entry:
     first, *others = map(str, state["sites"])
     record, release = Record.from_state(model.task.layout, state["sums"]), None
     if noise := state.get("noise"):
-        budget = float(noise["epsilon"]), float(noise["delta"])
-        release = Release(*budget, str(noise["id"]), str(noise["condition"]))
-        record = replace(record, noise_variance=abs(noise["variance"]), cap=int(noise["cap"]))
+        epsilon, delta, variance = (float(noise[key]) for key in ("epsilon", "delta", "variance"))
+        if not all(0 < number < np.inf for number in (epsilon, delta, variance)):
+            raise ValueError("its noise should be positive")
+        release = Release(epsilon, delta, str(noise["id"]), str(noise["condition"]))
+        record = replace(record, noise_variance=variance, cap=int(noise["cap"]))
     rivals = tuple(map(str, state.get("rivals", ())))
     pairs = Record.from_state(model.pair_layout(len(rivals)), state["pairs"]) if rivals else None
     return Entry((first, *others), model, record, rivals, pairs, release, file)

@@ -36,11 +36,10 @@ from skghofl._io.kinds import check_replaceable
 from skghofl._model.chain import Chain
 from skghofl._model.model_file import model_from_state, model_state, open_model, set_machine
 from skghofl._stats.federation import uploads_of
-from skghofl._stats.files import lowest_moments
 from skghofl._stats.screening import check_sites
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.uploads import Needs, Uploads
-from skghofl._study.server import as_paths, gather
+from skghofl._study.server import as_paths, gather, lowest_moments
 from skghofl._study.study import Study
 
 Stats = ClassStatistics | Mapping[str, ClassStatistics] | Iterable[PathLike]

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from skghofl._base.errors import InputError, listing
 from skghofl._base.types import FloatArray
 from skghofl._evaluation.intervals import Interval, NoisySum, Scores, noisy_mean, normal
 from skghofl._evaluation.predictions import FOR_ALL_ROWS, Grouping, row_columns
@@ -109,12 +110,20 @@ def _comparable(means: Scores, n_targets: int) -> Scores:
     return means if n_targets == 1 else Scores(means.rows, {"r2": means.intervals["r2"]})
 
 
+@dataclass(frozen=True)
 class NoisyNumberTask(NoisyTask[NumberPredictions]):
     """Each row's terms are clipped by the public ranges, and scaled to lie within -1 and 1."""
 
     name, label_word, metrics = "regression", "target", ("r2",)
     contents = "noised sums of the true numbers and of the errors"
     limits = "True numbers are clipped to their public range, and errors to its width."
+
+    def __post_init__(self) -> None:
+        if len(self.ranges) != len(self.labels) or not np.isfinite(self.ranges).all():
+            raise InputError(
+                f"Noise needs a public range for each of {listing(self.labels)}. Give the model's "
+                "study."
+            )
 
     @property
     def layout(self) -> Layout:
