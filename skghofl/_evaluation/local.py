@@ -29,6 +29,7 @@ from skghofl._stats.federation import Federation, read_uploads, uploads_of
 from skghofl._stats.moments import Level, covers
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary
+from skghofl._stats.targets import features_of
 from skghofl._stats.uploads import Uploads
 
 Local = ClassStatistics | Federation | PathLike
@@ -85,7 +86,8 @@ def local_model(run: ModelRun, local: Local, rules: Rules) -> tuple[BaseEstimato
         head = named_head(default_head(shared_head.task))
         fit_chain(chain := copy.deepcopy(shared).then(head=head), uploads)
         means = Uploads.of([uploads.total().require("means", "A local-only model")])
-        for sketch in chain.bind(means.first.spec, means.first.n_features):
+        # Binding makes the steps forget their columns' names, so it takes copies.
+        for sketch in copy.deepcopy(shared).bind(means.first.spec, features_of(means.first)[0]):
             means = sketch.fit_push(means)
     stored = uploads.first.moments.means
     with np.errstate(over="ignore"):

@@ -47,3 +47,16 @@ def test_the_training_file_is_refused_before_anything_is_written(cli):
         write("train.csv", 1 * (draw(0) > width))
         write("new.csv", 1 * (draw(1) > width))
         cli("evaluate", "m", "new.csv", "--local", "train.csv")
+
+
+def test_the_local_model_finds_its_columns_by_name(cli):
+    rows = draw(0) - 25
+    table = pd.DataFrame(rows * np.arange(1, 7)).add_prefix("x").assign(label=Y)
+    table[:200].to_csv("train.csv", index=False)
+    table[200:].to_csv("test.csv", index=False)
+    table[200:].iloc[:, ::-1].to_csv("reversed.csv", index=False)
+    cli("stats", "train.csv", "--power", 0.5, "-o", "s")
+    cli("fit", "s", "-o", "m")
+    shown = [cli("evaluate", "m", file, "--local", "s") for file in ("test.csv", "reversed.csv")]
+    assert shown[0] == shown[1]
+    assert "Warning" not in shown[0]
