@@ -32,6 +32,7 @@ _LINKS: dict[Link, ScoreFunction] = {
     "identity": np.asarray,
 }
 _CPU_BLOCK, _DEVICE_BLOCK = 512, 16384  # rows
+_CPU_VALUES = 2**16  # so that narrow rows come in longer blocks
 
 
 class OperatingPoint(NamedTuple):
@@ -167,11 +168,13 @@ class FittedHead:
     ) -> AnyArray:
         """Score a block of rows at a time, and keep only what ``finish`` makes of each."""
         rows = read_rows(self.estimator, X, reset=False)
-        row_bytes = 8 * 4 * (rows.values.shape[1] + len(self.offsets))  # a scorer makes copies
+        row_size = rows.values.shape[1] + len(self.offsets)
+        row_bytes = 8 * 4 * row_size  # a scorer makes copies
         most_rows = max(int(get_config()["working_memory"] * 2**20 // row_bytes), 1)
         found = None
         with using(self.device), np.errstate(over="ignore", invalid="ignore"):
-            quickest = _CPU_BLOCK if active().device == "numpy" else _DEVICE_BLOCK
+            on_cpu = max(_CPU_BLOCK, _CPU_VALUES // row_size)
+            quickest = on_cpu if active().device == "numpy" else _DEVICE_BLOCK
             for block in gen_batches(len(rows.values), min(most_rows, quickest)):
                 scores = score(rows.take(block))
                 best = scores.reshape(len(scores), -1).max(1)  # a prior of zero gives -inf

@@ -234,7 +234,7 @@ class Head(Step, BaseEstimator, metaclass=ABCMeta):
             self._note_y(y, classes)
             checked = self._checked_y(rows, y, classes)
             sample, targets = sample_for(as_targets(self.task, None), rows, checked, sample_weight)
-            needs = self.needs(affordable_level(sample))
+            needs = self.needs(affordable_level(sample) if self.takes_any_moments else "full")
             sample = sample if needs.apart else replace(sample, clients=None)
             rank = OWN_RANK if needs.level == "compact" else None
             spec = Spec(targets=targets)
