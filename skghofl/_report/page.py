@@ -27,7 +27,6 @@ from skghofl._report.upload_plots import (
 from skghofl._spec.spec import field_name
 from skghofl._stats.denoising import as_fewer_rows
 from skghofl._stats.federation import Federation, as_federation, uploads_of
-from skghofl._stats.files import each_file, lowest_moments
 from skghofl._stats.moments import covers, upload_bytes
 from skghofl._stats.screening import Finding, Screen
 from skghofl._stats.site_effects import SiteModel
@@ -37,7 +36,7 @@ from skghofl._stats.targets import features_of
 from skghofl._stats.triangles import Triangles
 from skghofl._stats.uploads import Upload, Uploads
 from skghofl._study.roster import admit, round_of
-from skghofl._study.server import as_paths
+from skghofl._study.server import as_paths, each_file, lowest_moments
 from skghofl._study.study import Study
 
 _WORTH_ALIGNING = 0.25  # of the aligner's full strength
@@ -105,7 +104,8 @@ def _upload_sections(
     if is_masked := "masked" in map(kind_of, files):
         groups = [Uploads.of([unmask(files, None if study is None else round_of(study))])]
     sites, to_compare, findings = read_sites(groups, study)
-    sections = [_contributions(sites, study, level), _screening(sites, findings, level)]
+    sizes = _file_sizes(sites.values()) if files else Counter[str]()
+    sections = [_contributions(sites, sizes, study, level), _screening(sites, findings, level)]
     sections += table_sections(sites)
     if next(iter(sites.values())).spec.targets is None:
         sections += [_classes(sites), _differences(to_compare, findings)]
@@ -168,7 +168,9 @@ def _federation(sites: Mapping[str, Summary]) -> Federation:
     return as_federation(Uploads(map(Upload, sites, sites.values())))
 
 
-def _contributions(sites: Mapping[str, Summary], study: Study | None, level: str) -> Section:
+def _contributions(
+    sites: Mapping[str, Summary], sizes: Counter[str], study: Study | None, level: str
+) -> Section:
     section, first = Section("Who contributed what?"), next(iter(sites.values()))
     names = Uploads.of(sites.values()).contributors
     n_rows = sum(site.moments.counts.sum() for site in sites.values())
@@ -183,7 +185,6 @@ def _contributions(sites: Mapping[str, Summary], study: Study | None, level: str
         section.say(f"No upload has come from {listing(absent)}.")
     if len(sites) < len(names):
         section.say("Some rows are known only as a sum over several sites.")
-    sizes = _file_sizes(sites.values())
     rows = [_site_row(name, sites.get(name), sizes[name], level) for name in names]
     header = ["Site", "Rows", "Classes", "Upload"]
     if first.spec.targets is None:
@@ -205,7 +206,7 @@ def _file_sizes(sites: Iterable[Summary]) -> Counter[str]:
         senders[contribution.file].add(contribution.name)
     sizes: Counter[str] = Counter()
     for file, (name, *others) in senders.items():
-        if file and not others and os.path.isfile(file):
+        if file and not others:
             sizes[name] += os.path.getsize(file)
     return sizes
 

@@ -59,14 +59,18 @@ def _owners(header: Header) -> set[tuple[str, str | None]]:
 def check_repeatable(output: PathLike, round_: Round | None) -> None:
     """New noise costs more of the budget, and a round's masks serve once."""
     state = Header.of(output).state
-    if "roster" in state:
+    if "roster" not in state:
+        # Evaluations before version 3 note their noise in each entry.
+        protections = (entry.get("cover", ()) for entry in state.get("entries", ()))
+        if "noise" in state or any("tallies" in each for each in protections):
+            raise _lost(output, "a release with noise that was paid for")
+        return
+    if round_ is not None:
         # Settling counts changes the study's fingerprint.
-        is_same = round_ and (state["study"] == round_.study or COUNTS in state.get("classes", ()))
-        is_over = round_ and is_same and state["round"] < round_.number
-        if not (is_over or (round_ and Round.from_state(state) == round_)):
-            raise _lost(output, "a masked file that cannot be made again")
-    elif "noise" in state or any("tallies" in e.get("cover", ()) for e in state.get("entries", ())):
-        raise _lost(output, "a release with noise that was paid for")
+        is_same_study = state["study"] == round_.study or COUNTS in state.get("classes", ())
+        if Round.from_state(state) == round_ or (is_same_study and state["round"] < round_.number):
+            return
+    raise _lost(output, "a masked file that cannot be made again")
 
 
 def check_roll_call(output: PathLike, call: RollCall) -> None:

@@ -2,18 +2,18 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from sklearn.base import BaseEstimator
 
 from skghofl._base.caller import by_caller, setting
 from skghofl._base.errors import ArgumentError, InputError, listing
+from skghofl._base.labels import check_relabelling
 from skghofl._base.types import PathLike
-from skghofl._heads.registry import default_head, named_head
+from skghofl._heads.registry import default_head
 from skghofl._io.container import MALFORMED, Header, kind_of
 from skghofl._io.schema import Schema
 from skghofl._model.chain import Chain
@@ -25,7 +25,8 @@ from skghofl._privacy.secure_sum import unmask
 from skghofl._privacy.sum_rule import COUNTS, Merge, guarded_sum, rare_in
 from skghofl._spec.spec import Spec
 from skghofl._stats.federation import read_uploads, uploads_of
-from skghofl._stats.files import check_relabelling, each_file, lowest_moments
+from skghofl._stats.ledger import Ledger
+from skghofl._stats.moments import LEVELS
 from skghofl._stats.screening import Screen, check_sites
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary, add
@@ -61,7 +62,6 @@ def gather(
 
     Unless ``apart`` or ``needs`` asks for each client's own, they are added in constant memory.
     """
-    check = partial(admit, study) if study else None
     allow_sums = needs is not None and needs.allow_sums
     apart = apart or (needs is not None and needs.apart)
     is_masked = study.secure_sum if study else "masked" in map(kind_of, files)
@@ -69,23 +69,43 @@ def gather(
         if apart and not allow_sums:
             raise _only_the_sum()
         is_sealed = is_masked and not _is_sum(files)
-        total = _opened(files, study) if is_sealed else _added(each_file(files, check=check), keep)
+        total = _opened(files, study) if is_sealed else _added(each_file(files, study=study), keep)
         check_relabelling(relabel or {}, set(total.labels))
         total = _with_noise(total, study) if study and study.noise == "server" else total
         uploads = Uploads.of([total.relabelled(relabel) if relabel else total])
     elif apart:
-        uploads = Uploads(itertools.chain.from_iterable(each_file(files, needs, relabel, check)))
+        uploads = Uploads(itertools.chain.from_iterable(each_file(files, needs, relabel, study)))
         check_sites(uploads, keep, allow_shifts=allow_shifts)
         uploads = uploads.apart(allow_sums=allow_sums)
     else:
-        uploads = Uploads.of([_added(each_file(files, needs, relabel, check), keep)])
+        uploads = Uploads.of([_added(each_file(files, needs, relabel, study), keep)])
     if study:
         warn_of_absent(study, uploads)
     return uploads
 
 
-def total_of(study: StudySettings, files: Sequence[PathLike], keep: Iterable[object]) -> Uploads:
-    return gather(files, study, keep=keep)  # TRANSITIONAL
+def each_file(
+    paths: Sequence[PathLike],
+    needs: Needs | None = None,
+    relabel: Mapping[str, str] | None = None,
+    study: StudySettings | None = None,
+) -> Iterator[Uploads]:
+    """Each file's uploads, checked against the earlier ones' and put in their order of columns."""
+    ledger = Ledger()
+    labels: set[str] = set()
+    for path in paths:
+        uploads = read_uploads(path)
+        for summary in uploads.summaries:
+            if study is not None:
+                admit(study, summary)
+            labels.update(summary.labels)
+        if needs is not None:
+            uploads = uploads.require(needs)
+        if relabel:
+            uploads = uploads.map(lambda summary: summary.relabelled(relabel))
+        yield ledger.admit_uploads(uploads)
+    check_relabelling(relabel or {}, labels)
+    ledger.check_labels()
 
 
 def _only_the_sum() -> InputError:
@@ -149,6 +169,12 @@ def _is_sum(files: Sequence[PathLike]) -> bool:
     return is_plain and len(read_uploads(files[0]).contributors) > 1
 
 
+def lowest_moments(paths: Sequence[PathLike]) -> str:
+    """The moments that every upload holds, by the headers."""
+    stated = [part.get("moments") for path in paths for part in Header.of(path).uploads]
+    return next((level for level in LEVELS if level in stated), LEVELS[-1])
+
+
 def head_name(name: str, files: Sequence[PathLike]) -> str:
     """What "auto" stands for, by the first upload's header."""
     stated = (upload for file in files for upload in Header.of(file).uploads)
@@ -168,9 +194,6 @@ def fit_files(
     keep: Iterable[object] = (),
 ) -> tuple[BaseEstimator, Uploads]:
     """Return the model, with the sites' own steps before the server's, and the statistics."""
-    is_usual = repr(at_server.head) == repr(named_head("auto"))
-    if is_usual and (name := head_name("auto", files)) != "auto":
-        at_server = at_server.then(head=named_head(name))
     needs = needs_of(at_server, lowest_moments(files))
     uploads = gather(files, study, relabel, needs, keep=keep, allow_shifts=bool(at_server.aligners))
     at_sites, uploads = site_steps(uploads, study, aligner)

@@ -15,7 +15,7 @@ from skghofl._report import upload_plots
 from skghofl._report.page import read_sites
 from skghofl._report.section import Section
 from skghofl._stats.federation import uploads_of
-from skghofl._stats.files import each_file
+from skghofl._study.server import each_file
 from tests.helpers import sites_with
 
 Figure = pytest.importorskip("matplotlib.figure").Figure
