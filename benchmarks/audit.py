@@ -15,8 +15,8 @@ from scipy.stats import beta
 from tables import markdown
 
 from skghofl import Study, create_key
-from skghofl._privacy import shared_noise
-from skghofl._privacy.noising import Layout
+from skghofl._privacy.noise import shared_noise
+from skghofl._privacy.noise.noising import Layout
 from skghofl._stats.federation import uploads_of
 
 EPSILON, DELTA, CONFIDENCE = 1.0, 1e-5, 0.95

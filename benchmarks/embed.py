@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from skghofl import TextEmbedder, TimmEmbedder
+from skghofl._io.source import ReadOptions
 
 # Private, so that inputs are read exactly as `skghofl stats` reads them.
-from skghofl._io.inputs import open_source
-from skghofl._io.source import ReadOptions
+from skghofl._io.tables import open_source
 
 _SETTINGS = ("weights", "device", "precision", "cache", "resize", "layers", "pooling")
 

@@ -179,7 +179,7 @@ def lone_patients(moments: Moments, owners: np.ndarray) -> np.ndarray:
 
 def read_labels(evaluation: Evaluation, odds: np.ndarray) -> np.ndarray:
     """Rows fill the bins in the order of their scores. A bin of one class gives its labels."""
-    bins = evaluation.entries()[0].record["scores"][[1, 3]]
+    bins = evaluation.entries_of()[0].record["scores"][[1, 3]]
     shares = np.repeat(bins[1] / np.maximum(bins.sum(0), 1), bins.sum(0).round().astype(int))
     return shares[odds.argsort().argsort()]
 

@@ -1,8 +1,10 @@
 """Sphinx's settings. `make doc` builds the manual."""
 
+import inspect
 from typing import Any
 
 import skghofl
+from skghofl._stats.step import Step
 
 project, release = "skghofl", skghofl.__version__
 copyright = "the skghofl developers"
@@ -56,5 +58,15 @@ def plain_text(app: Any, env: Any, node: Any, text: Any) -> Any:
     return text if node["reftarget"] in ("accuracy_score", "r2_score") else None
 
 
+def serves_the_package(app: Any, what: str, name: str, member: Any, *rest: Any) -> bool | None:
+    """Leave out what a step or an evaluation offers only to the rest of the package."""
+    owner = getattr(skghofl, app.env.temp_data.get("autodoc:class") or "", None)
+    is_shared = isinstance(owner, type) and issubclass(owner, Step)
+    has_sections = "\n---" in (inspect.getdoc(member) or "")
+    is_hidden = is_shared and not has_sections and not name.endswith("_")
+    return is_hidden or name in ("file_names", "fold_models", "entries_of") or None
+
+
 def setup(app: Any) -> None:
+    app.connect("autodoc-skip-member", serves_the_package)
     app.connect("missing-reference", plain_text)

@@ -1,33 +1,32 @@
 """The public names. ``skghofl`` hands them on."""
 
 from skghofl._align.aligner import OTAligner
-from skghofl._base.clients import with_clients
 from skghofl._base.errors import SkghoflWarning
+from skghofl._base.rows import with_clients
 from skghofl._base.version import __version__
 from skghofl._evaluation.evaluation import Evaluation
 from skghofl._evaluation.evaluator import evaluate
 from skghofl._evaluation.search import SiteSearch
 from skghofl._export.export import export_onnx, to_timm, to_torch
+from skghofl._features.embedders import TextEmbedder, TimmEmbedder
 from skghofl._features.feature_map import FeatureMap
-from skghofl._features.text_embedder import TextEmbedder
-from skghofl._features.timm_embedder import TimmEmbedder
-from skghofl._heads.auto import AutoHeadClassifier
+from skghofl._heads.automatic.auto import AutoHeadClassifier
 from skghofl._heads.base import BaseHead
-from skghofl._heads.fedcof import FedCOFClassifier
-from skghofl._heads.fishermix import FisherMixClassifier
-from skghofl._heads.gaussian import GaussianHeadClassifier
-from skghofl._heads.multilabel import MultiLabelHeadClassifier
-from skghofl._heads.personalized import PersonalizedClassifier
-from skghofl._heads.protohyper import ProtoHyperClassifier
-from skghofl._heads.ridge import RidgeHeadRegressor
+from skghofl._heads.gaussians.fedcof import FedCOFClassifier
+from skghofl._heads.gaussians.gaussian import GaussianHeadClassifier
+from skghofl._heads.gaussians.personalized import PersonalizedClassifier
+from skghofl._heads.linear.multilabel import MultiLabelHeadClassifier
+from skghofl._heads.linear.ridge import RidgeHeadRegressor
+from skghofl._heads.trained.fishermix import FisherMixClassifier
+from skghofl._heads.trained.protohyper import ProtoHyperClassifier
 from skghofl._io.draft import draft_columns
 from skghofl._model.fit import fit_from_stats
 from skghofl._model.model_file import load_model, save_model
 from skghofl._model.predict import predict_subjects
 from skghofl._model.table_encoder import TableEncoder
-from skghofl._privacy.keys import create_key
-from skghofl._privacy.noising import add_noise
-from skghofl._privacy.site_ledger import PrivacyLedger
+from skghofl._privacy.masking.masks import create_key
+from skghofl._privacy.noise.ledger import PrivacyLedger
+from skghofl._privacy.noise.noising import add_noise
 from skghofl._report.evaluation_plots import (
     plot_confusion,
     plot_precision_recall,

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skghofl._base.clients import as_client_ids
 from skghofl._base.errors import InputError
 from skghofl._base.labels import as_labels
 from skghofl._base.params import check_count, check_number
+from skghofl._base.rows import as_client_ids
 from skghofl._base.types import BoolArray, IntArray
 
 _Seed = int | np.random.Generator | None

@@ -4,10 +4,10 @@ Name them in a Flower app's ``pyproject.toml``, as ``skghofl.flower:server_app``
 ``skghofl.flower:client_app``. The manual lists their settings.
 """
 
-from skghofl._base.extras import require_extra
+from skghofl._base.errors import require_extra
 
 require_extra("flower", "Running on Flower")
 
-from skghofl._engines.flower_client import client_app, server_app  # noqa: E402
+from skghofl._engines.flower_apps import client_app, server_app  # noqa: E402
 
 __all__ = ["client_app", "server_app"]

@@ -166,7 +166,7 @@ def test_a_masked_table_is_aligned_in_two_rounds_as_a_plain_one_is_in_one(head, 
             for s, at in rows.items()
         ]
 
-    steps = make_pipeline(TableEncoder(columns), OTAligner(method="marginal"))
+    steps = make_pipeline(TableEncoder(columns), OTAligner(0.4, method="marginal"))
     first_round = Federation(uploads(plain, use_labels=False))
     save_model(fit_from_stats(clone(steps), first_round), aligner := tmp_path / "aligner")
     for site, stats in zip(SITES, uploads(masked, aligner=aligner), strict=True):
@@ -176,3 +176,9 @@ def test_a_masked_table_is_aligned_in_two_rounds_as_a_plain_one_is_in_one(head, 
     expected = fit_from_stats(one_round, Federation(uploads(plain)))
     new = with_clients(table, CLIENTS)
     assert_allclose(found.predict_proba(new), expected.predict_proba(new), atol=1e-6)
+
+
+def test_a_study_takes_no_more_targets_than_it_can_evaluate():
+    Study(task="regression", targets=range(400))
+    with pytest.raises(ValueError, match="at most 400"):
+        Study(task="regression", targets=range(401))

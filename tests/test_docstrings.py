@@ -37,12 +37,13 @@ def public(name):
 
 
 def is_documented(name):
-    """The manual shows a member whose docstring has sections, or a property of a value."""
-    thing, owner = public(name), getattr(skghofl, name.partition(".")[0])
+    """As in doc/conf.py: some members serve only the rest of the package."""
+    thing, (owner, _, member) = public(name), name.partition(".")
     if not (isinstance(thing, property | classmethod) or callable(thing) or hasattr(thing, "fn")):
         return False
-    is_step = "." in name and issubclass(owner, Step)
-    return not is_step or "\n---" in (inspect.getdoc(getattr(owner, name.split(".")[1])) or "")
+    if member and issubclass(getattr(skghofl, owner), Step) and not member.endswith("_"):
+        return "\n---" in (inspect.getdoc(getattr(getattr(skghofl, owner), member)) or "")
+    return member not in ("file_names", "fold_models", "entries_of")
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if is_documented(name)])

@@ -14,38 +14,41 @@ from sklearn.utils.validation import check_is_fitted
 
 from skghofl._align import marginal
 from skghofl._align.label_aware import SiteReference
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.clients import (
-    client_groups,
-    declared_clients,
-    keep_clients,
-    split_clients,
-    with_clients,
-)
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, by_caller, listing, setting, warn
 from skghofl._base.kernels import using
 from skghofl._base.labels import as_labels
 from skghofl._base.linalg import pack_triangle
 from skghofl._base.params import check_choice, check_number, is_auto
-from skghofl._base.rows import UNLABELLED, Sample, read_rows, remember_features
+from skghofl._base.rows import (
+    UNLABELLED,
+    Sample,
+    client_groups,
+    declared_clients,
+    keep_clients,
+    read_rows,
+    remember_features,
+    split_clients,
+    with_clients,
+)
 from skghofl._base.types import ClientIds, FloatArray, RowsLike, State
-from skghofl._io.container import check_version
-from skghofl._io.stored import Shape, Triangle
-from skghofl._spec.records import AlignmentRecord, StepRecord
-from skghofl._spec.spec import Spec
-from skghofl._stats.affine import AffineMap
+from skghofl._io.container import Shape, Triangle, check_version
+from skghofl._spec.spec import AlignmentRecord, Spec, StepRecord
 from skghofl._stats.denoising import as_fewer_rows
-from skghofl._stats.federation import Federation, Statistics, as_stats, uploads_of
-from skghofl._stats.ledger import in_columns
-from skghofl._stats.misuse import LOST_IDS, refuse_statistics
+from skghofl._stats.federation import (
+    Federation,
+    Statistics,
+    as_stats,
+    refuse_statistics,
+    uploads_of,
+)
+from skghofl._stats.maps import AffineMap, features_of, pushed
 from skghofl._stats.moments import merge
 from skghofl._stats.site_effects import SiteModel
 from skghofl._stats.state import stored_names
 from skghofl._stats.statistics import ClassStatistics
-from skghofl._stats.step import Transformer
+from skghofl._stats.step import LOST_IDS, Transformer
 from skghofl._stats.summary import Summary
-from skghofl._stats.targets import features_of, pushed
-from skghofl._stats.uploads import Needs, Upload, Uploads
+from skghofl._stats.uploads import Needs, Upload, Uploads, in_columns
 
 if TYPE_CHECKING:
     from torch.nn import Module

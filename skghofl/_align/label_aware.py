@@ -11,10 +11,10 @@ from skghofl._align.marginal import SymmetricMatrix, toward_sphere, transport
 from skghofl._base.labels import unite
 from skghofl._base.linalg import cholesky, oas_intensity
 from skghofl._base.types import AnyArray, FloatArray, State
-from skghofl._io.stored import Shape, Sizes, Stored
-from skghofl._stats.affine import AffineMap
+from skghofl._io.container import Shape, Sizes, Stored
+from skghofl._stats.covariances import ShrinkageTarget
+from skghofl._stats.maps import AffineMap
 from skghofl._stats.moments import Moments
-from skghofl._stats.shrinkage import ShrinkageTarget
 from skghofl._stats.site_effects import SiteModel
 from skghofl._stats.state import stored_classes
 from skghofl._stats.summary import Summary

@@ -7,15 +7,13 @@ from typing import Annotated, Self
 
 import numpy as np
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, listing, setting, warn
 from skghofl._base.kernels import active
 from skghofl._base.linalg import cholesky, oas_intensity
 from skghofl._base.types import FloatArray
-from skghofl._io.stored import Shape, Stored, Triangle
-from skghofl._stats.affine import AffineMap
-from skghofl._stats.covariances import total_covariance
-from skghofl._stats.fourth import ledoit_wolf
+from skghofl._io.container import Shape, Stored, Triangle
+from skghofl._stats.covariances import ledoit_wolf, total_covariance
+from skghofl._stats.maps import AffineMap
 from skghofl._stats.moments import Moments, merge
 from skghofl._stats.site_effects import Cells
 from skghofl._stats.summary import Summary

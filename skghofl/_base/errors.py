@@ -1,10 +1,30 @@
-"""Errors, warnings and the words that they share."""
+"""Errors and warnings, and their words. A cure is spelled as its caller would type it."""
 
+import importlib.util
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal
 
 from skghofl._base.types import PathLike
+
+Caller = Literal["python", "command", "flower"]
+_caller: ContextVar[Caller] = ContextVar("caller", default="python")
+_MODULES = {
+    "text": ("transformers",),
+    "transformers": ("transformers",),
+    "openvino": ("openvino", "platformdirs"),
+    "heic": ("pillow_heif",),
+    "tables": ("pyarrow", "python_calamine", "openpyxl", "pyreadstat"),
+    "dicom": ("pydicom",),
+    "dask": ("dask", "distributed"),
+    "privacy": ("opendp",),
+    "flower": ("flwr",),
+    "report": ("matplotlib", "jinja2"),
+    "onnx": ("onnx", "onnxscript", "onnxruntime"),
+}
 
 
 class InputError(ValueError):
@@ -52,3 +72,49 @@ def byte_size(n_bytes: float) -> str:
         if n_bytes >= 2**power:
             return f"{n_bytes / 2**power:,.1f} {unit}"
     return f"{n_bytes:.0f} bytes"
+
+
+@contextmanager
+def called_from(caller: Caller) -> Iterator[None]:
+    token = _caller.set(caller)
+    try:
+        yield
+    finally:
+        _caller.reset(token)
+
+
+def current_caller() -> Caller:
+    return _caller.get()
+
+
+def by_caller(*, python: str, command: str) -> str:
+    """One of two wordings. Those who run Flower prepare their study with the commands."""
+    return python if _caller.get() == "python" else command
+
+
+def setting(name: str, value: object = None) -> str:
+    """Spell a keyword, with any value, as the caller would give it."""
+    if _caller.get() == "python":
+        return name if value is None else f"{name}={value!r}"
+    dashed = name.replace("_", "-")
+    if _caller.get() == "flower":
+        return dashed if value is None else f"{dashed}={'true' if value is True else repr(value)}"
+    if value is None or value is True:
+        return f"--{dashed}"
+    return f"--{dashed} {value if str(value).isalnum() else repr(value)}"
+
+
+def _missing(extra: str) -> list[str]:
+    return [name for name in _MODULES[extra] if importlib.util.find_spec(name) is None]
+
+
+def has_extra(extra: str) -> bool:
+    return not _missing(extra)
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    if missing := _missing(extra):
+        raise InputError(
+            f"{purpose} needs {' and '.join(missing)}. In skghofl's source folder, run: "
+            f'pip install ".[{extra}]"'
+        )

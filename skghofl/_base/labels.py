@@ -1,7 +1,8 @@
-"""Class labels: their canonical form, their union across clients, and near misses."""
+"""Names and class labels: their canonical form, their union across sites, and near misses."""
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from numbers import Real
@@ -10,15 +11,41 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import column_or_1d
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing
-from skghofl._base.names import as_name, folded
+from skghofl._base.errors import InputError, listing, setting
 from skghofl._base.types import AnyArray, IntArray, Relabelling
 
 # What people, R, pandas and databases write for no value, and the errors of spreadsheets.
 _GAP = re.compile(
     r"|[-.\u2013\u2014]|\?+|n[./]?a\.?|<na>|nan|null|none|\\n|#(n/?[adv]|[^\W\d][\w/]*[!?])|err:\d+"
 )
+
+
+def as_name(value: object) -> str:
+    """Turn a value into text, with accents composed (macOS stores them apart)."""
+    return unicodedata.normalize("NFC", str(value))
+
+
+def folded(name: str) -> str:
+    """Drop differences of letter case, spacing and character width."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def locate(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]:
+    """Find each wanted column: by its exact name, else by the one name that folds to the same."""
+    exact = {name: position for position, name in enumerate(names)}
+    alike: dict[str, list[int]] = {}
+    taken = set(wanted)
+    for position, name in enumerate(names):
+        if name not in taken:
+            alike.setdefault(folded(name), []).append(position)
+
+    def find(name: str) -> int | None:
+        if name in exact:
+            return exact[name]
+        candidates = alike.pop(folded(name), [])
+        return candidates[0] if len(candidates) == 1 else None
+
+    return [find(name) for name in wanted]
 
 
 def as_labels(y: object) -> AnyArray:

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from skghofl._base.numpy_kernels import Distances, Kernels
+from skghofl._base.linalg import Distances, Kernels
 from skghofl._base.types import AnyArray, FloatArray
 
 _STEP_VALUES = 2**26  # the most numbers that one step makes on the device

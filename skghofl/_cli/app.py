@@ -50,7 +50,7 @@ class _LazyCommands(TyperGroup):
 
 @functools.cache
 def load_command(name: str) -> object:
-    from skghofl._cli import demo, evaluate, export, init, inspect, roster, server, site, trust
+    from skghofl._cli import demo, evaluate, export, init, inspect, privacy, server, site
     from skghofl._cli.console import reporting
     from skghofl._cli.options import with_flags
 
@@ -59,7 +59,8 @@ def load_command(name: str) -> object:
         *(site.stats, site.predict, site.transform),
         *(server.fit, server.align, server.merge, server.report),
         *(evaluate.evaluate, evaluate.calibrate, evaluate.search, evaluate.select),
-        *(roster.roster, roster.keygen, trust.rollcall, trust.answer, trust.ledger, trust.privacy),
+        *(privacy.roster, privacy.keygen, privacy.rollcall, privacy.answer),
+        *(privacy.ledger, privacy.privacy),
     ]
     (function,) = (command for command in commands if command.__name__ == name)
     alone = typer.Typer(add_completion=False)

@@ -13,8 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from skghofl._base.caller import called_from
-from skghofl._base.errors import InputError, SkghoflWarning
+from skghofl._base.errors import InputError, SkghoflWarning, called_from
 from skghofl._base.termination import tidy_on_termination
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

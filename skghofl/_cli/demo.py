@@ -15,9 +15,9 @@ from skghofl._base.errors import InputError, SkghoflWarning, byte_size, file_siz
 from skghofl._base.types import IntArray
 from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
-from skghofl._features.embedder import MachineOptions
-from skghofl._features.timm_embedder import DEFAULT_MODEL
-from skghofl._heads.auto import AutoHeadClassifier
+from skghofl._features.base import MachineOptions
+from skghofl._features.embedders import DEFAULT_MODEL
+from skghofl._heads.automatic.auto import AutoHeadClassifier
 from skghofl._model.model_file import load_model, save_model
 from skghofl._simulation import dirichlet_clients
 from skghofl._study.study import Study

@@ -74,7 +74,7 @@ def evaluate(
     key: Annotated[
         Path | None, opt.privacy_option(help="This site's private key: mask -o, with any noise.")
     ] = None,
-    ledger: opt.Ledger = None,
+    ledger: opt.SumChecks = None,
     exact: Annotated[bool, opt.flag(UploadOptions, "exact")] = False,
     *,
     machine: opt.Machine,
@@ -142,7 +142,7 @@ def show_scores(
     evaluation: Evaluation, *, per_class: bool = False, metric: str | None = None
 ) -> None:
     _show(overall := evaluation.scores())
-    if len({entry.site for entry in evaluation.entries()}) > 1:
+    if len({entry.site for entry in evaluation.entries_of()}) > 1:
         _show(evaluation.scores(by_site=True))
     if per_class:
         for model in evaluation.models:
@@ -186,7 +186,7 @@ def calibrate(
     save_model(calibrated, output, client=client)
 
     before, after = (Chain.of(each).fitted_head(model) for each in (original, calibrated))
-    calibration = Calibration(evaluation.entries(), before)
+    calibration = Calibration(evaluation.entries_of(), before)
     say(f"Wrote {output}. On the {calibration.n_rows:,.10g} evaluated rows:")
     point, is_probabilistic = after.operating_point, after.probabilistic
     if is_probabilistic and (point is None or after.temperature != before.temperature):

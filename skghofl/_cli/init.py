@@ -5,19 +5,17 @@ from typing import Annotated
 
 import typer
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, listing, setting, warn
 from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
-from skghofl._cli.roster import parse_sites, show_roster
-from skghofl._features.name_check import check_encoder_name
-from skghofl._features.registry import EMBEDDER_OF_KIND
+from skghofl._cli.privacy import parse_sites, show_roster
+from skghofl._features.embedders import EMBEDDER_OF_KIND
+from skghofl._features.encoder_names import check_encoder_name
 from skghofl._io.atomic import check_destination
 from skghofl._io.draft import draft_columns
 from skghofl._io.schema import Schema
 from skghofl._io.source import ReadOptions
-from skghofl._study.presets import names_encoder
-from skghofl._study.settings import StudySettings
+from skghofl._study.settings import StudySettings, names_encoder
 from skghofl._study.study import Study
 
 _NOT_FOR_DRAFTS = ("skip_unreadable", "drop_incomplete", "holdout", "decimal")

@@ -8,11 +8,10 @@ import typer
 from safetensors import safe_open
 
 from skghofl._base.errors import InputError, counted, file_size, listing
-from skghofl._base.options import options_of
+from skghofl._base.params import options_of
 from skghofl._cli.console import say, show_table
 from skghofl._cli.evaluate import show_scores
-from skghofl._cli.roster import show_roster
-from skghofl._cli.trust import ledger, show_roll_call
+from skghofl._cli.privacy import ledger, show_roll_call, show_roster
 from skghofl._evaluation.evaluation import Evaluation
 from skghofl._evaluation.files import MaskedEvaluation
 from skghofl._evaluation.search import SiteSearch
@@ -21,12 +20,12 @@ from skghofl._io.container import foreign, read_metadata
 from skghofl._io.kinds import KINDS, kind_in
 from skghofl._model.chain import named_steps
 from skghofl._model.model_file import load_model
-from skghofl._privacy.keys import Key, fingerprint
-from skghofl._privacy.masked import PRESENT, MaskedFile
-from skghofl._privacy.noising import describe_guarantee
-from skghofl._privacy.recovery import Answer, RollCall
-from skghofl._privacy.secure_sum import MaskedUpload
-from skghofl._privacy.spread import describe_cut
+from skghofl._privacy.disclosure.scatters import describe_cut
+from skghofl._privacy.masking.masks import Key, fingerprint
+from skghofl._privacy.masking.recovery import Answer, RollCall
+from skghofl._privacy.masking.rounds import PRESENT, MaskedFile
+from skghofl._privacy.masking.uploads import MaskedUpload
+from skghofl._privacy.noise.noising import describe_guarantee
 from skghofl._stats.federation import read_uploads
 from skghofl._stats.moments import covers
 from skghofl._stats.state import small_classes

@@ -11,12 +11,11 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 from typer.models import OptionInfo
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError
-from skghofl._base.options import options_of
-from skghofl._base.values import parse_classes as parse_classes
-from skghofl._base.values import parse_value as parse_value
-from skghofl._features.embedder import MachineOptions, SiteOptions
+from skghofl._base.errors import InputError, setting
+from skghofl._base.params import options_of
+from skghofl._base.params import parse_classes as parse_classes
+from skghofl._base.params import parse_value as parse_value
+from skghofl._features.base import MachineOptions, SiteOptions
 from skghofl._io.atomic import check_destination
 from skghofl._io.kinds import check_replaceable
 from skghofl._io.source import ReadOptions
@@ -120,7 +119,7 @@ OnlyClient = Annotated[str | None, align_option(help="Keep this client's part al
 Classes = Annotated[
     list[str] | None, typer.Option(metavar="A,B,...", help="The public list of labels. Repeatable.")
 ]
-Ledger = Annotated[
+SumChecks = Annotated[
     Path | None,
     privacy_option(help="Record what leaves in this file from `ledger`; else in $SKGHOFL_LEDGER."),
 ]

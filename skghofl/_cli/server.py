@@ -8,9 +8,8 @@ import numpy as np
 import typer
 
 from skghofl._align.aligner import ALIGNMENT_NEEDS, OTAligner
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, counted, file_size, listing
-from skghofl._base.options import option
+from skghofl._base.errors import InputError, counted, file_size, listing, setting
+from skghofl._base.params import option
 from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
 from skghofl._cli.evaluate import Metric, show_scores
@@ -18,16 +17,16 @@ from skghofl._evaluation.evaluation import read_evaluations
 from skghofl._evaluation.files import are_masked
 from skghofl._evaluation.text import coefficients_text
 from skghofl._features.feature_map import linear_map
-from skghofl._heads.auto import AutoHeadClassifier
+from skghofl._heads.automatic.auto import AutoHeadClassifier
+from skghofl._heads.gaussians.personalized import PersonalizedClassifier
 from skghofl._heads.head import Head
-from skghofl._heads.personalized import PersonalizedClassifier
+from skghofl._heads.linear.ridge import RidgeHeadRegressor
 from skghofl._heads.registry import HEADS, named_head
-from skghofl._heads.ridge import RidgeHeadRegressor
 from skghofl._io.container import kind_of
 from skghofl._model.chain import Chain
 from skghofl._model.fit import register
 from skghofl._model.model_file import aligned_chain, load_model, save_model
-from skghofl._privacy.noising import USUAL_DELTA, add_noise, check_budget, describe_guarantee
+from skghofl._privacy.noise.noising import USUAL_DELTA, add_noise, check_budget, describe_guarantee
 from skghofl._report.page import write_report
 from skghofl._stats.federation import as_stats, uploads_of
 from skghofl._stats.step import Transformer

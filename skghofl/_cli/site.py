@@ -13,13 +13,11 @@ from skghofl._cli.console import say
 from skghofl._io.source import ReadOptions
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
-from skghofl._model.export_rows import transform_to_npz
 from skghofl._model.model_file import open_model
-from skghofl._model.predict import predict_to_csv
-from skghofl._model.run import ModelRun
-from skghofl._model.stream import unit_of
-from skghofl._privacy.noising import describe_guarantee
-from skghofl._privacy.spread import describe_cut
+from skghofl._model.predict import predict_to_csv, transform_to_npz
+from skghofl._model.run import ModelRun, unit_of
+from skghofl._privacy.disclosure.scatters import describe_cut
+from skghofl._privacy.noise.noising import describe_guarantee
 from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._stats.federation import as_stats
 from skghofl._stats.moments import covers, upload_bytes
@@ -65,7 +63,7 @@ def stats(
     key: Annotated[
         Path | None, opt.privacy_option(help="This site's private key, for a study's secure sum.")
     ] = None,
-    ledger: opt.Ledger = None,
+    ledger: opt.SumChecks = None,
     allow_small_classes: Annotated[
         bool,
         opt.privacy_option("--allow-small-classes", help="No warning for one or two rows a class."),

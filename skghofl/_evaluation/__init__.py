@@ -1,1 +1,1 @@
-"""Judging models at the sites, from counts that add up."""
+"""Evaluating models at the sites, from sums that add."""

@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy.ndimage import gaussian_filter1d
 
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.errors import InputError, counted, listing, warn
-from skghofl._base.names import as_name
+from skghofl._base.errors import InputError, by_caller, counted, listing, setting, warn
+from skghofl._base.labels import as_name
 from skghofl._base.params import check_positive
 from skghofl._base.types import FloatArray
 from skghofl._evaluation.entries import Entry, require_exact

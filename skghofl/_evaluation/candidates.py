@@ -13,10 +13,9 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.pipeline import Pipeline
 
 from skghofl._align.aligner import OTAligner
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, SkghoflWarning, listing
+from skghofl._base.errors import InputError, SkghoflWarning, listing, setting
+from skghofl._base.params import parse_classes, parse_value
 from skghofl._base.types import PathLike, State
-from skghofl._base.values import parse_classes, parse_value
 from skghofl._evaluation.tasks import task_of
 from skghofl._evaluation.tasks.base import ExactTask
 from skghofl._heads.registry import named_head

@@ -8,7 +8,7 @@ from skghofl._base.params import check_choice
 from skghofl._evaluation.record import Layout, Record
 from skghofl._evaluation.tasks.base import Task
 from skghofl._io.targets import task_in_words
-from skghofl._stats.contribution import Release
+from skghofl._stats.summary import Release
 from skghofl._study.outputs import ALL_SITES
 
 LOCAL = "local only"

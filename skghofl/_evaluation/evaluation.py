@@ -9,9 +9,9 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 
-from skghofl._base.clients import client_name
 from skghofl._base.errors import InputError, listing
 from skghofl._base.params import check_number
+from skghofl._base.rows import client_name
 from skghofl._base.types import PathLike
 from skghofl._evaluation.calibration import Calibration, Rates, TargetRate
 from skghofl._evaluation.entries import LOCAL, Entry, Register, chosen_metric, count_sites, task_for
@@ -287,7 +287,7 @@ class Evaluation:
         if hidden := sites & {s for e in self._entries if e.sites[1:] for s in e.sites}:
             raise InputError(f"{listing(sorted(hidden))} was masked, and is known only in the sum.")
 
-    def entries(self, model: str | None = None) -> list[Entry]:
+    def entries_of(self, model: str | None = None) -> list[Entry]:
         """What it is made of: the entries of one model, or else of all."""
         return self._entries if model is None else self._of(model)
 
@@ -342,7 +342,7 @@ class Evaluation:
     def __add__(self, other: object) -> "Evaluation":
         if not isinstance(other, Evaluation):
             return NotImplemented
-        further = other.entries()
+        further = other.entries_of()
         try:
             register = self._registers.pop()
         except IndexError:
@@ -367,7 +367,7 @@ def as_they_leave(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def metric_for(evaluation: Evaluation, metric: str | None) -> str:
-    return chosen_metric(metric, task_for(evaluation.entries()))
+    return chosen_metric(metric, task_for(evaluation.entries_of()))
 
 
 def leader(scores: pd.DataFrame, metric: str) -> str:

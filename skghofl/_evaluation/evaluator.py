@@ -13,13 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
-from skghofl._base.caller import setting
-from skghofl._base.clients import client_groups, client_name
-from skghofl._base.errors import ArgumentError, InputError, listing, warn
-from skghofl._base.extras import require_extra
+from skghofl._base.errors import ArgumentError, InputError, listing, require_extra, setting, warn
 from skghofl._base.labels import lookalikes
 from skghofl._base.params import check_flag
-from skghofl._base.rows import take_rows
+from skghofl._base.rows import client_groups, client_name, take_rows
 from skghofl._base.types import IntArray, PathLike, Relabelling
 from skghofl._evaluation.entries import LOCAL, Entry, Model, chosen_metric
 from skghofl._evaluation.evaluation import Evaluation, as_they_leave
@@ -33,10 +30,9 @@ from skghofl._io.source import Batch, ReadOptions
 from skghofl._io.targets import task_in_words
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
-from skghofl._model.run import ModelRun
-from skghofl._model.stream import Survey
-from skghofl._privacy.census import Census
-from skghofl._privacy.rules import Rules, Screened
+from skghofl._model.run import FirstPass, ModelRun
+from skghofl._privacy.disclosure.rules import FilteredSource, Rules
+from skghofl._privacy.disclosure.subjects import GroupCounts
 from skghofl._spec.spec import Protection
 from skghofl._study.exit import Exit
 from skghofl._study.roster import check_site, shared_noise
@@ -389,19 +385,22 @@ class SiteEvaluation:
 
     def _screen(self, run: ModelRun, rules: Rules, evaluators: Sequence[Evaluator]) -> None:
         """Map the labels and apply the guard, and look at the labels before any embedding."""
-        name, censuses = self.data.name, defaultdict[str, Census](lambda: Census(rules.least))
+        name, censuses = (
+            self.data.name,
+            defaultdict[str, GroupCounts](lambda: GroupCounts(rules.least)),
+        )
 
         def count(batch: Batch, kept: IntArray) -> None:
             """Each client's counts stand apart in the file, so each must pass the guard."""
             for site, at in self._sites(batch, kept):
                 censuses[f"The client {site!r} of {name}" if site else name].add(batch, kept[at])
 
-        source = Screened(run.source, rules, name, labelled=True)
-        survey = Survey.of(source, name, count if rules.least else None)
+        source = FilteredSource(run.source, rules, name, labelled=True)
+        survey = FirstPass.of(source, name, count if rules.least else None)
         for whose, census in censuses.items():
             small = census.to_leave_out(rules, whose, "subject" if census.subjects else "row")
             rules = replace(rules, excluded=rules.excluded | small)
-        run.source = Screened(run.source, rules, name, labelled=True)
+        run.source = FilteredSource(run.source, rules, name, labelled=True)
         if run.options.targets is None:
             for evaluator in evaluators:
                 _check_labels(name, set(survey.labels), evaluator.model)

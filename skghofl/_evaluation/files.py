@@ -11,8 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, byte_size, listing
+from skghofl._base.errors import InputError, byte_size, listing, setting
 from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, State
 from skghofl._evaluation.entries import Entry, Model
 from skghofl._evaluation.record import Record, size_of, stored_table
@@ -20,10 +19,10 @@ from skghofl._evaluation.tasks import TASKS, noisy_form
 from skghofl._evaluation.tasks.base import NoisyTask
 from skghofl._evaluation.tasks.classes import NoisyClassTask
 from skghofl._io.container import check_version, kind_of, read_file, write_file
-from skghofl._privacy.masked import MaskedFile, MaskedSum
-from skghofl._privacy.masks import Round, check_digit, from_grid, to_grid, to_pairs
-from skghofl._privacy.shared_noise import UNIT, SharedNoise
-from skghofl._stats.contribution import Release
+from skghofl._privacy.masking.masks import Round, check_digit, from_grid, to_grid, to_pairs
+from skghofl._privacy.masking.rounds import MaskedFile, MaskedSum
+from skghofl._privacy.noise.shared_noise import UNIT, SharedNoise
+from skghofl._stats.summary import Release
 
 KIND = "masked evaluation"
 _VERSION = 3

@@ -11,8 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, SkghoflWarning
+from skghofl._base.errors import InputError, SkghoflWarning, setting
 from skghofl._base.rows import read_rows
 from skghofl._base.types import PathLike
 from skghofl._evaluation.predictions import row_columns
@@ -23,13 +22,13 @@ from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.fit import fit_chain
 from skghofl._model.run import ModelRun
-from skghofl._privacy.rules import Rules
+from skghofl._privacy.disclosure.rules import Rules
 from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._stats.federation import Federation, read_uploads, uploads_of
+from skghofl._stats.maps import features_of
 from skghofl._stats.moments import Level, covers
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary
-from skghofl._stats.targets import features_of
 from skghofl._stats.uploads import Uploads
 
 Local = ClassStatistics | Federation | PathLike

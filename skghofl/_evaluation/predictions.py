@@ -14,11 +14,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from skghofl._base.names import folded
+from skghofl._base.labels import folded
 from skghofl._base.types import AnyArray, BoolArray, FloatArray, IntArray
 from skghofl._evaluation.record import Array
 from skghofl._io.source import Batch
-from skghofl._privacy.rules import FEWEST_SUBJECTS
+from skghofl._privacy.disclosure.rules import FEWEST_SUBJECTS
 
 GROUP_SIZE = 5
 FOR_ALL_ROWS = {"is_shared": True}  # marks a field that is the same for all of a site's rows

@@ -20,11 +20,10 @@ from scipy.stats import rankdata
 from sklearn.base import BaseEstimator
 from sklearn.model_selection import ParameterGrid
 
-from skghofl._base.caller import setting
-from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError, counted, listing, warn
+from skghofl._base.errors import InputError, counted, listing, setting, warn
 from skghofl._base.params import check_flag
 from skghofl._base.progress import progress_bar
+from skghofl._base.rows import client_name
 from skghofl._base.types import PathLike, State
 from skghofl._evaluation.candidates import Candidate, Fitter, Grid, configured, name_of
 from skghofl._evaluation.evaluation import Evaluation, metric_for, overall, read_evaluations
@@ -340,10 +339,10 @@ class SiteSearch:
     def _scores(self, evaluation: Evaluation, metric: str) -> pd.DataFrame:
         """A row for each candidate, and a column for each site."""
         ids, by_site = [each.id for each in self._candidates], defaultdict[str, State](dict)
-        for entry in evaluation.entries():
+        for entry in evaluation.entries_of():
             if entry.model.id in ids:
                 by_site[entry.site][entry.model.id] = overall([entry]).intervals[metric].value
-        senders = dict.fromkeys(entry.site for entry in evaluation.entries())
+        senders = dict.fromkeys(entry.site for entry in evaluation.entries_of())
         if others := [s for s in senders if len(by_site[s]) < len(set(ids))]:
             raise InputError(
                 f"The evaluation of {listing(others)} is not of this search's candidates. Have it "

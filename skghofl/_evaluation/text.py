@@ -10,7 +10,7 @@ from skghofl._base.errors import listing
 from skghofl._evaluation.entries import LOCAL, task_for
 from skghofl._evaluation.evaluation import Evaluation
 from skghofl._evaluation.tasks.base import NoisyTask
-from skghofl._stats.contribution import Release
+from skghofl._stats.summary import Release
 
 Table = tuple[list[str], list[list[str]]]  # the header and the rows
 
@@ -133,14 +133,14 @@ def verdict(table: pd.DataFrame, metric: str) -> str:
 
 def describe_contents(evaluation: Evaluation) -> str:
     """What its files hold for each site and model, as the object of a sentence."""
-    entries = evaluation.entries()
+    entries = evaluation.entries_of()
     contents = task_for(entries).contents
     return contents if entries[0].release else f"{contents}, with sums of products for intervals"
 
 
 def describe_protection(evaluation: Evaluation) -> list[str]:
     """In sentences; none if every entry is plain."""
-    entries, found = evaluation.entries(), []
+    entries, found = evaluation.entries_of(), []
     if masked := sorted({site for entry in entries if entry.sites[1:] for site in entry.sites}):
         found.append(f"The counts of {listing(masked)} were masked, so only their sum is known.")
     spent = defaultdict[str, set[Release]](set)

@@ -13,13 +13,11 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError
-from skghofl._base.extras import require_extra
+from skghofl._base.errors import InputError, by_caller, require_extra, setting
+from skghofl._base.rows import client_name
 from skghofl._base.types import AnyArray, FloatArray, PathLike, RowsLike
-from skghofl._features.name_check import transformers_location
-from skghofl._features.timm_embedder import TimmEmbedder
+from skghofl._features.embedders import TimmEmbedder
+from skghofl._features.encoder_names import transformers_location
 from skghofl._heads.scorers import LinearScorer
 from skghofl._io.atomic import check_destination, replacing
 from skghofl._model.chain import Chain

@@ -17,8 +17,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError
+from skghofl._base.errors import InputError, setting
 from skghofl._base.types import FloatArray, PathLike
 
 T = TypeVar("T")

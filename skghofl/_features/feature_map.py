@@ -10,18 +10,15 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from skghofl._base.clients import keep_clients
-from skghofl._base.rows import read_rows, remember_features
+from skghofl._base.rows import keep_clients, read_rows, remember_features
 from skghofl._base.types import AnyArray, ClientIds, RowsLike, State
 from skghofl._features.row_map import MapParams, RowMap
 from skghofl._io.container import check_version
-from skghofl._spec.records import MapRecord, StepRecord
-from skghofl._spec.spec import Spec
+from skghofl._spec.spec import MapRecord, Spec, StepRecord
 from skghofl._stats.accumulator import read_bare_rows
-from skghofl._stats.affine import AffineMap
+from skghofl._stats.maps import AffineMap, features_of, pushed, remade
 from skghofl._stats.state import stored_names
 from skghofl._stats.step import Transformer
-from skghofl._stats.targets import features_of, pushed, remade
 from skghofl._stats.uploads import Uploads
 
 if TYPE_CHECKING:
@@ -218,7 +215,8 @@ class FeatureMap(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstima
             return False
         if self._for_width(record.n_features).record(record.feature_names) != record:
             return False
-        remember_features(self, record.n_features, record.feature_names)
+        if record.feature_names or self.input_width != record.n_features:  # else it may know more
+            remember_features(self, record.n_features, record.feature_names)
         return True
 
     def adopt_columns(self, n_features: int, names: Sequence[str] | None) -> None:

@@ -22,7 +22,7 @@ from skghofl._base.params import (
 )
 from skghofl._base.rows import EMBEDDING_WIDTH, check_finite
 from skghofl._base.types import FloatArray
-from skghofl._spec.records import MapRecord
+from skghofl._spec.spec import MapRecord
 
 if TYPE_CHECKING:
     from torch.nn import Module

@@ -1,1 +1,1 @@
-"""Classifiers built from statistics."""
+"""Models built from statistics."""

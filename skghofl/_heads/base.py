@@ -13,8 +13,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.metaestimators import available_if
 
-from skghofl._base.caller import by_caller
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, by_caller, listing, warn
 from skghofl._base.labels import as_labels, check_listed, unite
 from skghofl._base.rows import Rows
 from skghofl._base.types import AnyArray, FloatArray, State

@@ -12,7 +12,7 @@ from skghofl._base.linalg import cholesky
 from skghofl._base.params import check_count
 from skghofl._base.types import FloatArray
 from skghofl._heads.scorers import LinearScorer, Scorer, SubspaceScorer
-from skghofl._io.stored import Shape, Stored
+from skghofl._io.container import Shape, Stored
 from skghofl._stats.moments import Moments
 
 _RANK_TOLERANCE = 1e-6

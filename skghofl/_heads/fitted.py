@@ -13,10 +13,9 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils import gen_batches
 
-from skghofl._base.clients import client_groups, has_clients
 from skghofl._base.errors import InputError
 from skghofl._base.kernels import active, using
-from skghofl._base.rows import Rows, read_rows
+from skghofl._base.rows import Rows, client_groups, has_clients, read_rows
 from skghofl._base.types import AnyArray, FloatArray
 from skghofl._heads.fisher import Typicality
 from skghofl._heads.scorers import LinearScorer, Scorer

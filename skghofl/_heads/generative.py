@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.names import as_name
+from skghofl._base.labels import as_name
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.base import BaseHead
 from skghofl._heads.fisher import Typicality

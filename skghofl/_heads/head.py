@@ -13,27 +13,24 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.clients import client_groups
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, by_caller, listing, setting, warn
 from skghofl._base.kernels import using
 from skghofl._base.labels import meant_by
 from skghofl._base.params import check_choice
-from skghofl._base.rows import Rows, read_rows, remember_features
+from skghofl._base.rows import Rows, client_groups, read_rows, remember_features
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.fitted import FittedHead, Link, ScoreFunction
 from skghofl._heads.scorers import LinearScorer, Scorer
 from skghofl._io.container import check_version
 from skghofl._io.targets import as_targets, task_in_words
 from skghofl._spec.spec import Spec
-from skghofl._stats.federation import Statistics, uploads_of
-from skghofl._stats.misuse import LOST_IDS, refuse_statistics
+from skghofl._stats.federation import Statistics, refuse_statistics, uploads_of
+from skghofl._stats.maps import features_of, sample_for
 from skghofl._stats.moments import LEVELS
 from skghofl._stats.screening import check_sites
 from skghofl._stats.state import stored_names
-from skghofl._stats.step import Step
+from skghofl._stats.step import LOST_IDS, Step
 from skghofl._stats.summarise import OWN_RANK, affordable_level, extend
-from skghofl._stats.targets import features_of, sample_for
 from skghofl._stats.uploads import Needs, Upload, Uploads
 
 

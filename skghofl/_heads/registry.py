@@ -3,15 +3,15 @@
 from sklearn.base import clone
 
 from skghofl._base.errors import InputError
-from skghofl._heads.auto import AutoHeadClassifier
-from skghofl._heads.fedcof import FedCOFClassifier
-from skghofl._heads.fishermix import FisherMixClassifier
-from skghofl._heads.gaussian import GaussianHeadClassifier
+from skghofl._heads.automatic.auto import AutoHeadClassifier
+from skghofl._heads.gaussians.fedcof import FedCOFClassifier
+from skghofl._heads.gaussians.gaussian import GaussianHeadClassifier
+from skghofl._heads.gaussians.personalized import PersonalizedClassifier
 from skghofl._heads.head import Head
-from skghofl._heads.multilabel import MultiLabelHeadClassifier
-from skghofl._heads.personalized import PersonalizedClassifier
-from skghofl._heads.protohyper import ProtoHyperClassifier
-from skghofl._heads.ridge import RidgeHeadRegressor
+from skghofl._heads.linear.multilabel import MultiLabelHeadClassifier
+from skghofl._heads.linear.ridge import RidgeHeadRegressor
+from skghofl._heads.trained.fishermix import FisherMixClassifier
+from skghofl._heads.trained.protohyper import ProtoHyperClassifier
 
 # The first of each task is its default.
 HEADS: dict[str, Head] = {

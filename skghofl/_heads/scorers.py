@@ -12,11 +12,10 @@ import numpy as np
 from sklearn.utils import gen_batches
 
 from skghofl._base.kernels import active
-from skghofl._base.numpy_kernels import Distances
+from skghofl._base.linalg import Distances
 from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import FloatArray, State
-from skghofl._io.container import NewerVersionError
-from skghofl._io.stored import Shape, Sizes, Stored, Triangle
+from skghofl._io.container import NewerVersionError, Shape, Sizes, Stored, Triangle
 
 if TYPE_CHECKING:
     from torch.nn import Module

@@ -12,14 +12,12 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from skghofl._base.caller import setting
-from skghofl._base.clients import as_client_ids
-from skghofl._base.errors import InputError, listing
-from skghofl._base.names import as_name
-from skghofl._base.rows import check_finite
+from skghofl._base.errors import InputError, listing, setting
+from skghofl._base.labels import as_name
+from skghofl._base.rows import as_client_ids, check_finite
 from skghofl._base.types import AnyArray
 from skghofl._io.batches import BatchReader, Given
-from skghofl._io.numbers import CellReader
+from skghofl._io.cells import CellReader
 from skghofl._io.roles import Roles
 from skghofl._io.source import Batch, ReadOptions, Source, row_names
 

@@ -9,14 +9,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skghofl._base.caller import setting
-from skghofl._base.clients import as_subjects
-from skghofl._base.errors import InputError, listing
-from skghofl._base.labels import as_labels, marks_a_gap
-from skghofl._base.names import folded
-from skghofl._base.rows import read_weights
+from skghofl._base.errors import InputError, listing, setting
+from skghofl._base.labels import as_labels, folded, marks_a_gap
+from skghofl._base.rows import as_subjects, read_weights
 from skghofl._base.types import FloatArray
-from skghofl._io.numbers import CellReader
+from skghofl._io.cells import CellReader
 from skghofl._io.roles import Roles
 from skghofl._io.schema import spelling
 from skghofl._io.sheets import as_texts

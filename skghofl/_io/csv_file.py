@@ -6,21 +6,24 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
 import webencodings
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing
+from skghofl._base.errors import InputError, listing, setting
+from skghofl._base.types import PathLike
+from skghofl._io.atomic import replacing
 from skghofl._io.sheets import MAX_TITLE_LINES, HeaderTest, Row, Sheet, as_header
 
 _SEPARATORS = ",;\t|"
 _SPACED_NAMES = re.compile(r'("[^"]*" )+"[^"]*"\s*')  # the header of R's write.table
 _MAX_LINE = 2**24  # characters
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 class CsvFile(Sheet):
@@ -167,3 +170,20 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
             f"{path} is not valid {encoding} text. Name its encoding with {setting('encoding')} "
             "(often cp1252, from Excel on Windows), or export it as CSV in UTF-8."
         ) from error
+
+
+@contextmanager
+def csv_rows(path: PathLike) -> Iterator[Callable[[Iterable[object]], object]]:
+    """Yield a function that writes one row; the file appears only if all goes well."""
+    with replacing(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+        writer = csv.writer(text)
+        try:
+            yield lambda cells: writer.writerow([_as_text(str(cell)) for cell in cells])
+        finally:
+            text.detach()
+
+
+def _as_text(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

@@ -10,17 +10,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.labels import as_number, marks_a_gap, words_of
-from skghofl._base.names import as_name, folded
+from skghofl._base.errors import InputError, listing, setting, warn
+from skghofl._base.labels import as_name, as_number, folded, marks_a_gap, words_of
 from skghofl._base.types import PathLike
-from skghofl._io.inputs import check_is_file
 from skghofl._io.roles import INPUT_NAMES, is_id, named_columns, no_column
 from skghofl._io.schema import WITH_UNIT, ColumnSettings, Schema, is_gap, spelling
 from skghofl._io.sheets import as_header, as_texts
 from skghofl._io.source import ReadOptions
-from skghofl._io.tables import open_sheet
+from skghofl._io.tables import check_is_file, open_sheet
 
 _MOST_CELLS = 2**23  # of an example; a draft needs no more
 _SITE = re.compile(r"\b(site|cent(re|er)|hospital|clinic|institution|region|country)\b")

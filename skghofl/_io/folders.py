@@ -2,17 +2,25 @@
 
 import os
 import re
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from skghofl._base.errors import InputError, counted, listing, warn
-from skghofl._base.labels import as_labels
-from skghofl._io.dicom import DICOM_SUFFIXES, is_dicom, patients
+import numpy as np
+
+from skghofl._base.errors import InputError, counted, listing, require_extra, warn
+from skghofl._base.labels import as_labels, as_name
+from skghofl._base.types import AnyArray
 from skghofl._io.source import Batch, ReadOptions, Source
 from skghofl._io.targets import TASKS
+
+DICOM_SUFFIXES = (".dcm", ".dicom")
+_NEVER = (".jpg", ".jpeg", ".png")  # so that a million of these need not be opened
+
 
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
@@ -170,3 +178,34 @@ class _Walk:
         if not may_stay:
             raise InputError(message)
         warn(message)
+
+
+def is_dicom(path: str) -> bool:
+    """Scanners write files with no suffix, or with a dotted number for a name."""
+    name = os.path.basename(path).lower()
+    if name.endswith(DICOM_SUFFIXES):
+        return True
+    if name.endswith(_NEVER) or name == "dicomdir" or not os.path.isfile(path):
+        return False
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(132)[128:] == b"DICM"
+    return False
+
+
+def patients(paths: Iterable[str]) -> AnyArray:
+    """Each file's PatientID, which stays at the site; empty where there is none."""
+    require_extra("dicom", "Reading DICOM")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="pydicom")  # of values that break the standard
+        return np.array([_patient(path) if is_dicom(path) else "" for path in paths])
+
+
+def _patient(path: str) -> str:
+    import pydicom
+
+    with suppress(Exception):  # decoding the picture will say what is wrong with the file
+        header = pydicom.dcmread(
+            path, stop_before_pixels=True, force=True, specific_tags=["PatientID"]
+        )
+        return as_name(header.PatientID or "").strip()
+    return ""

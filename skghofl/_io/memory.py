@@ -10,13 +10,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from skghofl._base.clients import as_client_ids, split_clients
 from skghofl._base.errors import InputError, listing
-from skghofl._base.labels import as_labels
-from skghofl._base.names import locate
+from skghofl._base.labels import as_labels, locate
+from skghofl._base.rows import as_client_ids, split_clients
 from skghofl._base.types import AnyArray
 from skghofl._io.batches import BatchReader, Given, in_blocks
-from skghofl._io.numbers import CellReader
+from skghofl._io.cells import CellReader
 from skghofl._io.records import INPUT, Record, Records
 from skghofl._io.roles import INPUT_NAMES, Roles, find_roles
 from skghofl._io.sheets import as_header

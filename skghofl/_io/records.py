@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from skghofl._base.errors import InputError, listing
-from skghofl._base.names import locate
+from skghofl._base.labels import locate
 from skghofl._io.source import ReadOptions
 
 INPUT, LABEL = "input", "label"  # the fields of a pair

@@ -5,11 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from skghofl._base.caller import setting
-from skghofl._base.clients import CLIENT
-from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.labels import words_of
-from skghofl._base.names import folded, locate
+from skghofl._base.errors import InputError, listing, setting, warn
+from skghofl._base.labels import folded, locate, words_of
+from skghofl._base.rows import CLIENT
 from skghofl._io.sheets import HeaderTest
 from skghofl._io.source import ReadOptions
 from skghofl._io.targets import Targets

@@ -16,14 +16,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from skghofl._base.caller import setting
-from skghofl._base.clients import CLIENT
-from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.labels import as_number, marks_a_gap
-from skghofl._base.names import as_name, folded, locate
+from skghofl._base.errors import InputError, listing, setting, warn
+from skghofl._base.labels import as_name, as_number, folded, locate, marks_a_gap
 from skghofl._base.params import check_flag
+from skghofl._base.rows import CLIENT
 from skghofl._base.types import AnyArray, FloatArray
-from skghofl._io.numbers import CellError, CellReader
+from skghofl._io.cells import CellError, CellReader
 
 ColumnSettings: TypeAlias = dict[str, object]  # as a study's file has them
 

@@ -11,10 +11,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError
-from skghofl._base.extras import require_extra
-from skghofl._base.names import as_name, locate
+from skghofl._base.errors import InputError, require_extra, setting
+from skghofl._base.labels import as_name, locate
 
 if TYPE_CHECKING:
     import pyarrow.parquet

@@ -11,11 +11,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError
-from skghofl._base.names import as_name, folded
-from skghofl._base.options import check_options, option, options_of, refuse_unknown
-from skghofl._base.params import check_positive
+from skghofl._base.errors import InputError, setting
+from skghofl._base.labels import as_name, folded
+from skghofl._base.params import check_options, check_positive, option, options_of, refuse_unknown
 from skghofl._base.rows import take_rows
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._io.schema import Schema

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -10,15 +11,22 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError
-from skghofl._base.names import as_name
-from skghofl._base.types import FloatArray
+from skghofl._base.errors import InputError, setting
+from skghofl._base.labels import as_name
+from skghofl._base.types import FloatArray, PathLike
+from skghofl._io.arrays import ArrayFile
 from skghofl._io.batches import BatchReader, Given, in_blocks
+from skghofl._io.cells import CellReader, are_numbers
 from skghofl._io.csv_file import CsvFile
-from skghofl._io.dicom import is_dicom, patients
-from skghofl._io.numbers import CellReader, are_numbers
-from skghofl._io.roles import find_roles, header_test
+from skghofl._io.folders import (
+    IMAGE_SUFFIXES,
+    IS_A_VOLUME,
+    VOLUME_SUFFIXES,
+    ImageFolder,
+    is_dicom,
+    patients,
+)
+from skghofl._io.roles import find_roles, header_test, kind_of
 from skghofl._io.sheets import (
     CELLS_AT_ONCE,
     PACKAGE_SUFFIXES,
@@ -31,6 +39,8 @@ from skghofl._io.source import Batch, ReadOptions, Source, row_names
 from skghofl._io.workbook import WORKBOOK_SUFFIXES, Workbook
 
 _SAMPLED_ROWS = 100
+_NOT_TEXT = (".npy", ".zip", ".tar.gz", ".stats", ".model")
+_KINDS = "Give a folder of images, an .npz, or a table: CSV, Excel or Parquet."
 
 
 def open_sheet(path: Path, options: ReadOptions) -> Sheet:
@@ -144,3 +154,38 @@ class Table(Source):
 
     def _image_path(self, cell: str) -> str:
         return os.path.join(self._path.parent, cell.replace("\\", "/"))
+
+
+def open_source(path: PathLike, options: ReadOptions) -> Source:
+    return _reader_of(Path(path))(Path(path), options)
+
+
+def kind_at(path: Path, options: ReadOptions) -> str:
+    """What an input holds. If it cannot be read, `open_source` will say why."""
+    if (reader := _reader_of(path)) is not Table:
+        return "image" if reader is ImageFolder else "features"
+    for labels in (options.labels, "optional"):  # its labels may be targets
+        with suppress(InputError):
+            return kind_of(path, open_sheet(path, replace(options, labels=labels)).header, options)
+    return "features"
+
+
+def _reader_of(path: Path) -> type[ImageFolder | ArrayFile | Table]:
+    suffix = path.suffix.lower()
+    if path.is_dir() or is_dicom(str(check_is_file(path))) or suffix in IMAGE_SUFFIXES:
+        return ImageFolder
+    return ArrayFile if suffix == ".npz" else Table
+
+
+def check_is_file(path: Path) -> Path:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. {_KINDS}")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give a table's file.")
+    if not path.is_file():
+        raise InputError(f"{path} is a pipe or a device, but is read twice. Save it to a file.")
+    if path.name.lower().endswith(VOLUME_SUFFIXES):
+        raise InputError(f"{path} {IS_A_VOLUME}.")
+    if suffix := next((end for end in _NOT_TEXT if path.name.lower().endswith(end)), None):
+        raise InputError(f"{path} is a {suffix} file, which is not read. {_KINDS}")
+    return path

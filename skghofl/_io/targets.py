@@ -7,20 +7,21 @@ the features, and whatever adds or masks statistics serves them too.
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing
-from skghofl._base.names import as_name, folded, locate
+from skghofl._base.errors import InputError, listing, setting
+from skghofl._base.labels import as_name, folded, locate
 from skghofl._base.params import check_choice
 from skghofl._base.rows import check_finite
 from skghofl._base.types import FloatArray
 
 ALL_ROWS = "(all rows)"  # the one class
+TaskName = Literal["multilabel", "regression"]
+MOST_TARGETS = {"multilabel": 2048, "regression": 400}  # an evaluation's products then take 32 MiB
 TASKS = {"multilabel": "several labels a row", "regression": "numbers to predict"}
 
 

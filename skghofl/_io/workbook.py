@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 from xml.etree import ElementTree
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing
-from skghofl._base.extras import require_extra
+from skghofl._base.errors import InputError, listing, require_extra, setting
 from skghofl._io.sheets import MAX_TITLE_LINES, HeaderTest, Row, Sheet, as_header
 from skghofl._io.source import ReadOptions
 

@@ -1,31 +1,53 @@
 """A model as the package sees it: an embedder, transformers of rows, and a head."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
+from sklearn.utils.metaestimators import available_if
 
 from skghofl._align.aligner import OTAligner
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.types import ClientIds, RowsLike
-from skghofl._features.embedder import Embedder
+from skghofl._base.errors import InputError, by_caller, listing, setting, warn
+from skghofl._base.types import AnyArray, ClientIds, RowsLike
+from skghofl._features.base import Embedder
+from skghofl._features.embedders import recorded_embedder
 from skghofl._features.feature_map import recorded_map
-from skghofl._features.registry import recorded_embedder
 from skghofl._heads.fitted import FittedHead
+from skghofl._heads.generative import Priors
 from skghofl._heads.head import Head
-from skghofl._model.affine_step import PCAStep, ScalerStep
 from skghofl._model.foreign import ForeignStep, no_transformer
-from skghofl._model.pipeline import ModelPipeline
+from skghofl._model.scaling import PCAStep, ScalerStep
 from skghofl._model.table_encoder import TableEncoder
-from skghofl._spec.records import AlignmentRecord, CodingRecord, MapRecord, StepRecord
-from skghofl._spec.spec import Spec
+from skghofl._spec.spec import AlignmentRecord, CodingRecord, MapRecord, Spec, StepRecord
 from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
 from skghofl._stats.step import Step, Transformer
+
+
+def _head_has(method: str) -> Callable[[Pipeline], bool]:
+    return lambda model: hasattr(model[-1], method)
+
+
+class ModelPipeline(Pipeline):
+    """A Pipeline that also passes on the two methods of a head that scikit-learn does not know."""
+
+    @available_if(_head_has("rejects"))
+    def rejects(self, X: ArrayLike) -> AnyArray:
+        """Transform the input, and tell which rows belong to none of the classes."""
+        return self[-1].rejects(self[:-1].transform(X) if len(self) > 1 else X)
+
+    @available_if(_head_has("with_priors"))
+    def with_priors(self, priors: Priors) -> Self:
+        """Return a copy whose head has other class priors. The earlier steps are shared."""
+        model, (name, head) = copy.copy(self), self.steps[-1]
+        model.steps = [*self.steps[:-1], (name, head.with_priors(priors))]
+        return model
+
 
 WRAPPERS = {wrapper.wraps: wrapper for wrapper in (ScalerStep, PCAStep)}
 

@@ -10,16 +10,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.options import options_of
+from skghofl._base.errors import InputError, listing, setting, warn
+from skghofl._base.params import options_of
 from skghofl._io.batches import Given
-from skghofl._io.inputs import kind_at, open_source
 from skghofl._io.memory import Arrays, DataSet
 from skghofl._io.records import Records, as_records
 from skghofl._io.roles import kind_of, named_columns
 from skghofl._io.sheets import as_header
 from skghofl._io.source import ReadOptions, Side, Source
+from skghofl._io.tables import kind_at, open_source
 from skghofl._io.targets import Targets
 from skghofl._model.chain import Chain
 

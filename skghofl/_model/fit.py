@@ -8,10 +8,10 @@ from skghofl._align.aligner import ALIGNMENT_NEEDS
 from skghofl._base.errors import InputError
 from skghofl._model.chain import Chain
 from skghofl._stats.federation import Statistics, as_stats, uploads_of
+from skghofl._stats.maps import features_of
 from skghofl._stats.moments import covers
 from skghofl._stats.screening import check_sites
 from skghofl._stats.step import Transformer
-from skghofl._stats.targets import features_of
 from skghofl._stats.uploads import Needs, Uploads
 
 Model = TypeVar("Model")

@@ -1,4 +1,18 @@
-"""Another library's transformer as a model's step, known by its fingerprint."""
+"""Another library's transformer as a model's step, known by its fingerprint.
+
+That is a hash of its values, and code is known by its name alone. A pickle would not do: it depends
+on library versions, and on which objects are shared.
+"""
+
+import hashlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from numbers import Number
+from types import FunctionType, ModuleType
 
 import numpy as np
 import pandas as pd
@@ -11,12 +25,16 @@ from sklearn.utils.validation import check_is_fitted
 from skghofl._base.errors import InputError, listing
 from skghofl._base.rows import feature_names_of, take_rows
 from skghofl._base.types import ClientIds, FloatArray, RowsLike
-from skghofl._model.fingerprint import Contents, public_hash
-from skghofl._spec.records import StepRecord, TransformRecord
-from skghofl._spec.spec import Spec
+from skghofl._spec.spec import Spec, StepRecord, TransformRecord
 from skghofl._stats.step import Transformer, shown_values
 
 _ROUNDING = 0.01  # of a row's length; half precision stays within it
+# A stateless step gains the input's width and names by a fit that changes nothing.
+_OF_THE_INPUT = ("n_features_in_", "feature_names_in_")
+# These belong to a process, or say what container the rows come in.
+_BOOKKEEPING = ("__", "_skl", "_metadata_request", "_abc_impl")
+_PLAIN = (type(None), str, bytes, Number, np.generic, np.dtype, slice, Enum, os.PathLike)
+_DEVICE = re.compile(r"(cpu|cuda|mps)(:\d+)?")  # each site has its own
 
 
 class ForeignStep(Transformer):
@@ -143,3 +161,160 @@ def _values(row: RowsLike) -> FloatArray:
     """Its numbers, with 0 for a text or a gap that a later step will deal with."""
     cells = np.ravel(sparse.csr_array(row).toarray() if sparse.issparse(row) else np.asarray(row))
     return np.nan_to_num(pd.to_numeric(cells, errors="coerce").astype(float), posinf=0, neginf=0)
+
+
+def public_hash(step: object) -> str:
+    """Of its public attributes. Stored uploads hold this hash, so it must not change."""
+    digest = hashlib.sha256()
+    for piece in _public(step):
+        digest.update(piece)
+    return digest.hexdigest()[:32]
+
+
+def _public(value: object) -> Iterator[bytes]:
+    if isinstance(value, sparse.sparray | sparse.spmatrix):
+        value = [value.shape, *sparse.find(value)]
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        yield f"{value.dtype}{value.shape}".encode() + value.tobytes()
+    elif isinstance(value, Mapping):
+        yield from _public(sorted(value.items(), key=lambda item: str(item[0])))
+    elif isinstance(value, set | frozenset):
+        yield from _public(sorted(map(str, value)))
+    elif isinstance(value, list | tuple | np.ndarray):
+        for item in value:
+            yield from _public(item)
+            yield b","
+    elif hasattr(value, "__qualname__"):
+        yield value.__qualname__.encode()
+    elif hasattr(value, "get_params"):
+        state = {k: v for k, v in vars(value).items() if k[0] != "_" and k not in _OF_THE_INPUT}
+        yield from _public([type(value), state])
+    else:
+        yield repr(value).split(" at 0x")[0].encode()
+
+
+class Contents:
+    """All the values that a step can reach: attributes, tensors, closures and globals."""
+
+    def __init__(self, step: object) -> None:
+        self.has_hidden = False  # something that `public_hash` may not see
+        self.has_data = False  # something that may have been learned from rows
+        self.unreadable: set[str] = set()  # the user's own code, and types that cannot be read
+        self._met: dict[int, tuple[object, bytes]] = {}  # holding each value keeps its id its own
+        self.hash = self._digest(step).hex()[:32]
+
+    def _digest(self, value: object) -> bytes:
+        if isinstance(value, str) and _DEVICE.fullmatch(value):
+            return b"a device"
+        if isinstance(value, _PLAIN):
+            return repr(value.item() if isinstance(value, np.generic) else value).encode()
+        if id(value) not in self._met:
+            self._met[id(value)] = value, b"itself"
+            digest = hashlib.sha256()
+            for part in self._parts(value):
+                digest.update((part if isinstance(part, bytes) else self._digest(part)) + b",")
+            self._met[id(value)] = value, digest.digest()
+        return self._met[id(value)][1]
+
+    def _parts(self, value: object) -> Iterable[object]:
+        if isinstance(value, sparse.sparray | sparse.spmatrix):
+            return [value.shape, *sparse.find(value)]
+        if isinstance(value, np.ndarray):
+            self.has_data = True
+            return value.flat if value.dtype.hasobject else [value.shape, value.tobytes()]
+        if isinstance(value, Mapping):
+            return sorted(value.items(), key=lambda item: self._digest(item[0]))
+        if isinstance(value, set | frozenset):
+            return sorted(value, key=self._digest)
+        if isinstance(value, list | tuple):
+            return value
+        if _is_library_code(value):
+            return [getattr(value, "__name__", "")]
+        if isinstance(value, type | FunctionType):
+            self.unreadable.add(value.__name__)
+            return [] if isinstance(value, type) else self._hidden(_values_read_by(value))
+        if hasattr(value, "get_params") and hasattr(value, "__dict__"):
+            return [type(value), dict(self._of_estimator(value))]
+        return self._hidden(self._of_object(value))
+
+    def _hidden(self, values: list[object]) -> list[object]:
+        self.has_hidden |= bool(values)
+        self.has_data |= not all(map(_is_code, values))
+        return values
+
+    def _of_estimator(self, estimator: object) -> Iterator[tuple[str, object]]:
+        is_sklearn = type(estimator).__module__.startswith("sklearn.")
+        for name, value in vars(estimator).items():
+            if name in _OF_THE_INPUT or name.startswith(_BOOKKEEPING):
+                continue
+            if name.startswith("_"):
+                # The rest of what scikit-learn keeps private follows from what it shows.
+                if is_sklearn and not (getattr(value, "ndim", 0) or hasattr(value, "get_params")):
+                    continue
+                self._hidden([value])
+            elif name.endswith("_") or not is_sklearn or name in ("kw_args", "vocabulary"):
+                self.has_data |= not (value is None or _is_code(value))
+            yield name, value
+
+    def _of_object(self, value: object) -> list[object]:
+        if (torch := sys.modules.get("torch")) is not None:
+            if isinstance(value, torch.Tensor):
+                return [value.detach().cpu().to_dense().dequantize().numpy()]  # in float32
+            if isinstance(value, torch.device):
+                return [str(value)]
+            if isinstance(value, torch.nn.Module):
+                layers = [[type(layer), _settings_of(layer)] for layer in value.modules()]
+                return [layers, dict(value.named_buffers()) | value.state_dict()]
+        if isinstance(value, pd.DataFrame | pd.Series | pd.Index):
+            return [value.to_numpy(), *getattr(value, "axes", ())]
+        if inspect.isroutine(value) and hasattr(value, "__self__"):
+            return [value.__name__, value.__self__]
+        try:
+            reduced = value.__reduce_ex__(4)
+        except Exception:  # each class refuses to be pickled in a way of its own
+            self.unreadable.add(type(value).__name__)
+            return [type(value).__name__]
+        if isinstance(reduced, str):
+            return [reduced, getattr(value, "__wrapped__", None)]
+        return [type(value), *(list(p) if isinstance(p, Iterator) else p for p in reduced[1:5])]
+
+
+def _settings_of(layer: object) -> dict[str, object]:
+    """A layer's numbers, arrays and functions. Its texts may name a folder of this machine."""
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if name != "training"
+        and not name.startswith("_")
+        and (isinstance(value, Number | tuple | FunctionType) or hasattr(value, "shape"))
+    }
+
+
+def _values_read_by(function: FunctionType) -> list[object]:
+    found = inspect.getclosurevars(function)
+    defaults = [*(function.__defaults__ or ()), function.__kwdefaults__]
+    return [*found.nonlocals.values(), *found.globals.values(), *defaults]
+
+
+def _is_code(value: object) -> bool:
+    return isinstance(value, type | FunctionType) or _is_library_code(value)
+
+
+def _is_library_code(value: object) -> bool:
+    """A library's module, class or plain function, which its name stands for."""
+    if isinstance(value, ModuleType):
+        return _is_library(value.__name__)
+    if not (isinstance(value, type) or inspect.isroutine(value)):
+        return isinstance(value, np.ufunc)
+    is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | None)
+    is_made = "<locals>" in getattr(value, "__qualname__", "<locals>")
+    return _is_library(getattr(value, "__module__", None)) and not (is_bound or is_made)
+
+
+def _is_library(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    folders = (getattr(sys.modules.get(package), "__file__", None) or "").split(os.sep)
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(folders)
+    return package != "__main__" and (
+        is_installed or package in ("skghofl", *sys.stdlib_module_names)
+    )

@@ -7,12 +7,11 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from skghofl._align.aligner import OTAligner
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, by_caller, listing, setting, warn
+from skghofl._base.rows import client_name
 from skghofl._base.types import PathLike, State
+from skghofl._features.embedders import EMBEDDERS
 from skghofl._features.feature_map import FeatureMap
-from skghofl._features.registry import EMBEDDERS
 from skghofl._heads.base import SavedHead
 from skghofl._heads.registry import HEADS
 from skghofl._io.container import NewerVersionError, check_version, read_file, write_file

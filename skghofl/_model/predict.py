@@ -9,13 +9,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.labels import meant_by
-from skghofl._base.names import folded
+from skghofl._base.errors import InputError, listing, setting, warn
+from skghofl._base.labels import folded, meant_by
 from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, RowsLike
+from skghofl._io.atomic import replacing
+from skghofl._io.csv_file import csv_rows
 from skghofl._io.source import Batch, ReadOptions
-from skghofl._io.spreadsheet import csv_rows
 from skghofl._model.data import Data
 from skghofl._model.run import ModelRun
 
@@ -232,3 +231,24 @@ def predict_subjects(
     header, columns = zip(*predictions.of_subjects(), strict=True)
     table = pd.DataFrame(dict(enumerate(columns))).set_axis(list(header), axis=1)
     return table[table["rows"] > 0].infer_objects().set_index(header[0])
+
+
+def transform_to_npz(run: ModelRun, output: PathLike) -> int:
+    """Write ``X``, ``y`` if every input has a label, and ``name``; return the number of rows."""
+    blocks: list[AnyArray] = []
+    labels: list[object] = []
+    names: list[str] = []
+    for batch, kept, rows in run.rows():
+        if len(kept):
+            blocks.append(np.asarray(rows))
+            names += [batch.names[position] for position in kept]
+            labels += [] if batch.labels is None else batch.labels[kept].tolist()
+    if not blocks:
+        raise InputError("Every input was skipped, so there are no rows to write.")
+    values = np.concatenate(blocks)
+    with replacing(output) as file:
+        if labels and "" not in labels:
+            np.savez(file, X=values, name=np.array(names), y=np.array(labels))
+        else:
+            np.savez(file, X=values, name=np.array(names))
+    return len(names)

@@ -14,26 +14,23 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin, 
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from skghofl._base.clients import keep_clients, split_clients
 from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.names import locate
+from skghofl._base.labels import locate
 from skghofl._base.params import check_positive
-from skghofl._base.rows import read_weights, remember_features
+from skghofl._base.rows import keep_clients, read_weights, remember_features, split_clients
 from skghofl._base.types import AnyArray, ClientIds, RowsLike, State
 from skghofl._io.container import check_version, stored_array
 from skghofl._io.draft import draft_column
 from skghofl._io.roles import INPUT_NAMES
 from skghofl._io.schema import ColumnSettings, Schema
 from skghofl._io.sheets import as_texts
-from skghofl._spec.records import CodingRecord, StepRecord, TransformRecord
-from skghofl._spec.spec import Spec
+from skghofl._spec.spec import CodingRecord, Spec, StepRecord, TransformRecord
 from skghofl._stats.coding import Coding, Imputation
 from skghofl._stats.denoising import denoised
-from skghofl._stats.lineage import spec_of
+from skghofl._stats.maps import remade
 from skghofl._stats.moments import Moments
-from skghofl._stats.step import Transformer
+from skghofl._stats.step import Transformer, spec_of
 from skghofl._stats.summary import Summary, add
-from skghofl._stats.targets import remade
 from skghofl._stats.uploads import Uploads
 
 _VERSION = 3

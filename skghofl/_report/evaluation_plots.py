@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn import metrics
 
 from skghofl._base.errors import InputError, listing
-from skghofl._base.names import as_name
+from skghofl._base.labels import as_name
 from skghofl._base.params import check_choice
 from skghofl._base.types import FloatArray, IntArray
 from skghofl._evaluation.entries import require_exact
@@ -18,7 +18,7 @@ from skghofl._evaluation.record import total
 from skghofl._evaluation.tasks.classes import ClassTask
 from skghofl._evaluation.tasks.labels import LabelTask
 from skghofl._evaluation.text import scores_in, style_of
-from skghofl._report.drawing import (
+from skghofl._report.section import (
     MOST_DRAWN,
     MOST_NAMES,
     axes,
@@ -163,13 +163,13 @@ def plot_reliability(evaluation: Evaluation, *, ax: "Axes | None" = None) -> "Ax
     Evaluation.calibrate : Correct a model's confidence.
     write_report : Put the plots on one page.
     """
-    if evaluation.entries()[0].task.name is not None:
+    if evaluation.entries_of()[0].task.name is not None:
         raise InputError("This plot needs one class a row. See per_class.")
-    require_exact(evaluation.entries(), "This plot")
+    require_exact(evaluation.entries_of(), "This plot")
     ax, marks, names = axes(ax), [], []
     ax.plot([0, 1], [0, 1], color="black", linewidth=0.8, linestyle=":")
     for number, model in enumerate(evaluation.models):
-        record = total(entry.record for entry in evaluation.entries(model))
+        record = total(entry.record for entry in evaluation.entries_of(model))
         bins = record["calibration"][:, AS_IT_IS]
         rows, confidence, hits = bins[:, bins[0] > 0]
         if len(rows):
@@ -292,7 +292,7 @@ def _curves(
 ) -> list[_Curve]:
     curves: list[_Curve] = []
     for name in [model] if model else evaluation.models[: 1 if label is None else None]:
-        require_exact(entries := evaluation.entries(name), "A curve")
+        require_exact(entries := evaluation.entries_of(name), "A curve")
         if not isinstance(task := entries[0].task, ClassTask | LabelTask):
             raise InputError("Numbers to predict have no such curve. See per_class.")
         record = total(entry.record for entry in entries)

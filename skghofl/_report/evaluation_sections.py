@@ -28,8 +28,8 @@ def evaluation_sections(evaluation: Evaluation, metric: str) -> list[Section]:
     ranked = [first, *scores[metric].drop(first).sort_values(ascending=False).index]
     chosen = {*ranked[:_MOST_MODELS], LOCAL}
     shown = [name for name in evaluation.models if name in chosen]
-    drawn = Evaluation(entry for name in shown for entry in evaluation.entries(name))
-    entries, sections = evaluation.entries(), [_overall(evaluation, scores, first)]
+    drawn = Evaluation(entry for name in shown for entry in evaluation.entries_of(name))
+    entries, sections = evaluation.entries_of(), [_overall(evaluation, scores, first)]
     if len(shown) < len(ranked):
         best = style_of(metric).in_words
         sections[0].say(f"The plots show the {_MOST_MODELS} models of the highest {best}.")
@@ -50,13 +50,13 @@ def evaluation_sections(evaluation: Evaluation, metric: str) -> list[Section]:
 def _overall(evaluation: Evaluation, scores: pd.DataFrame, first: str) -> Section:
     section, row = Section("How good is it?"), scores.loc[first]
     # Where one class is common, always predicting it is accurate too.
-    names = [name for name in evaluation.entries(first)[0].task.metrics if pd.notna(row[name])]
+    names = [name for name in evaluation.entries_of(first)[0].task.metrics if pd.notna(row[name])]
     values = [f"{row[n]:.1%}" if style_of(n).is_percent else f"{row[n]:.3f}" for n in names]
     found = ", ".join(f"{style_of(n).in_words} {v}" for n, v in zip(names, values, strict=True))
     where = f"{counted(row.rows, 'row')} at {counted(row.sites, 'site')}"
     section.say(f"On {where}, {first} has {found or 'no known score'}.", verdict=True)
     section.table(*as_text(scores))
-    with_subjects = [e for e in evaluation.entries() if e.task.allows_for_subjects(e.record)]
+    with_subjects = [e for e in evaluation.entries_of() if e.task.allows_for_subjects(e.record)]
     grouped = {site for entry in with_subjects for site in entry.sites}
     if not grouped:
         basis = "take the rows to be independent"
@@ -127,7 +127,7 @@ def _classes(evaluation: Evaluation, first: str) -> Section:
 
 
 def _targets(evaluation: Evaluation, first: str) -> list[Section]:
-    table, entry = evaluation.per_class(first), evaluation.entries(first)[0]
+    table, entry = evaluation.per_class(first), evaluation.entries_of(first)[0]
     section, shares = Section(f"On which {table.index.name}s?"), [*OUTCOME_SHARES]
     if "sensitivity" not in table:
         section.table(*as_text(table))

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from skghofl._base.errors import InputError, byte_size, counted, listing
-from skghofl._base.extras import require_extra
+from skghofl._base.errors import InputError, byte_size, counted, listing, require_extra
+from skghofl._base.linalg import Triangles
 from skghofl._base.types import FloatArray, PathLike
 from skghofl._evaluation.evaluation import Evaluation, metric_for, read_evaluations
 from skghofl._io.atomic import check_destination
 from skghofl._io.container import kind_of
-from skghofl._privacy.secure_sum import unmask
+from skghofl._privacy.masking.uploads import unmask
 from skghofl._report.evaluation_sections import evaluation_sections
-from skghofl._report.privacy_section import privacy_section
+from skghofl._report.privacy_page import privacy_section
 from skghofl._report.section import Section, plot_height, write_page
 from skghofl._report.table_sections import imputed, table_sections
 from skghofl._report.upload_plots import (
@@ -27,13 +27,12 @@ from skghofl._report.upload_plots import (
 from skghofl._spec.spec import field_name
 from skghofl._stats.denoising import as_fewer_rows
 from skghofl._stats.federation import Federation, as_federation, uploads_of
+from skghofl._stats.maps import features_of
 from skghofl._stats.moments import covers, upload_bytes
 from skghofl._stats.screening import Finding, Screen
 from skghofl._stats.site_effects import SiteModel
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary, add
-from skghofl._stats.targets import features_of
-from skghofl._stats.triangles import Triangles
 from skghofl._stats.uploads import Upload, Uploads
 from skghofl._study.roster import admit, round_of
 from skghofl._study.server import as_paths, each_file, lowest_moments

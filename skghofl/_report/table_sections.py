@@ -9,14 +9,14 @@ import pandas as pd
 from skghofl._base.errors import SkghoflWarning
 from skghofl._base.types import FloatArray
 from skghofl._evaluation.text import coefficients_text
-from skghofl._heads.target_fit import LeastSquares, t_tests
+from skghofl._heads.linear.least_squares import LeastSquares, t_tests
 from skghofl._model.chain import Chain
 from skghofl._model.table_encoder import TableEncoder
 from skghofl._report.section import Section
 from skghofl._stats.coding import Coding
+from skghofl._stats.maps import features_of
 from skghofl._stats.moments import Moments, covers
 from skghofl._stats.summary import Summary, add
-from skghofl._stats.targets import features_of
 from skghofl._stats.uploads import Upload, Uploads
 
 _MOST_SITES, _MOST_LINES = 12, 2000

@@ -10,8 +10,8 @@ from scipy.spatial.distance import pdist, squareform
 from skghofl._base.errors import InputError
 from skghofl._base.labels import unite
 from skghofl._base.types import FloatArray
-from skghofl._heads.gaussian_classes import GaussianClasses
-from skghofl._report.drawing import (
+from skghofl._heads.gaussians.classes import GaussianClasses
+from skghofl._report.section import (
     MOST_DRAWN,
     MOST_NAMES,
     axes,
@@ -21,9 +21,9 @@ from skghofl._report.drawing import (
     heat_map,
     plain,
 )
+from skghofl._stats.covariances import ShrinkageTarget
 from skghofl._stats.denoising import as_fewer_rows, denoised
 from skghofl._stats.federation import Federation, uploads_of
-from skghofl._stats.shrinkage import Target
 from skghofl._stats.site_effects import Cells, SiteModel
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary, add
@@ -105,7 +105,9 @@ def plot_fisher_plane(stats: ClassStatistics | Federation, *, ax: "Axes | None" 
     if len(total.classes) < 2:
         raise InputError("The Fisher plane needs two classes or more. Give labelled statistics.")
     ax = axes(ax)
-    subspace = GaussianClasses(total.moments, Target.of(total.moments, "auto"), _ALPHA).subspace
+    subspace = GaussianClasses(
+        total.moments, ShrinkageTarget.of(total.moments, "auto"), _ALPHA
+    ).subspace
     from matplotlib import colormaps, patches
 
     basis = subspace.basis[:, :2]
@@ -177,7 +179,7 @@ def plot_site_differences(
 
 
 def draw_site_model(model: SiteModel, names: list[str], *, ax: "Axes | None") -> "Axes":
-    units = Target.of(model.within, "auto").units
+    units = ShrinkageTarget.of(model.within, "auto").units
     of_classes, of_sites = model.effects.of_classes / units, model.effects.of_sites / units
     between_classes = pdist(of_classes[evenly(len(of_classes), _MOST_PAIRED)])
     if not between_classes.any():

@@ -18,18 +18,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skghofl._base.caller import called_from
-from skghofl._base.errors import InputError, SkghoflWarning, listing, warn
-from skghofl._base.extras import require_extra
+from skghofl._base.errors import (
+    InputError,
+    SkghoflWarning,
+    called_from,
+    listing,
+    require_extra,
+    warn,
+)
 from skghofl._base.progress import progress_bar
 from skghofl._base.types import RowsLike
-from skghofl._features.embedder import Embedder
+from skghofl._features.base import Embedder
 from skghofl._io.source import Batch, Source
 from skghofl._io.targets import Targets
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
-from skghofl._model.stream import unit_of
-from skghofl._privacy.rules import Screened, warn_of_alike_subjects
+from skghofl._model.run import unit_of
+from skghofl._privacy.disclosure.rules import FilteredSource, check_subject_spellings
 from skghofl._site.task import Outcome, Task
 from skghofl._stats.summary import Summary, add
 
@@ -107,7 +112,7 @@ def run_partitions(task: Task, source: Partitions, scheduler: object) -> Outcome
             f"The subjects {listing(over, 3)} have more than {cap} rows, which may lie in any "
             "partition. Keep each subject's first ones in Dask beforehand."
         )
-    warn_of_alike_subjects("X", result.taken)
+    check_subject_spellings("X", result.taken)
     return _finished(task, result)
 
 
@@ -208,7 +213,7 @@ def _of_partition(sent: _Sent, number: int, X: RowsLike, *given: ArrayLike | Non
     try:
         data = Data(task.reading, X, *given)
         source = data.open_for_upload(task.chain, task.spec.targets, is_part=True)
-        screened = Screened(source, task.rules, "X", labelled=labelled)
+        screened = FilteredSource(source, task.rules, "X", labelled=labelled)
         return replace(_run(task, screened, len(X), 0), taken=screened.taken)
     except InputError as error:
         raise InputError(f"In partition {number}: {error}") from None

@@ -4,10 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.errors import InputError, counted, listing, warn
-from skghofl._base.labels import as_number, lookalikes, marks_a_gap, words_of
-from skghofl._base.names import folded
+from skghofl._base.errors import InputError, by_caller, counted, listing, setting, warn
+from skghofl._base.labels import as_number, folded, lookalikes, marks_a_gap, words_of
 
 _SPLIT = re.compile(
     r"\b(train(?:ing)?|trainval|trn|test(?:ing)?|tst|val|valid|validate|validation|dev|development"

@@ -6,28 +6,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from skghofl._base.caller import current_caller, setting
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, current_caller, listing, setting, warn
 from skghofl._base.labels import check_relabelling
-from skghofl._base.options import check_options, option
+from skghofl._base.params import check_options, option
 from skghofl._features.feature_map import linear_map
 from skghofl._io.source import Batch, Source
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
-from skghofl._model.stream import Survey, unit_of
-from skghofl._privacy.cells import variables_of
-from skghofl._privacy.census import Census
-from skghofl._privacy.rules import Rules, Screened
+from skghofl._model.run import FirstPass, unit_of
+from skghofl._privacy.disclosure.cells import variables_of
+from skghofl._privacy.disclosure.rules import FilteredSource, Rules
+from skghofl._privacy.disclosure.subjects import GroupCounts
 from skghofl._site import cluster
 from skghofl._site.labels import check_labels, usual_spellings
 from skghofl._site.task import Outcome, Task
 from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Bound, Spec
 from skghofl._stats.coding import Coding
-from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import MAX_BYTES, Moments, check_size
 from skghofl._stats.summarise import checked_rank
-from skghofl._stats.summary import Summary, add
+from skghofl._stats.summary import Contribution, Summary, add
 from skghofl._stats.uploads import Needs, Uploads
 
 _PROBED_ROWS = 256
@@ -149,7 +147,7 @@ class SiteRun:
         if cluster.is_dask(data.X):  # the survey sees only its first row
             self.source = cluster.Partitions(chain, data, rules.targets)
             uncapped = self._screened(replace(rules, max_rows_per_subject=None, is_noised=False))
-            self.survey = Survey.of(uncapped, data.name)
+            self.survey = FirstPass.of(uncapped, data.name)
             self._has_subjects = uncapped.has_subjects
         else:
             self.source = data.open_for_upload(chain, rules.targets)
@@ -186,21 +184,21 @@ class SiteRun:
         subjects = np.concatenate(named)
         return len(np.unique(subjects := subjects[subjects != ""])) < len(subjects)
 
-    def _screened(self, rules: Rules | None = None) -> Screened:
+    def _screened(self, rules: Rules | None = None) -> FilteredSource:
         labelled = self._data.options.labelled
-        return Screened(self.source, rules or self._rules, self._data.name, labelled=labelled)
+        return FilteredSource(self.source, rules or self._rules, self._data.name, labelled=labelled)
 
-    def _exclude_small(self, census: Census) -> bool:
+    def _exclude_small(self, census: GroupCounts) -> bool:
         unit = "subject" if self._has_subjects else unit_of(self.source)
         small = census.to_leave_out(self._rules, self._data.name, unit)
         self._rules = replace(self._rules, excluded=self._rules.excluded | small)
         return bool(small)
 
-    def _surveyed(self) -> tuple[Survey, Screened, Census]:
-        screened, census = self._screened(), Census(self._rules.least)
-        return Survey.of(screened, self._data.name, census.add), screened, census
+    def _surveyed(self) -> tuple[FirstPass, FilteredSource, GroupCounts]:
+        screened, census = self._screened(), GroupCounts(self._rules.least)
+        return FirstPass.of(screened, self._data.name, census.add), screened, census
 
-    def _checked_survey(self) -> Survey:
+    def _checked_survey(self) -> FirstPass:
         name, (survey, screened, census) = self._data.name, self._surveyed()
         check_relabelling(relabel := self._rules.relabel, screened.own_labels)
         if not self._rules.public_labels and (usual := usual_spellings(name, survey.labels)):

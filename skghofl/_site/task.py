@@ -5,23 +5,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from skghofl._base.caller import Caller
+from skghofl._base.errors import Caller
 from skghofl._base.rows import UNLABELLED, Rows, Sample, joined_samples
 from skghofl._io.source import ReadOptions, Source
 from skghofl._model.chain import Chain
-from skghofl._model.stream import LeftOut, embedded
-from skghofl._privacy.cells import Variable
-from skghofl._privacy.census import Census, subject_numbers
-from skghofl._privacy.guard import Guard
-from skghofl._privacy.rules import Rules
-from skghofl._site.watch import Watch
+from skghofl._model.run import LeftOut, embedded
+from skghofl._privacy.disclosure.cells import Variable
+from skghofl._privacy.disclosure.guard import Guard
+from skghofl._privacy.disclosure.rules import Rules
+from skghofl._privacy.disclosure.subjects import GroupCounts, subject_numbers
+from skghofl._site.watch import OutlierMonitor
 from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import read_bare_rows
-from skghofl._stats.contribution import Contribution
+from skghofl._stats.maps import with_targets
 from skghofl._stats.scatters import buffer_rows
 from skghofl._stats.summarise import RunningStatistics, checked_rank
-from skghofl._stats.summary import Summary
-from skghofl._stats.targets import with_targets
+from skghofl._stats.summary import Contribution, Summary
 
 # Each update passes over the scatters, so small batches wait for company.
 _ROWS_PER_UPDATE, _ROWS_PER_FULL_UPDATE = 512, 4096
@@ -31,8 +30,8 @@ _ROWS_PER_UPDATE, _ROWS_PER_FULL_UPDATE = 512, 4096
 class Outcome:
     summaries: list[Summary]  # one for each subset that got any rows
     left_out: LeftOut
-    census: Census
-    watch: Watch
+    census: GroupCounts
+    watch: OutlierMonitor
     guard: Guard
 
 
@@ -73,7 +72,7 @@ class Task:
     def begun(self) -> Outcome:
         rank = checked_rank(self.level, self.rank)
         guard = Guard(self.rules, self.level, rank, self.n_features, self.variables)
-        return Outcome([], LeftOut(), Census(self.rules.least), Watch(), guard)
+        return Outcome([], LeftOut(), GroupCounts(self.rules.least), OutlierMonitor(), guard)
 
     def summarised(self, samples: Iterable[Sample]) -> list[Summary]:
         running = RunningStatistics(

@@ -5,12 +5,11 @@ from typing import Self
 
 import numpy as np
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, counted, listing, warn
+from skghofl._base.errors import InputError, counted, listing, setting, warn
 from skghofl._base.rows import Rows
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._io.source import Batch
-from skghofl._privacy.rules import Rules
+from skghofl._privacy.disclosure.rules import Rules
 from skghofl._stats.summary import Summary
 
 _LEAST_ROWS, _LEAST_ORDINARY = 20, 5
@@ -54,7 +53,7 @@ class _Columns:
 
 
 @dataclass
-class Watch:
+class OutlierMonitor:
     n_rows: int = 0
     n_cut: int = 0  # rows longer than the bound
     n_clipped: int = 0  # targets outside their range
@@ -78,7 +77,7 @@ class Watch:
         if not by_column:
             values = np.sqrt(np.einsum("ij,ij->i", values, values, dtype=float))[:, None]
         self.absorb(
-            Watch(
+            OutlierMonitor(
                 n_rows=len(values),
                 weight=weights.sum(),
                 heaviest=(weights.max(), batch.names[kept[weights.argmax()]]),
@@ -88,7 +87,7 @@ class Watch:
         )
 
     @np.errstate(all="ignore")
-    def absorb(self, other: "Watch") -> None:
+    def absorb(self, other: "OutlierMonitor") -> None:
         if other.overall is None:
             return
         self.n_rows, self.n_cut = self.n_rows + other.n_rows, self.n_cut + other.n_cut

@@ -9,8 +9,7 @@ from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import NamedTuple
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError
+from skghofl._base.errors import InputError, setting
 
 
 class Feature(Enum):

@@ -11,21 +11,20 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from skghofl._base.clients import keep_clients
 from skghofl._base.errors import InputError
 from skghofl._base.kernels import using
 from skghofl._base.labels import check_listed
 from skghofl._base.params import check_choice, check_number
-from skghofl._base.rows import Rows, read_rows, remember_features
+from skghofl._base.rows import Rows, keep_clients, read_rows, remember_features
 from skghofl._base.types import AnyArray, FloatArray, RowsLike
 from skghofl._io.targets import as_targets
 from skghofl._spec.spec import Spec
-from skghofl._stats.contribution import Contribution
-from skghofl._stats.lineage import spec_of
+from skghofl._stats.maps import features_of, sample_for
 from skghofl._stats.moments import LEVELS, MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics, starts_sum, summary_of
+from skghofl._stats.step import spec_of
 from skghofl._stats.summarise import extend, summarise
-from skghofl._stats.targets import features_of, sample_for
+from skghofl._stats.summary import Contribution
 
 
 class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):

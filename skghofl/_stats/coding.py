@@ -15,13 +15,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.linalg import block_diag
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError, listing, warn
+from skghofl._base.errors import InputError, listing, setting, warn
 from skghofl._base.types import BoolArray, FloatArray, IntArray
 from skghofl._io.schema import Schema
-from skghofl._spec.records import CodingRecord
-from skghofl._spec.spec import Spec
-from skghofl._stats.affine import AffineMap
+from skghofl._spec.spec import CodingRecord, Spec
+from skghofl._stats.maps import AffineMap
 from skghofl._stats.moments import Moments
 
 _ROUNDING = 1e-12  # of a scatter that is a difference of larger ones

@@ -9,22 +9,20 @@ import pandas as pd
 from numpy.typing import ArrayLike, DTypeLike
 from sklearn.utils.validation import check_is_fitted
 
-from skghofl._base.clients import client_name
 from skghofl._base.errors import ArgumentError, InputError, listing
-from skghofl._base.rows import UNLABELLED
+from skghofl._base.rows import UNLABELLED, client_name
 from skghofl._base.types import PathLike, Relabelling, State
 from skghofl._io.container import check_version, read_file, write_file
 from skghofl._io.targets import as_targets
 from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
-from skghofl._stats.ledger import Ledger
+from skghofl._stats.maps import sample_for
 from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.screening import Finding, Screen
 from skghofl._stats.state import from_state, to_state, warn_of_small_classes
 from skghofl._stats.statistics import ClassStatistics, starts_sum, summary_of
 from skghofl._stats.summary import Summary, add
-from skghofl._stats.targets import sample_for
-from skghofl._stats.uploads import Upload, Uploads
+from skghofl._stats.uploads import SumChecks, Upload, Uploads
 
 _VERSION = 1
 
@@ -69,7 +67,7 @@ class Federation(Mapping[str, ClassStatistics]):
         self,
         uploads: Iterable[Upload],
         earlier: dict[str, list[Summary]] | None = None,
-        ledger: Ledger | None = None,
+        ledger: SumChecks | None = None,
     ) -> Self:
         self._parts = (earlier or {}).copy()  # they add when their client is looked up
         for client, summary in uploads:
@@ -246,7 +244,7 @@ class Federation(Mapping[str, ClassStatistics]):
         if not isinstance(other, Federation):
             return NotImplemented
         if self._ledger is None:
-            (ledger := Ledger()).admit_uploads(self._uploads())
+            (ledger := SumChecks()).admit_uploads(self._uploads())
         else:
             ledger = self._ledger.copy()
         further = ledger.admit_uploads(uploads_of(other))
@@ -320,7 +318,16 @@ def _named(client: str, stats: ClassStatistics) -> Uploads:
 
 
 def _admit(groups: Iterable[Uploads]) -> Uploads:
-    ledger = Ledger()
+    ledger = SumChecks()
     admitted = Uploads(upload for group in groups for upload in ledger.admit_uploads(group))
     ledger.check_labels()
     return admitted
+
+
+def refuse_statistics(X: object) -> None:
+    """For a method that takes rows."""
+    if isinstance(X, ClassStatistics | Federation):
+        raise InputError(
+            f"This method takes rows, and no {type(X).__name__}. Fit from statistics with "
+            "fit_stats, or a Pipeline with fit_from_stats."
+        )

@@ -8,10 +8,11 @@ from typing import Any, Literal, get_args
 import numpy as np
 from sklearn.utils import gen_batches
 
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.errors import InputError, byte_size, counted
+from skghofl._base.errors import InputError, by_caller, byte_size, counted, setting
 from skghofl._base.kernels import active
 from skghofl._base.linalg import (
+    Symmetric,
+    Triangles,
     reorder_triangle,
     triangle_diagonal,
     triangle_size,
@@ -29,7 +30,6 @@ from skghofl._stats.directions import (
     top_eigen,
 )
 from skghofl._stats.scatters import Scatters
-from skghofl._stats.triangles import Symmetric, Triangles
 
 Level = Literal["means", "diag", "pooled", "compact", "full"]
 LEVELS: tuple[str, ...] = get_args(Level)

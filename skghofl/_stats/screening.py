@@ -13,10 +13,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from sklearn.metrics.pairwise import euclidean_distances
 
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError, listing
-from skghofl._base.rows import EMBEDDING_WIDTH
+from skghofl._base.errors import InputError, by_caller, listing, setting
+from skghofl._base.rows import EMBEDDING_WIDTH, client_name
 from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._stats.coding import Coding
 from skghofl._stats.summary import Summary, add

@@ -17,8 +17,8 @@ from sklearn.utils import gen_batches
 from skghofl._base.labels import unite
 from skghofl._base.linalg import whitener
 from skghofl._base.types import AnyArray, FloatArray, IntArray
+from skghofl._stats.covariances import ShrinkageTarget
 from skghofl._stats.moments import Moments, merge
-from skghofl._stats.shrinkage import Target
 from skghofl._stats.summary import Summary
 
 # Sites differ most where rows vary most, so whitening all the way hides their differences.
@@ -182,7 +182,7 @@ class SiteModel:
 def _whitened(cells: Cells, within: Moments, dof: float) -> tuple[Cells, float]:
     """Cells where a row's noise has a mean variance of 1, and their independent coordinates."""
     covariance = within.scatter("pooled") / within.dof
-    matrix = whitener(Target.of(within, "auto").shrink(covariance, _WHITENING_ALPHA))
+    matrix = whitener(ShrinkageTarget.of(within, "auto").shrink(covariance, _WHITENING_ALPHA))
     noise = matrix @ covariance @ matrix.T
     # The whitener damps the rows that it was made from. A cell's mean is as noisy as a row that
     # was left out, whose distance Sherman and Morrison's formula gives.
@@ -214,7 +214,7 @@ def _shift_p_value(cells: Cells, parts: Sequence[Moments], total: Moments) -> fl
     are, so columns are only scaled. No row is multiplied by itself, so heavy tails do not count.
     """
     sites, codes, counts = cells.sites, cells.codes, cells.counts
-    units = Target.of(total, "auto").units
+    units = ShrinkageTarget.of(total, "auto").units
     residuals = cells.means - total.means[codes]
     residuals *= np.sqrt(counts)[:, None] / units
     squared_norms = np.vecdot(residuals, residuals)

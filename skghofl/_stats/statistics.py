@@ -14,12 +14,10 @@ from skghofl._base.types import AnyArray, FloatArray, PathLike, Relabelling
 from skghofl._io.container import read_file, write_file
 from skghofl._spec.spec import Spec
 from skghofl._stats import covariances
-from skghofl._stats.contribution import Contribution, privacy_spent
-from skghofl._stats.from_arrays import moments_of
-from skghofl._stats.ledger import Ledger
+from skghofl._stats.covariances import moments_of
 from skghofl._stats.state import from_state, to_state, warn_of_small_classes
-from skghofl._stats.summary import Summary, add
-from skghofl._stats.uploads import Uploads
+from skghofl._stats.summary import Contribution, Summary, add, privacy_spent
+from skghofl._stats.uploads import SumChecks, Uploads
 
 
 class ClassStatistics:
@@ -71,7 +69,7 @@ class ClassStatistics:
 
     __slots__ = ("_ledger", "_summary")
 
-    def __init__(self, _summary: Summary, _ledger: Ledger | None = None) -> None:
+    def __init__(self, _summary: Summary, _ledger: SumChecks | None = None) -> None:
         self._summary, self._ledger = _summary, _ledger
 
     @classmethod
@@ -273,7 +271,7 @@ class ClassStatistics:
         if not isinstance(other, ClassStatistics):
             return NotImplemented
         if self._ledger is None:
-            (ledger := Ledger()).admit([self._summary])
+            (ledger := SumChecks()).admit([self._summary])
         else:
             ledger = self._ledger.copy()
         (addend,) = ledger.admit([summary_of(other)])

@@ -5,19 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError
+from skghofl._base.errors import InputError, setting
 from skghofl._base.labels import unite
 from skghofl._base.params import check_choice, check_count
 from skghofl._base.rows import Sample
 from skghofl._base.types import AnyArray, IntArray
 from skghofl._spec.spec import Spec
 from skghofl._stats import moments as arithmetic
-from skghofl._stats.contribution import Contribution
+from skghofl._stats.covariances import FourthMoment
 from skghofl._stats.directions import USUAL_RANK
-from skghofl._stats.fourth import FourthMoment
 from skghofl._stats.scatters import Scatters
-from skghofl._stats.summary import Summary
+from skghofl._stats.summary import Contribution, Summary
 
 OWN_RANK = 128  # for rows that are at hand, where no upload's size matters
 

@@ -1,18 +1,17 @@
-"""The one form in which the package holds statistics, whatever a caller gave."""
+"""The one form in which the package holds statistics, and the checks before they are added."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
 from typing import NamedTuple, Self
 
-from skghofl._base.caller import by_caller
-from skghofl._base.clients import client_groups
-from skghofl._base.errors import InputError, listing, warn
-from skghofl._base.rows import Sample
+from skghofl._base.errors import InputError, by_caller, listing, setting, warn
+from skghofl._base.labels import locate, lookalikes
+from skghofl._base.rows import Sample, client_groups
 from skghofl._spec.spec import Spec
-from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import LEVELS, MAX_BYTES
 from skghofl._stats.summarise import RunningStatistics
-from skghofl._stats.summary import Summary, add
+from skghofl._stats.summary import Contribution, Summary, add
 
 
 @dataclass(frozen=True)
@@ -153,3 +152,128 @@ def _sole_client(summary: Summary, allow_sums: bool) -> str:
             "sum, or a head that needs no more."
         )
     return summary.name if others else client
+
+
+@dataclass
+class SumChecks:
+    """Remembers what has joined a sum, and refuses what does not belong in it.
+
+    It keeps no scatter, so any number of files can pass through it.
+    """
+
+    _first: tuple[str, Summary] | None = None
+    _seen: dict[object, str] = field(default_factory=dict)  # where each upload came from
+    _holders: dict[str, dict[int, str]] = field(default_factory=dict)  # of each label
+
+    def copy(self) -> "SumChecks":
+        """A sum keeps its own, so adding an upload does not check all the earlier ones again."""
+        holders = {label: kinds.copy() for label, kinds in self._holders.items()}
+        return replace(self, _seen=self._seen.copy(), _holders=holders)
+
+    def admit(self, group: Sequence[Summary]) -> list[Summary]:
+        """Check summaries that agree among themselves; return them in the first one's columns."""
+        admitted = [self.conform(summary) for summary in group]
+        entries = [(c, c.file or str(c)) for s in group for c in s.contributions]
+        for entry in entries:
+            self._refuse_repeat(*entry)
+        for contribution, where in entries:
+            self._seen[contribution.id] = where
+            self._seen[contribution.name, contribution.part] = where
+        names = [summary.name for summary in group]
+        held = {str(label): n for s, n in zip(group, names, strict=True) for label in s.classes}
+        # Groups with the same labels tell the same spellings apart, so the first stands for all.
+        kind = hash(frozenset(held))
+        for label, name in held.items():
+            self._holders.setdefault(label, {}).setdefault(kind, name)
+        return admitted
+
+    def admit_uploads(self, group: Uploads) -> Uploads:
+        return Uploads(map(Upload, (client for client, _ in group), self.admit(group.summaries)))
+
+    def check_labels(self) -> None:
+        """Refuse two spellings of a label, unless a client holds both and so tells them apart."""
+        for spellings in lookalikes(self._holders):
+            for one, other in combinations(spellings, 2):
+                if self._holders[one].keys().isdisjoint(self._holders[other]):
+                    here, there = (next(iter(self._holders[s].values())) for s in (one, other))
+                    cure = by_caller(
+                        python=f".relabel({{{other!r}: {one!r}}})",
+                        command=f"--relabel {other + '=' + one!r}",
+                    )
+                    raise InputError(
+                        f"{here} has the label {one!r} and {there} has {other!r}. If they are "
+                        f"one class, map one to the other with {cure}; if not, map one to a "
+                        "distinct name."
+                    )
+
+    def _refuse_repeat(self, contribution: Contribution, where: str) -> None:
+        if contribution.id in self._seen:
+            earlier = self._seen[contribution.id]
+            raise InputError(
+                f"{earlier} and {where} hold the same upload, from {contribution}, "
+                "so its rows would count twice. Leave one of them out."
+            )
+        if (contribution.name, contribution.part) in self._seen:
+            earlier = self._seen[contribution.name, contribution.part]
+            raise InputError(
+                f"{earlier} and {where} both hold an upload from {contribution}. Keep the newer "
+                f"one; or, if it has only new rows, collect it with a {setting('part')} tag."
+            )
+
+    def conform(self, summary: Summary) -> Summary:
+        """Check a summary's origin against the first one's, and put it in that one's columns."""
+        name = summary.name
+        if self._first is None:
+            self._first = name, replace(summary, moments=summary.moments.reduced("means"))
+        first_name, first = self._first
+        if found := summary.spec.difference(first.spec):
+            raise InputError(
+                f"{name} was made with {found.ours}, but {first_name} with {found.theirs}. "
+                f"Collect one of them again with the other's {found.field}."
+            )
+        if summary.labelled != first.labelled:
+            one, other = (name, first_name) if summary.labelled else (first_name, name)
+            raise InputError(f"{one} has labels and {other} is label-free. Collect both alike.")
+        return in_columns(summary, first.n_features, first.feature_names, first_name)
+
+
+def in_columns(
+    summary: Summary, n_features: int, ours: tuple[str, ...] | None, owner: str
+) -> Summary:
+    """Put a summary's columns in the owner's order, or say why they do not match."""
+    theirs = summary.feature_names
+    if ours is not None and theirs is not None and ours != theirs:
+        order = _column_order(ours, owner, theirs, summary.name)
+        return replace(summary, moments=summary.moments.reordered(order), feature_names=ours)
+    if summary.n_features != n_features:
+        raise InputError(
+            f"{summary.name} has a width of {summary.n_features} features, but {owner} has "
+            f"{n_features}. Collect both with the same encoder or columns."
+        )
+    if ours != theirs:
+        named, unnamed = (summary.name, owner) if ours is None else (owner, summary.name)
+        raise InputError(
+            f"{named} has feature names and {unnamed} has none, so their columns cannot be "
+            "matched. Collect both from tables with named columns, or both from arrays."
+        )
+    return summary if ours is theirs else replace(summary, feature_names=ours)  # held once
+
+
+def _column_order(
+    ours: Sequence[str], our_name: str, theirs: Sequence[str], their_name: str
+) -> list[int]:
+    positions = locate(ours, theirs)
+    order = [position for position in positions if position is not None]
+    if len(order) == len(ours) == len(theirs):
+        return order
+    only_ours = [name for name, position in zip(ours, positions, strict=True) if position is None]
+    only_theirs = [theirs[position] for position in sorted(set(range(len(theirs))) - set(order))]
+    differences = [
+        f"only {owner} has {listing(names)}"
+        for owner, names in ((our_name, only_ours), (their_name, only_theirs))
+        if names
+    ]
+    raise InputError(
+        f"The feature names of {our_name} and {their_name} differ: {'; '.join(differences)}. "
+        f"Rename those columns, or leave them out ({setting('ignore')}), and collect again."
+    )

@@ -1,6 +1,7 @@
 """The work of a site: from inputs to the statistics that it uploads."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Literal
 
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
@@ -8,11 +9,11 @@ from sklearn.base import BaseEstimator
 from skghofl._base.params import check_flag, check_positive
 from skghofl._base.types import Inputs, Relabelling
 from skghofl._io.source import ReadOptions
-from skghofl._io.targets import ALL_ROWS
+from skghofl._io.targets import ALL_ROWS, TaskName
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.foreign import no_transformer
-from skghofl._privacy.noising import check_budget
+from skghofl._privacy.noise.noising import check_budget
 from skghofl._site.run import UploadOptions
 from skghofl._stats.federation import Federation, as_federation
 from skghofl._stats.moments import MAX_BYTES
@@ -37,14 +38,14 @@ def collect_stats(
     max_bytes: float = MAX_BYTES,
     subjects: ArrayLike | None = None,
     min_count: int | None = None,
-    small_classes: str = "drop",
+    small_classes: Literal["drop", "refuse"] = "drop",
     exact: bool = False,
     max_norm: float | None = None,
     max_rows_per_subject: int | None = None,
     scheduler: object = None,
     relabel: Relabelling | None = None,
     public_steps: bool = False,
-    task: str | None = None,
+    task: TaskName | None = None,
     targets: Sequence[str] | None = None,
     target_range: ArrayLike | None = None,
     fourth_moment: bool = False,
@@ -157,7 +158,8 @@ def collect_stats(
     steps = _site_chain(embed, max_norm, public_steps)
     if task is None:
         data.do_without_labels(steps)
-    study = StudySettings.of_keywords(
+    study = StudySettings(
+        id="",
         moments=moments,
         rank=rank,
         min_count=min_count,
@@ -203,7 +205,7 @@ def private_stats(
     provenance: Mapping[str, str] | None = None,
     relabel: Relabelling | None = None,
     public_steps: bool = False,
-    task: str | None = None,
+    task: TaskName | None = None,
     targets: Sequence[str] | None = None,
     target_range: ArrayLike | None = None,
     **read_options: object,
@@ -277,7 +279,8 @@ def private_stats(
     """
     labels = check_budget([ALL_ROWS] if task else classes, epsilon, delta)
     check_positive("max_norm", max_norm)
-    study = StudySettings.of_keywords(
+    study = StudySettings(
+        id="",
         labels=() if task else labels.tolist(),
         epsilon=epsilon,
         delta=delta,
@@ -360,7 +363,7 @@ def collect_subset_means(
     """
     reading = ReadOptions.of(read_options, skip_unreadable=bool(skip_unreadable))
     site = Site(
-        study=StudySettings.of_keywords(moments="means"),
+        study=StudySettings(id="", moments="means"),
         data=Data(reading, X, y, sample_weight),
         upload=UploadOptions(client=client, part=part, subsets=subsets, exact=exact),
         relabel=relabel,

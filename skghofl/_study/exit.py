@@ -11,21 +11,19 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
 
-from skghofl._base.caller import setting
-from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError
-from skghofl._base.names import as_name
+from skghofl._base.errors import InputError, setting
+from skghofl._base.labels import as_name
+from skghofl._base.rows import client_name
 from skghofl._base.termination import tidy_on_termination
 from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, State
 from skghofl._io.atomic import check_destination, locked, replacing
 from skghofl._io.container import write_file
 from skghofl._io.kinds import check_replaceable
-from skghofl._privacy.keys import Spending
-from skghofl._privacy.masked import answer_call, check_unspent, mask_words, site_key
-from skghofl._privacy.masks import Round
-from skghofl._privacy.recovery import RollCall
-from skghofl._privacy.shared_noise import SharedNoise
-from skghofl._privacy.site_ledger import Line, check_affordable, ledger_path, record
+from skghofl._privacy.masking.masks import Round, Spending
+from skghofl._privacy.masking.recovery import RollCall
+from skghofl._privacy.masking.rounds import answer_call, check_unspent, mask_words, site_key
+from skghofl._privacy.noise.ledger import LedgerEntry, check_affordable, ledger_path, record
+from skghofl._privacy.noise.shared_noise import SharedNoise
 from skghofl._study.outputs import check_own_file, check_repeatable
 from skghofl._study.roster import round_of, shared_noise
 from skghofl._study.settings import StudySettings
@@ -72,9 +70,9 @@ class Exit:
     def _round(self) -> Round:
         return replace(round_of(self.study), topic=self.topic)
 
-    def line(self, counts: State | None = None) -> Line:
+    def line(self, counts: State | None = None) -> LedgerEntry:
         study = self.study
-        return Line(
+        return LedgerEntry(
             what=self.what + (", with noise" if self.is_noised else ""),
             study=study.name if study.id else "",
             fingerprint=study.fingerprint if study.id else "",
@@ -136,7 +134,7 @@ class Exit:
         return sums
 
     def _leave(
-        self, line: Line, write: Callable[[PathLike], None], spending: Spending | None = None
+        self, line: LedgerEntry, write: Callable[[PathLike], None], spending: Spending | None = None
     ) -> None:
         """The costs are on disk before the file is, so a crash can only count too much."""
         with tidy_on_termination(), ExitStack() as stack:

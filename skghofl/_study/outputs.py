@@ -6,16 +6,15 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from skghofl._base.caller import setting
-from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError, counted, listing
+from skghofl._base.errors import InputError, counted, listing, setting
+from skghofl._base.rows import client_name
 from skghofl._base.types import PathLike, State
 from skghofl._io.container import MALFORMED, Header
-from skghofl._privacy.masks import Round
-from skghofl._privacy.recovery import RollCall
-from skghofl._privacy.rules import FEWEST_SUBJECTS
-from skghofl._privacy.site_ledger import Line
-from skghofl._privacy.sum_rule import COUNTS
+from skghofl._privacy.disclosure.rules import FEWEST_SUBJECTS
+from skghofl._privacy.disclosure.sum_guard import COUNTS
+from skghofl._privacy.masking.masks import Round
+from skghofl._privacy.masking.recovery import RollCall
+from skghofl._privacy.noise.ledger import LedgerEntry
 from skghofl._stats.federation import read_uploads
 from skghofl._stats.moments import covers
 from skghofl._stats.summary import Summary
@@ -90,7 +89,9 @@ def counts_of(summary: Summary) -> State:
     return {"series": series, "rows": dict(rows)}
 
 
-def check_difference(summary: Summary, output: PathLike | None, lines: Iterable[Line]) -> None:
+def check_difference(
+    summary: Summary, output: PathLike | None, lines: Iterable[LedgerEntry]
+) -> None:
     """The difference of two uploads is an exact upload of the rows in which they differ."""
     client, new = summary.contributions[0].client or "", counts_of(summary)
     cure = "give this one a part of its own"

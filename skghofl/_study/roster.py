@@ -1,14 +1,13 @@
 """Which sites and which uploads belong to a study, and how those sites mask and share noise."""
 
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError, listing, warn
-from skghofl._privacy.masks import Round
-from skghofl._privacy.shared_noise import SharedNoise
+from skghofl._base.errors import InputError, by_caller, listing, setting, warn
+from skghofl._base.rows import client_name
+from skghofl._privacy.masking.masks import Round
+from skghofl._privacy.masking.rounds import Trust
+from skghofl._privacy.noise.shared_noise import SharedNoise
 from skghofl._stats.summary import Summary
 from skghofl._stats.uploads import Uploads
 from skghofl._study.settings import StudySettings, awaits_counts
-from skghofl._study.trust import Trust
 
 
 def round_of(study: StudySettings) -> Round:

@@ -9,8 +9,7 @@ from typing import Any
 
 from sklearn.base import BaseEstimator
 
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.errors import ArgumentError, InputError, listing
+from skghofl._base.errors import ArgumentError, InputError, by_caller, listing, setting
 from skghofl._base.labels import check_relabelling
 from skghofl._base.types import PathLike
 from skghofl._heads.registry import default_head
@@ -19,18 +18,17 @@ from skghofl._io.schema import Schema
 from skghofl._model.chain import Chain
 from skghofl._model.fit import fit_chain, needs_of
 from skghofl._model.model_file import aligned_chain, load_model
-from skghofl._privacy.noising import add_noise
-from skghofl._privacy.rules import FEWEST_SUBJECTS
-from skghofl._privacy.secure_sum import unmask
-from skghofl._privacy.sum_rule import COUNTS, Merge, guarded_sum, rare_in
+from skghofl._privacy.disclosure.rules import FEWEST_SUBJECTS
+from skghofl._privacy.disclosure.sum_guard import COUNTS, Merge, guarded_sum, rare_in
+from skghofl._privacy.masking.uploads import unmask
+from skghofl._privacy.noise.noising import add_noise
 from skghofl._spec.spec import Spec
 from skghofl._stats.federation import read_uploads, uploads_of
-from skghofl._stats.ledger import Ledger
 from skghofl._stats.moments import LEVELS
 from skghofl._stats.screening import Screen, check_sites
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary, add
-from skghofl._stats.uploads import Needs, Uploads
+from skghofl._stats.uploads import Needs, SumChecks, Uploads
 from skghofl._study.roster import admit, round_of, warn_of_absent
 from skghofl._study.settings import StudySettings, awaits_counts, public_classes
 
@@ -91,7 +89,7 @@ def each_file(
     study: StudySettings | None = None,
 ) -> Iterator[Uploads]:
     """Each file's uploads, checked against the earlier ones' and put in their order of columns."""
-    ledger = Ledger()
+    ledger = SumChecks()
     labels: set[str] = set()
     for path in paths:
         uploads = read_uploads(path)

@@ -5,37 +5,98 @@ import json
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.clients import client_name
-from skghofl._base.errors import InputError, listing
-from skghofl._base.labels import as_relabelling
-from skghofl._base.names import as_name, folded
-from skghofl._base.options import check_options, option, options_of
-from skghofl._base.params import check_choice, check_count, check_positive
-from skghofl._features.embedder import Embedder, pixel_range_option
+from skghofl._base.errors import InputError, by_caller, listing, setting, warn
+from skghofl._base.labels import as_name, as_relabelling, folded
+from skghofl._base.params import (
+    check_choice,
+    check_count,
+    check_options,
+    check_positive,
+    option,
+    options_of,
+)
+from skghofl._base.rows import client_name
+from skghofl._features.base import Embedder, pixel_range_option
+from skghofl._features.embedders import EMBEDDER_OF_KIND
 from skghofl._features.feature_map import FeatureMap, linear_map
 from skghofl._features.images.pixels import as_pixel_range
-from skghofl._features.registry import EMBEDDER_OF_KIND
 from skghofl._features.row_map import RowMap
 from skghofl._io.schema import Schema
-from skghofl._io.targets import ALL_ROWS, as_targets
+from skghofl._io.targets import ALL_ROWS, MOST_TARGETS, TaskName, as_targets
 from skghofl._model.table_encoder import TableEncoder
-from skghofl._privacy.keys import fingerprint
-from skghofl._privacy.noising import USUAL_DELTA
-from skghofl._privacy.rules import Rules
+from skghofl._privacy.disclosure.rules import Rules
+from skghofl._privacy.masking.masks import fingerprint
+from skghofl._privacy.masking.rounds import Trust
+from skghofl._privacy.noise.noising import USUAL_DELTA
 from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Protection
 from skghofl._stats.moments import Level
 from skghofl._stats.step import Transformer
 from skghofl._stats.summarise import checked_rank
-from skghofl._study.presets import Preset
-from skghofl._study.trust import Trust
 
+_FOR_INPUTS: dict[tuple[str | None, str], dict[str, object]] = {
+    ("fast", "image"): {"encoder": "resnet18.a1_in1k", "resize": "squash", "layers": "all"},
+    ("accurate", "image"): {
+        "encoder": "vit_small_patch14_dinov2.lvd142m",
+        "resize": "squash",
+        "input_size": 224,
+    },
+    ("accurate", "text"): {"encoder": "sentence-transformers/all-mpnet-base-v2"},
+}
+# Noise grows with the width, and centring spends the bound on what tells rows apart.
+_UNDER_NOISE = {"layers": "last", "center": "row"}
+_RANK = 32
 _MAP_PARAMS = {"random_features": "n_random_features", "sketch": "n_components"}
+
+
+def names_encoder(preset: str | None, kind: str | None) -> bool:
+    return (preset, kind) in _FOR_INPUTS
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A study's preset, or None, with the protections that decide what it may take."""
+
+    name: str | None
+    is_noised: bool
+    is_masked: bool
+
+    def _for_inputs(self, kind: str) -> dict[str, object]:
+        settings = _FOR_INPUTS.get((self.name, kind), {})
+        return settings | (_UNDER_NOISE if settings and kind == "image" and self.is_noised else {})
+
+    def for_kind(self, kind: str, given: Mapping[str, object]) -> dict[str, object]:
+        """A study of no stated kind holds the settings for pictures; swap in this kind's."""
+        spare, wanted = {} if kind == "image" else self._for_inputs("image"), self._for_inputs(kind)
+        kept = {name: value for name, value in given.items() if value != spare.get(name)}
+        return {name: wanted[name] for name in given if name in wanted} | kept
+
+    def additions(self, given: Mapping[str, object]) -> dict[str, object]:
+        """What it adds to a study's settings, of which those that were left out are None."""
+        if self.name is None:
+            return {}
+        is_protected = self.is_masked or self.is_noised
+        moments = given["moments"] or ("pooled" if is_protected else "compact")
+        settings = {"moments": moments, "rank": _RANK if moments == "compact" else None}
+        settings |= self._for_inputs(str(given["kind"] or "image"))
+        if given["encoder"] not in (None, settings.get("encoder")):
+            settings.pop("input_size", None)  # another encoder has a size of its own
+        added = {name: value for name, value in settings.items() if given[name] is None}
+        if is_protected and "moments" in added:
+            self._say_what_is_allowed(added)
+        return added
+
+    def _say_what_is_allowed(self, added: Mapping[str, object]) -> None:
+        protection = "differential privacy" if self.is_noised else "a secure sum"
+        taken = setting("moments", "pooled")
+        further = [setting(name, added[name]) for name in _UNDER_NOISE if name in added]
+        if further and self.is_noised:
+            taken += f", and for pictures {' and '.join(further)}"
+        warn(f"Under {protection}, the preset {self.name!r} takes {taken}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +168,7 @@ class StudySettings:
     rank: int | None = option(
         None, "The directions that compact moments keep of a class.", show_default="32"
     )
-    task: Literal["multilabel", "regression"] | None = option(
+    task: TaskName | None = option(
         None, "What rows have, if not one class: several labels, or numbers to predict."
     )
     targets: Any = option(
@@ -160,11 +221,6 @@ class StudySettings:
         None, "Cap each subject's rows, to protect whole subjects.", "privacy"
     )
 
-    @classmethod
-    def of_keywords(cls, **settings: Any) -> Self:
-        """Those of one call that has no study, and so leaves no fingerprint."""
-        return cls(id="", **settings)
-
     def __post_init__(self) -> None:
         check_options(self, StudySettings)
         if self.noise == "shared" or self.quorum is not None or self.count_first:
@@ -209,6 +265,11 @@ class StudySettings:
             settled["targets"] = list(targets.names) or None
             settled["target_range"] = targets.ranges and [list(ends) for ends in targets.ranges]
             settled |= {"moments": targets.level_for(self.moments or "pooled"), "rank": None}
+            if len(targets.names) > (most := MOST_TARGETS.get(targets.task, np.inf)):
+                raise InputError(
+                    f"{setting('targets')} lists {len(targets.names):,}, but an evaluation serves "
+                    f"at most {most:,}. Split them between studies."
+                )
             if strays := [label for label in labels if label not in targets.names]:
                 raise InputError(f"The label {listing(strays)} is not among {setting('targets')}.")
         if self.columns is not None:

@@ -4,24 +4,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError
+from skghofl._base.errors import InputError, setting
 from skghofl._base.types import PathLike, Relabelling
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.model_file import aligned_chain, open_model
-from skghofl._privacy.masks import WORDS
-from skghofl._privacy.noising import check_budget, checked_for_noise
-from skghofl._privacy.raw_sums import WINDOW_BYTES
-from skghofl._privacy.secure_sum import UploadSums
-from skghofl._privacy.site_ledger import lines_of
-from skghofl._privacy.sum_rule import COUNTS, Merge, as_counts, merged
+from skghofl._privacy.disclosure.sum_guard import COUNTS, Merge, as_counts, merged
+from skghofl._privacy.masking.masks import WORDS
+from skghofl._privacy.masking.raw_sums import WINDOW_BYTES
+from skghofl._privacy.masking.uploads import UploadSums
+from skghofl._privacy.noise.ledger import lines_of
+from skghofl._privacy.noise.noising import check_budget, checked_for_noise
 from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Bound, Protection, Spec
-from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import check_size
-from skghofl._stats.summary import Summary
+from skghofl._stats.summary import Contribution, Summary
 from skghofl._stats.uploads import Uploads
 from skghofl._study.exit import Exit
 from skghofl._study.outputs import check_difference, counts_of
@@ -91,7 +89,7 @@ class Site:
         return release(way, self._gathered(None), exact=options.exact, classes=self.classes)
 
     def _gathered(self, announce: Callable[[SiteRun], None] | None) -> Uploads:
-        """Survey the inputs, show that to ``announce``, and gather them."""
+        """FirstPass the inputs, show that to ``announce``, and gather them."""
         run = self._surveyed()
         if announce is not None:
             announce(run)

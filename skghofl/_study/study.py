@@ -7,17 +7,17 @@ from typing import Any
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
-from skghofl._base.clients import client_name
 from skghofl._base.errors import InputError, listing
 from skghofl._base.labels import as_relabelling
-from skghofl._base.options import options_of, refuse_unknown
+from skghofl._base.params import options_of, refuse_unknown
+from skghofl._base.rows import client_name
 from skghofl._base.types import Inputs, PathLike, Relabelling
-from skghofl._features.registry import EMBEDDERS
+from skghofl._features.embedders import EMBEDDERS
 from skghofl._heads.registry import named_head
 from skghofl._io.source import ReadOptions
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
-from skghofl._privacy.masked import LEAST_SITES, call_roll
+from skghofl._privacy.masking.rounds import LEAST_SITES, call_roll
 from skghofl._site.run import UploadOptions
 from skghofl._stats.federation import Federation, as_stats, uploads_of
 from skghofl._stats.moments import MAX_BYTES

@@ -7,8 +7,7 @@ from typing import Any
 
 import tomlkit
 
-from skghofl._base.caller import by_caller
-from skghofl._base.errors import InputError, listing
+from skghofl._base.errors import InputError, by_caller, listing
 from skghofl._base.types import PathLike
 from skghofl._io.atomic import replacing
 from skghofl._study.settings import section

@@ -7,9 +7,9 @@ from sklearn.covariance import ledoit_wolf
 
 from skghofl import OTAligner, collect_stats, load_model
 from skghofl._base.rows import Rows, Sample
-from skghofl._stats import fourth
-from skghofl._stats.contribution import Contribution
+from skghofl._stats import covariances
 from skghofl._stats.summarise import RunningStatistics
+from skghofl._stats.summary import Contribution
 from tests.helpers import shifted_sites
 
 SETTINGS = {"method": "marginal", "shrinkage": "ledoit-wolf", "tau": 0.4}
@@ -24,7 +24,7 @@ def test_streamed_weighted_rows_give_scikit_learns_shrinkage(seed, cut, offset):
     for part in (slice(cut), slice(cut, None)):
         running.add(Sample.of(Rows(X[part], None, None), y[part], weights[part]))
     (summary,) = running.summaries()
-    _, intensity = fourth.ledoit_wolf(summary.moments, summary.moments.fourth)
+    _, intensity = covariances.ledoit_wolf(summary.moments, summary.moments.fourth)
     assert_allclose(intensity, ledoit_wolf(X.repeat(weights, 0))[1], rtol=1e-6)
 
 

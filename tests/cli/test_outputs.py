@@ -26,8 +26,8 @@ from skghofl import (
     load_model,
     save_model,
 )
-from skghofl._cli import roster
-from skghofl._privacy.keys import Key, Spending
+from skghofl._cli import privacy
+from skghofl._privacy.masking.masks import Key, Spending
 from tests.helpers import picture, stats_of
 
 # Each command, and the earlier output that it may replace.
@@ -57,7 +57,7 @@ def folder(cli, data):
     save_model(head := GaussianHeadClassifier().fit(X, y), "m.model")
     for site in ("lima", "oslo"):
         evaluate(head, X, y, client=site).save(f"{site}.eval")
-    roster.keygen(Path("secret"))
+    privacy.keygen(Path("secret"))
     Study().save("plan")
     picture().save("cat.png")
     Path("table.csv").write_text("row,label,a\n1,x,2\n")
@@ -171,12 +171,12 @@ def test_a_read_only_key_records_its_masks_and_its_folder_is_synced(tmp_path, mo
 
 def test_six_sites_join_at_once(tmp_path, monkeypatch):
     Study().save(study := tmp_path / "study.toml")
-    write, together = roster.write_roster, threading.Barrier(6)
-    monkeypatch.setattr(roster, "write_roster", lambda *a: time.sleep(0.02) or write(*a))
+    write, together = privacy.write_roster, threading.Barrier(6)
+    monkeypatch.setattr(privacy, "write_roster", lambda *a: time.sleep(0.02) or write(*a))
 
     def join(site):
         together.wait()
-        roster.roster(study, [site])
+        privacy.roster(study, [site])
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(join, "abcdef"))

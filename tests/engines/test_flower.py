@@ -27,7 +27,7 @@ from flwr.app import Context, RecordDict
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 from flwr.supercore.task_identity import TaskIdentity
 
-from skghofl._engines.flower_client import client_app, file_for, server_app
+from skghofl._engines.flower_apps import client_app, file_for, server_app
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "flower" / "run_locally.py"
 SITES = ["lima", "oslo", "pune"]

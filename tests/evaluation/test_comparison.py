@@ -84,7 +84,7 @@ def test_sparse_tables_give_what_full_ones_do(monkeypatch):
 
 
 def test_a_sum_looks_at_each_entry_once_and_leaves_its_terms_alone(monkeypatch):
-    (entry,) = evaluate(MODELS["lda"], X, Y, client="one").entries()
+    (entry,) = evaluate(MODELS["lda"], X, Y, client="one").entries_of()
     parts = [Evaluation([replace(entry, sites=(str(n),))]) for n in range(50)]
     seen, admit = [], entries.Register.admit
     monkeypatch.setattr(entries.Register, "admit", lambda r, new: admit(r, seen.extend(new) or new))

@@ -40,7 +40,7 @@ def test_many_rows_at_once_count_as_a_few_at_a_time(monkeypatch):
     head = GaussianHeadClassifier().fit(X, y)
 
     def records():
-        (entry,) = evaluate(head, X, y, sample_weight=np.arange(900) % 3).entries()
+        (entry,) = evaluate(head, X, y, sample_weight=np.arange(900) % 3).entries_of()
         return entry.record, entry.leaving.record
 
     whole = records()

@@ -32,7 +32,7 @@ def test_calibrating_shows_what_the_new_model_does(cli):
     worst = np.argmax(before - after)
     with pytest.warns(SkghoflWarning, match=f"'{worst}' falls from {before[worst]:.1%} to"):
         sum(parts).calibrate(head)
-    (entry,) = parts[0].entries()
+    (entry,) = parts[0].entries_of()
     arrays = {name: array for name, array in entry.record.arrays.items() if name != "flips"}
     older = Evaluation([replace(entry, record=replace(entry.record, arrays=arrays))])
     with pytest.warns(SkghoflWarning, match="evaluation cannot tell"):

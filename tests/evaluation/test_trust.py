@@ -23,8 +23,8 @@ from skghofl import (
 )
 from skghofl._evaluation.record import Record
 from skghofl._evaluation.tasks.classes import NoisyClassTask
-from skghofl._privacy import shared_noise
-from skghofl._privacy.shared_noise import UNIT, least_ratio
+from skghofl._privacy.noise import shared_noise
+from skghofl._privacy.noise.shared_noise import UNIT, least_ratio
 
 SITES = ["accra", "lima", "oslo", "pune"]
 Y = np.arange(1200) // 4 % 3
@@ -114,7 +114,7 @@ def test_noise_covers_every_model_and_each_subjects_rows(keys, scales):
     assert scales == [pytest.approx(2 * np.sqrt(3) * least_ratio(2, 1e-5))]
     noised = Evaluation.load("oslo")
     assert noised.scores()["auroc"].isna().all()
-    assert "scores" not in noised.entries()[0].record
+    assert "scores" not in noised.entries_of()[0].record
     assert not noised.compare()["paired"].any()
     with pytest.raises(ValueError, match="with noise holds none"):
         noised.calibrate(MODELS["lda"])

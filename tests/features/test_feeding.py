@@ -100,7 +100,7 @@ def test_a_device_that_fails_gives_way_to_the_cpu_unless_it_was_named(embedder, 
     expected = embedder.transform([picture()])
     # This device computes nothing, and raises as one that lacks an operator does.
     monkeypatch.setattr(encoder_module, "resolve_device", lambda asked: "meta")
-    monkeypatch.setattr("skghofl._features.embedder.resolve_device", str)
+    monkeypatch.setattr("skghofl._features.base.resolve_device", str)
     with pytest.warns(SkghoflWarning, match=r"On meta, the encoder fails .* so the CPU is used"):
         rows = embedder.set_params(device="auto").transform([picture()])
     assert_array_equal(rows, expected)

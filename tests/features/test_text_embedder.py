@@ -23,7 +23,7 @@ from skghofl import (
     load_model,
     save_model,
 )
-from skghofl._features.text_embedder import normalised
+from skghofl._features.embedders import normalised
 from tests.helpers import DEVICES, downloaded, read_csv
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "card", "lost", "my", "rate", "the", "cafe"]

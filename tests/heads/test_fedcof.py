@@ -10,7 +10,7 @@ from skghofl import (
     dirichlet_clients,
     with_clients,
 )
-from skghofl._heads.fedcof import MeansEstimate
+from skghofl._heads.gaussians.fedcof import MeansEstimate
 from tests.helpers import check_all
 
 

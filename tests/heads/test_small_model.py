@@ -20,7 +20,7 @@ from skghofl import (
     to_torch,
     with_clients,
 )
-from skghofl._heads.student import SpikedClasses
+from skghofl._heads.automatic.student import SpikedClasses
 from skghofl._stats import moments
 from tests.helpers import stats_of
 

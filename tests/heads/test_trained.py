@@ -16,7 +16,7 @@ from skghofl import (
     ProtoHyperClassifier,
     SkghoflWarning,
 )
-from skghofl._heads.training import Trainer
+from skghofl._heads.trained.training import Trainer
 from tests.helpers import DEVICES, check_all, stats_of
 
 QUICK = [

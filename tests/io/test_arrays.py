@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from skghofl import collect_stats
-from skghofl._io.inputs import open_source
 from skghofl._io.source import ReadOptions
+from skghofl._io.tables import open_source
 from tests.helpers import assert_same_stats, stats_of
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from skghofl import SkghoflWarning
-from skghofl._io.inputs import open_source
 from skghofl._io.source import ReadOptions
+from skghofl._io.tables import open_source
 
 
 def touch(root, *names):

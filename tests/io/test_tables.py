@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from skghofl import SkghoflWarning
-from skghofl._io.inputs import open_source
 from skghofl._io.source import ReadOptions
+from skghofl._io.tables import open_source
 
 CLEAN = "label,age,weight\ncafé,3,4.5\n01,5,12.25\nNone,-1,1234.5\n"
 VALUES = [[3, 4.5], [5, 12.25], [-1, 1234.5]]

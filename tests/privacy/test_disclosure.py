@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import skghofl as sk
 from skghofl import ClassStatistics, Evaluation, SkghoflWarning, Study, collect_stats, evaluate
-from skghofl._privacy import cells
+from skghofl._privacy.disclosure import cells
 from skghofl._stats.federation import uploads_of
 from tests.helpers import assert_same_stats, picture, stats_of
 
@@ -145,7 +145,7 @@ FAULTS = ["one gap", "nested gaps", "one value", "a category", "a flag"]
 @pytest.mark.parametrize("room", [20_000, 100])
 def test_one_cell_changes_and_no_row_is_lost(how, room, monkeypatch):
     monkeypatch.setattr(cells, "_MOST_ROWS", room)
-    monkeypatch.setattr("skghofl._model.stream._VALUES_PER_BATCH", 2000)
+    monkeypatch.setattr("skghofl._model.run._VALUES_PER_BATCH", 2000)
     (table, y), study = patients(3000), Study(columns=COLUMNS)
     table = spoiled(how, table)
     assert rarest_combination(study.collect(table, y, client="a", exact=True)) == 1
@@ -331,7 +331,8 @@ def test_an_evaluations_file_tells_only_how_many_of_a_group_have_each_label(n_cl
     assert_allclose(*(own.calibrate(model).temperature_ for own in (found, exact)), rtol=0.2)
     if n_classes > 2:  # the row that fits its class least is the one to hide
         lowest = [
-            own.entries()[0].record["scores"][5:].astype(bool).argmax(1) for own in (found, exact)
+            own.entries_of()[0].record["scores"][5:].astype(bool).argmax(1)
+            for own in (found, exact)
         ]
         assert (lowest[0] > lowest[1]).all()
         return
@@ -339,11 +340,11 @@ def test_an_evaluations_file_tells_only_how_many_of_a_group_have_each_label(n_cl
     order = model.predict_proba(X)[:, 1].argsort()
     pairs = [[a, b] for a, b in pairwise(order) if y[a] != y[b]][:12]
     for own, expected in (({}, True), ({"exact": True}, False)):
-        counts, is_unseen = sent(y, **own).entries()[0].record, []
+        counts, is_unseen = sent(y, **own).entries_of()[0].record, []
         for pair in pairs:
             swapped = y.copy()
             swapped[pair] = y[pair[::-1]]
-            other = sent(swapped, **own).entries()[0].record
+            other = sent(swapped, **own).entries_of()[0].record
             is_alike = np.allclose(counts["brier"], other["brier"], 1e-12, 1e-12)
             is_alike &= np.allclose(counts["calibration"], other["calibration"])
             is_unseen.append(is_alike and np.array_equal(counts["scores"], other["scores"]))
@@ -356,7 +357,7 @@ def test_an_evaluation_groups_subjects_and_refuses_too_few(data, tmp_path):
     evaluate(model, np.repeat(X, 6, 0), np.repeat(y, 6), subjects=np.repeat(range(60), 6)).save(
         path
     )
-    assert Evaluation.load(path).entries()[0].record.table("typicality").data.min() > 3 * 6
+    assert Evaluation.load(path).entries_of()[0].record.table("typicality").data.min() > 3 * 6
     few = evaluate(model, X, y, subjects=np.arange(60) % 4)
     assert few.scores()["rows"].item() == 60
     with pytest.raises(ValueError, match="fewer than 5 subjects"):

@@ -26,7 +26,7 @@ from skghofl import (
 )
 from skghofl._io import atomic
 from skghofl._io.container import kind_of, read_metadata
-from skghofl._privacy.keys import Key
+from skghofl._privacy.masking.masks import Key
 from skghofl._study.roster import binding_of
 from tests.privacy.test_routes import command, flags
 
@@ -74,7 +74,7 @@ def by_command(name, *inputs, extra=()):
 
 def flower_upload(study):
     pytest.importorskip("flwr")
-    from skghofl._engines.flower_client import file_for
+    from skghofl._engines.flower_apps import file_for
 
     config = {"study": "study.toml", "client": "oslo", "input": "rows.csv", "key": "oslo.key"}
     Path(OUT).write_bytes(file_for(config, binding_of(study), "upload", {}))
@@ -82,7 +82,7 @@ def flower_upload(study):
 
 def flower_evaluation(study):
     pytest.importorskip("flwr")
-    from skghofl._engines.flower_client import file_for
+    from skghofl._engines.flower_apps import file_for
 
     Path("train.csv").touch()
     config = {"study": "study.toml", "client": "oslo", "key": "oslo.key"}
@@ -151,7 +151,7 @@ def guard(route, carries, study, monkeypatch):
     route(study)
     least = study.min_count or 5
     if carries == "evaluation":
-        for entry in Evaluation.load(OUT).entries():
+        for entry in Evaluation.load(OUT).entries_of():
             others, own = np.split(entry.record["scores"], 2)
             for bins in (others + own, entry.record["calibration"][0]):
                 assert bins[bins > 0].min() >= least
@@ -175,7 +175,7 @@ def noise(route, carries, study, monkeypatch):
         assert stats.privacy == {"oslo": (900, 1e-5)}
         assert_allclose(stats.counts.sum(), 82, atol=2.5)
     else:
-        assert {entry.release.epsilon for entry in Evaluation.load(OUT).entries()} == {900}
+        assert {entry.release.epsilon for entry in Evaluation.load(OUT).entries_of()} == {900}
         assert_allclose(Evaluation.load(OUT).scores()["rows"], 81, atol=2)
 
 

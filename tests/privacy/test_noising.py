@@ -31,7 +31,7 @@ from skghofl import (
     private_stats,
     with_clients,
 )
-from skghofl._privacy.noising import SENSITIVITY, Layout
+from skghofl._privacy.noise.noising import SENSITIVITY, Layout
 from skghofl._stats.federation import as_stats, uploads_of
 
 pytest.importorskip("opendp")

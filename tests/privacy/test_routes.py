@@ -28,8 +28,8 @@ from skghofl import (
 )
 from skghofl._cli.app import app
 from skghofl._features.feature_map import linear_map
-from skghofl._privacy import noising
-from skghofl._privacy.secure_sum import MaskedUpload
+from skghofl._privacy.masking.uploads import MaskedUpload
+from skghofl._privacy.noise import noising
 from skghofl._stats.federation import as_stats, uploads_of
 from skghofl._study.roster import binding_of
 
@@ -77,7 +77,7 @@ def by_command(study, site, table):
 
 def by_flower(study, site, table):
     pytest.importorskip("flwr")
-    from skghofl._engines.flower_client import file_for
+    from skghofl._engines.flower_apps import file_for
 
     table.to_csv("rows.csv", index=False)
     config = {"study": "study.toml", "client": site, "input": "rows.csv", "key": f"{site}.key"}

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import chisquare
 
 from skghofl import ClassStatistics, Study, collect_stats, create_key, load_model, with_clients
-from skghofl._privacy.masks import from_words, ring_sum, to_words
-from skghofl._privacy.secure_sum import MaskedUpload
+from skghofl._privacy.masking.masks import from_words, ring_sum, to_words
+from skghofl._privacy.masking.uploads import MaskedUpload
 from tests.helpers import LEVELS, assert_same_stats, stats_of
 
 SITES = ["accra", "lima", "oslo", "pune"]

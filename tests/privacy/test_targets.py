@@ -28,7 +28,7 @@ from skghofl import (
 )
 from skghofl._io.schema import Schema
 from skghofl._io.targets import ALL_ROWS
-from skghofl._privacy.noising import SENSITIVITY, Layout
+from skghofl._privacy.noise.noising import SENSITIVITY, Layout
 from skghofl._stats.coding import Coding
 from skghofl._stats.denoising import CLASS_SHARES, TARGET_SHARES, denoised
 from skghofl._stats.federation import uploads_of

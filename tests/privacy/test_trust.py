@@ -12,13 +12,13 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 from skghofl import ClassStatistics, GaussianHeadClassifier, SkghoflWarning, Study, create_key
-from skghofl._privacy import raw_sums, shamir, shared_noise
-from skghofl._privacy.keys import Key
-from skghofl._privacy.masks import Secrets, from_pairs, mask_of, ring_sum
-from skghofl._privacy.noising import SENSITIVITY, Layout
-from skghofl._privacy.recovery import Answers, RollCall
-from skghofl._privacy.secure_sum import MaskedUpload
-from skghofl._privacy.shared_noise import UNIT, SharedNoise, least_ratio
+from skghofl._privacy.masking import raw_sums, shamir
+from skghofl._privacy.masking.masks import Key, Secrets, from_pairs, mask_of, ring_sum
+from skghofl._privacy.masking.recovery import Answers, RollCall
+from skghofl._privacy.masking.uploads import MaskedUpload
+from skghofl._privacy.noise import shared_noise
+from skghofl._privacy.noise.noising import SENSITIVITY, Layout
+from skghofl._privacy.noise.shared_noise import UNIT, SharedNoise, least_ratio
 from skghofl._study.roster import round_of
 from tests.helpers import LEVELS, assert_same_stats, stats_of
 

@@ -9,11 +9,11 @@ from numpy.testing import assert_allclose
 
 from skghofl import ClassStatistics, Federation, StatsAccumulator, Study, collect_stats, create_key
 from skghofl._base import linalg
-from skghofl._model import stream
+from skghofl._model import run
 from skghofl._site import task
 from skghofl._stats import scatters
-from skghofl._stats.contribution import Contribution
 from skghofl._stats.moments import memory_bytes
+from skghofl._stats.summary import Contribution
 from skghofl._study.server import gather
 from tests.helpers import LEVELS, assert_same_stats, stats_of
 
@@ -21,7 +21,7 @@ from tests.helpers import LEVELS, assert_same_stats, stats_of
 @pytest.fixture
 def small_buffers(monkeypatch):
     """So that small statistics stand to the buffers as large ones usually do."""
-    monkeypatch.setattr(stream, "_VALUES_PER_BATCH", 2**12)
+    monkeypatch.setattr(run, "_VALUES_PER_BATCH", 2**12)
     monkeypatch.setattr(linalg, "_BAND_VALUES", 2**14)
     monkeypatch.setattr(scatters, "_BUFFER_VALUES", 2**12)
     monkeypatch.setattr(scatters, "_LEAST_ROWS", 16)

@@ -47,7 +47,7 @@ def flags(**keywords):
 
 def by_flower(study, **config):
     pytest.importorskip("flwr")
-    from skghofl._engines.flower_client import file_for
+    from skghofl._engines.flower_apps import file_for
 
     config = {name.replace("_", "-"): value for name, value in config.items()}
     reply = file_for({"study": "study.toml", **config}, binding_of(study), "upload", {})

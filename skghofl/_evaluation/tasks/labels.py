@@ -26,6 +26,7 @@ from skghofl._evaluation.record import Array, Field, Layout, Record, total
 from skghofl._evaluation.tasks.base import DeltaTask, NoisyTask, Smooth, Terms
 from skghofl._heads.fitted import FittedHead
 from skghofl._io.source import Batch
+from skghofl._io.targets import MOST_TARGETS
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class LabelPredictions(Terms):
 class LabelTask(DeltaTask[LabelPredictions]):
     name, label_word, metrics = "multilabel", "label", ("auroc",)
     contents = "histograms of each label's scores, in the rows with and without it"
-    most_labels = 2048  # the products then take 32 MiB
+    most_labels = MOST_TARGETS["multilabel"]
 
     @property
     def n_terms(self) -> int:

@@ -15,6 +15,7 @@ from skghofl._evaluation.record import Array, Field, Layout, Record, total
 from skghofl._evaluation.tasks.base import DeltaTask, NoisyTask, Smooth, Terms
 from skghofl._heads.fitted import FittedHead
 from skghofl._io.source import Batch
+from skghofl._io.targets import MOST_TARGETS
 
 _STEP = 1e-30
 # What is summed under noise, with each one's share of the budget. The squares are the smallest.
@@ -44,7 +45,7 @@ class NumberPredictions(Terms):
 class NumberTask(DeltaTask[NumberPredictions]):
     name, label_word, metrics = "regression", "target", ("r2",)
     contents = "the mean and the spread of the true numbers, and sums of the errors"
-    most_labels = 400  # the products then take 32 MiB
+    most_labels = MOST_TARGETS["regression"]
     fewest_subjects = 20  # the sums are about so many equations in the true values
 
     @property

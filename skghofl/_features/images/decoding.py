@@ -14,13 +14,11 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 
-from skghofl._base.errors import InputError
-from skghofl._base.extras import require_extra
+from skghofl._base.errors import InputError, require_extra
 from skghofl._base.types import AnyArray, PathLike
 from skghofl._features.images.dicom import read_dicom
 from skghofl._features.images.pixels import PixelRange, Scale, as_picture, check_size, too_large
-from skghofl._io.dicom import DICOM_SUFFIXES
-from skghofl._io.folders import IS_A_VOLUME, VOLUME_SUFFIXES
+from skghofl._io.folders import DICOM_SUFFIXES, IS_A_VOLUME, VOLUME_SUFFIXES
 
 _DECODER_VERSION = 3  # in the cache's keys: raise it when any file comes to decode differently
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")

@@ -7,8 +7,7 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from skghofl._base.errors import InputError
-from skghofl._base.extras import require_extra
+from skghofl._base.errors import InputError, require_extra
 from skghofl._base.labels import as_number
 from skghofl._base.types import AnyArray
 from skghofl._features.images.pixels import Scale, check_size, stretched

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.errors import InputError, counted, warn
+from skghofl._base.errors import InputError, by_caller, counted, setting, warn
 from skghofl._base.types import AnyArray
 
 PixelRange = tuple[float, float] | None

@@ -12,9 +12,8 @@ from typing import Generic
 import numpy as np
 import torch
 
-from skghofl._base.caller import setting
-from skghofl._base.devices import resolve_device
-from skghofl._base.errors import InputError, warn
+from skghofl._base.errors import InputError, setting, warn
+from skghofl._base.kernels import resolve_device
 from skghofl._base.types import FloatArray
 from skghofl._features.batches import Prepared
 

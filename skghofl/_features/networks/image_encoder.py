@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from skghofl._base.caller import setting
-from skghofl._base.errors import InputError
-from skghofl._base.extras import has_extra, require_extra
+from skghofl._base.errors import InputError, has_extra, require_extra, setting
 from skghofl._base.types import AnyArray, FloatArray, PathLike
 from skghofl._features.networks.encoder import Encoder, briefly
 from skghofl._features.networks.image_models import load_image_model

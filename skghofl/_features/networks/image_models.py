@@ -11,11 +11,9 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from skghofl._base.caller import by_caller, setting
-from skghofl._base.errors import InputError, listing
-from skghofl._base.extras import require_extra
+from skghofl._base.errors import InputError, by_caller, listing, require_extra, setting
 from skghofl._base.types import PathLike
-from skghofl._features.name_check import (
+from skghofl._features.encoder_names import (
     HUB_PREFIXES,
     LOCAL_MODEL,
     LOCAL_PREFIX,

@@ -1,0 +1,316 @@
+"""The head that chooses its own model from what the uploads hold."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from skghofl._base.params import check_choice, check_number, is_auto
+from skghofl._base.rows import EMBEDDING_WIDTH
+from skghofl._base.types import FloatArray
+from skghofl._heads.automatic.shapes import Shapes
+from skghofl._heads.automatic.student import TAIL_DOF, StudentClasses
+from skghofl._heads.gaussians.classes import GaussianClasses, automatic_pooling
+from skghofl._heads.gaussians.fedcof import MeansEstimate
+from skghofl._heads.generative import (
+    LEAST_TEMPERATURE,
+    GenerativeHead,
+    Priors,
+    resolve_priors,
+    warn_of_thin_classes,
+)
+from skghofl._heads.scorers import Scorer, StudentScorer
+from skghofl._stats.covariances import ShrinkageTarget
+from skghofl._stats.federation import Federation, uploads_of
+from skghofl._stats.moments import LARGE_BYTES, LEVELS, MAX_BYTES, Moments, covers, memory_bytes
+from skghofl._stats.statistics import ClassStatistics
+from skghofl._stats.summary import Summary
+from skghofl._stats.uploads import Needs
+
+_REASONS = {
+    "blend": "The uploads hold each class's covariance, so classes are Student-t with their own, "
+    "{pooling:.0%} pooled, blended with the same model in the Fisher subspace.",
+    "fisher": "The uploads hold each class's covariance, but these differ too little or rest on "
+    "too few rows to use whole, so classes are Student-t in the Fisher subspace.",
+    "shared": "The uploads hold the pooled covariance, so classes are Student-t with that one. "
+    "With moments='compact' or 'full', each would have its own.",
+    "from means": "The uploads hold no covariance, so one is estimated from how the clients' "
+    "class means differ, as in FedCOF. moments='pooled' would give it exactly.",
+    "diagonal": "The uploads hold variances, and too few class means to estimate correlations "
+    "from, so this is naive Bayes. moments='pooled' is usually much better.",
+    "nearest mean": "The uploads hold class means alone, and too few to estimate a covariance "
+    "from, so the nearest mean wins. moments='pooled' is usually much better.",
+}
+_ONE_SHAPE = (
+    "The uploads hold each class's covariance, but these differ only as their means, stray rows or "
+    "chance would make them, so classes are Student-t with the pooled one."
+)
+_FEW_DIRECTIONS = " They are compact, so each class keeps only its leading directions."
+_SOME_COLUMNS = " That holds for {} of the {} columns; the others share the pooled covariance."
+
+_FACTOR_AND_POWER = {"blend": (0.38, 0.5), "diagonal": (0.05, 1.0), "nearest mean": (0.38, 1.0)}
+_IN_THE_FISHER_SUBSPACE = (0.73, 1 / 3)
+_SMALL_TABLE = 32  # features, below which the models are more and more nearly right
+_MOST_CLASSES = 256
+
+
+class AutoHeadClassifier(GenerativeHead):
+    r"""The best head that the uploads allow, with nothing to tune.
+
+    It takes statistics at any ``moments``, needs no torch, and says in ``reason_`` what it
+    chose. On embeddings, put a `FeatureMap` before it. Later releases may choose better.
+
+    Parameters
+    ----------
+    max_moments : {"means", "diag", "pooled", "compact", "full"}, default="full"
+        The most to use. ``fit`` gathers these, but compact ones where full ones would take over
+        384 MiB. ``"compact"`` gives a smaller and faster model, and ``"pooled"`` the smallest.
+    alpha : float in [0, 1] or "auto", default="auto"
+        The shrinkage of every covariance. ``"auto"`` minimises an estimate of LDA's
+        leave-one-out error, or takes naive Bayes' rule for the choice ``"diagonal"``. The
+        choice ``"nearest mean"`` always has 1.
+    priors : None, "uniform", array-like of shape (n_classes,) or mapping, default=None
+        Class priors, scaled to sum to 1. None takes them from the counts.
+    temperature : float or "auto", default="auto"
+        Divides the log-likelihoods. ``"auto"`` estimates it from the statistics.
+    device : {"cpu", "auto", "cuda", "cuda:N"}, default="cpu"
+        Where to accumulate, and to fit and apply each class's own covariance. The fitted head
+        is NumPy all the same.
+
+    Attributes
+    ----------
+    choice_ : {"blend", "fisher", "shared", "from means", "diagonal", "nearest mean"}
+        The model that was chosen; see the notes.
+    reason_ : str
+        The choice in words.
+    alpha_ : float
+        The shrinkage used.
+    temperature_ : float
+        The temperature used.
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in the order of the scores.
+    priors_ : ndarray of shape (n_classes,)
+        The class priors used.
+    n_features_in_ : int
+        The number of features in a row.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names, set only where they have names.
+
+    See Also
+    --------
+    GaussianHeadClassifier : LDA, QDA or naive Bayes, with every choice in your hands.
+    PersonalizedClassifier : A head for each client, for domain shift.
+    FeatureMap : Makes embeddings more Gaussian first.
+
+    Notes
+    -----
+    Classes are Student-t with 20 degrees of freedom, whose heavy tails forgive a stray row. In
+    :math:`n` dimensions, a class with the centre :math:`m_c` and the shape :math:`\Sigma_c`
+    gives a row :math:`z` the log-likelihood
+
+    .. math::
+
+        \ell_c = -\frac{n + 20}{2}
+        \log\left(1 + \frac{(z - m_c)^\top \Sigma_c^{-1} (z - m_c)}{20}\right)
+        - \frac12 \log\det\Sigma_c .
+
+    Its score is :math:`\ell_c / T + \log\pi_c`, for the temperature :math:`T` and the prior
+    :math:`\pi_c`. The uploads decide the shape:
+
+    - ``"shared"``, from pooled moments: the pooled covariance, stretched along each class's
+      mean. It works in the Fisher subspace, where the means lie furthest apart for their spread.
+    - ``"fisher"``, from full moments: each class's own covariance there, mixed with that one.
+    - ``"blend"``, from full moments with enough rows: a weighted mean of ``"fisher"`` and a like
+      model in all directions.
+    - ``"from means"``: as ``"shared"``, with the covariance estimated from the clients' means.
+    - ``"diagonal"``, from variances and too few means for that: naive Bayes.
+    - ``"nearest mean"``, from too few means alone: one sphere, and Gaussian classes.
+
+    From compact moments, ``"fisher"`` and ``"blend"`` keep 64 leading directions of each class,
+    and one variance for the rest.
+
+    Full moments give ``"shared"`` too where the classes' spreads differ only as 0/1 columns,
+    counts or stray rows would make them. Where only some columns differ beyond that, only those
+    get a shape for each class. In a table, each class is then mixed with a narrow core that all
+    share, so that stray rows, which moments cannot tell from a shape, do little harm.
+
+    The first four pull the noisy means of rare classes toward the overall mean; the last two do
+    not. :doc:`/theory` has every formula.
+
+    References
+    ----------
+    The Gaussian heads that this one extends, and the estimate behind ``"from means"``:
+
+    - Turazza, Picone and Mamei, *The Gaussian-Head OFL Family: One-Shot Federated Learning from
+      Client Global Statistics*, ICLR 2026, arXiv 2602.01186.
+    - Goswami et al., *Covariances for Free: Exploiting Mean Distributions for Training-free
+      Federated Learning*, NeurIPS 2025, arXiv 2412.14326.
+
+    Examples
+    --------
+    >>> from skghofl import collect_stats
+    >>> X, y = [[0.0], [1.0], [8.0], [9.0]], ["cat", "cat", "dog", "dog"]
+    >>> stats = collect_stats(None, X, y, exact=True)
+    >>> head = AutoHeadClassifier().fit_stats(stats)
+    >>> head.choice_, head.predict([[7.0]]).tolist()
+    ('shared', ['dog'])
+    """
+
+    takes_any_moments = True
+    _stored_attributes = ("choice_", "reason_", "alpha_")
+
+    def __init__(
+        self,
+        *,
+        max_moments: str = "full",
+        alpha: float | str = "auto",
+        priors: Priors = None,
+        temperature: float | str = "auto",
+        device: str = "cpu",
+    ) -> None:
+        self.max_moments = max_moments
+        self.alpha = alpha
+        self.priors = priors
+        self.temperature = temperature
+        self.device = device
+
+    @property
+    def _device(self) -> str:
+        return self.device
+
+    @property
+    def moments(self) -> str:
+        """The most moments that this head uses."""
+        check_choice("max_moments", self.max_moments, LEVELS)
+        return self.max_moments
+
+    def _check_params(self) -> None:
+        check_number("alpha", self.alpha, 0, 1, auto=True)
+        check_number("temperature", self.temperature, LEAST_TEMPERATURE, auto=True)
+
+    def needs(self, held: str) -> Needs:
+        most = super().needs(held)
+        level = min(held, most.level, key=LEVELS.index)
+        return Needs(level, most.purpose, apart=not covers(level, "pooled"), allow_sums=True)
+
+    def build(self, stats: ClassStatistics | Federation) -> Scorer:
+        """Turn statistics into the classes' log-likelihoods; `fit_stats` calls this.
+
+        Parameters
+        ----------
+        stats : ClassStatistics or Federation
+            Labelled statistics. ``"from means"`` needs them kept apart, in a `Federation`.
+
+        Returns
+        -------
+        callable
+            From rows to scores of shape (n_samples, n_classes), before temperature and priors.
+        """
+        uploads = uploads_of(stats)
+        total = uploads.total()
+        self.priors_ = resolve_priors(self.priors, total.classes, total.moments.counts)
+        if uploads.level != "means":
+            warn_of_thin_classes(total, own_covariance=uploads.level != "pooled")
+        gaussians, scorer = self._choose(total.moments, uploads.summaries, total.is_table)
+        self.alpha_ = gaussians.alpha
+        self._typicality = gaussians.typicality()
+        self.temperature_ = (
+            _automatic_temperature(self.choice_, scorer, gaussians.moments.means)
+            if is_auto(self.temperature)
+            else float(self.temperature)
+        )
+        return scorer
+
+    def _choose(
+        self, total: Moments, uploads: list[Summary], is_table: bool
+    ) -> tuple[GaussianClasses, Scorer]:
+        if total.pooled is not None:
+            if total.compact is not None and is_table:
+                # Few directions do not suit a table, and telling its columns apart takes them all.
+                is_small = memory_bytes("full", *total.means.shape) <= LARGE_BYTES
+                total = total.expanded() if is_small else total.reduced("pooled")
+            model = StudentClasses.of(total, total.dof, self.alpha)
+            if total.compact is not None:
+                self._say("blend" if model.has_rows_to_blend else "fisher", pooling=model.pooling)
+                self.reason_ += _FEW_DIRECTIONS
+                return model.gaussians, model.per_class()
+            if total.full is not None:
+                return model.gaussians, self._from_full(model)
+            self._say("shared")
+            return model.gaussians, model.shared()
+        if estimated := _with_estimated_covariance(total, uploads):
+            self._say("from means")
+            model = StudentClasses.of(*estimated, self.alpha)
+            return model.gaussians, model.shared()
+        if total.diag is None:
+            self._say("nearest mean")
+            # The spread between classes is the only scale there is.
+            spread = np.square(total.between).mean() * len(total.counts) / total.counts.sum()
+            diag = np.full_like(total.means, spread * total.dof / len(total.counts))
+            total = replace(total, diag=diag)
+            gaussians = GaussianClasses(total, ShrinkageTarget.of(total, "sphere"), 1.0)
+            return gaussians, gaussians.subspace.lift(gaussians.subspace.lda())
+        self._say("diagonal")
+        target = ShrinkageTarget.of(total, "auto")
+        pooling = automatic_pooling(total, "nb", total.means.shape[1])
+        alpha = target.diagonal_intensity(total) if is_auto(self.alpha) else float(self.alpha)
+        gaussians = GaussianClasses(total, target, alpha, pooling)
+        apart, shared = gaussians.naive_bayes(), replace(gaussians, pooling=1.0).naive_bayes()
+        variances = np.where(Shapes(total).own_variances(), apart.variances, shared.variances)
+        return gaussians, StudentScorer(replace(apart, variances=variances), TAIL_DOF)
+
+    def _from_full(self, model: StudentClasses) -> Scorer:
+        moments, gaussians = model.moments, model.gaussians
+        # By the numbers alone, so that a fit to rows chooses as one to their statistics does.
+        is_table = moments.means.shape[1] < EMBEDDING_WIDTH or bool(moments.indicators.any())
+        shapes = Shapes(moments)
+        shaped = shapes.own_covariances(gaussians.target, gaussians.alpha, is_table=is_table)
+        if not shaped.any():
+            self.choice_, self.reason_ = "shared", _ONE_SHAPE
+            return model.shared()
+        with_core = is_table and shapes.may_mislead(gaussians.pooled)
+        if shaped.all():
+            scorer = model.with_core() if with_core else model.per_class()
+        else:
+            model, scorer = model.beyond_others(shaped, self.alpha, with_core=with_core)
+        self._say("blend" if model.has_rows_to_blend else "fisher", pooling=model.pooling)
+        if not shaped.all():
+            self.reason_ += _SOME_COLUMNS.format(shaped.sum(), len(shaped))
+        return scorer
+
+    def _say(self, choice: str, **figures: float) -> None:
+        self.choice_, self.reason_ = choice, _REASONS[choice].format(**figures)
+
+
+def _with_estimated_covariance(
+    total: Moments, uploads: list[Summary]
+) -> tuple[Moments, float] | None:
+    """Pooled moments and their degrees of freedom, if the clients' means are enough for them."""
+    n_classes, n_features = total.means.shape
+    # Variances that are known exactly are worth more than a poor estimate of the correlations.
+    least_dof = 2 if total.diag is None else max(30, n_features / 8)
+    n_spare_means = sum(len(upload.classes) for upload in uploads) - n_classes
+    if n_spare_means < least_dof or memory_bytes("pooled", n_classes, n_features) > MAX_BYTES:
+        return None
+    estimate = MeansEstimate.of(uploads)
+    if estimate.dof < least_dof or not estimate.scatter.any():
+        return None
+    pooled = estimate.scatter * (total.dof / estimate.weight)
+    return Moments.from_pooled(total.counts, total.means, pooled), estimate.dof
+
+
+def _automatic_temperature(choice: str, scorer: Scorer, means: FloatArray) -> float:
+    """A power of the typical lead that a class's mean has over its nearest rival.
+
+    Real classes overlap more than their fitted models do, and the further apart a model thinks
+    them, the more it overstates its case. The powers were fitted to the calibration error on
+    held-out training rows of image and text embeddings and of tables, at 5 to 800 rows a class.
+    """
+    if len(means) < 2:
+        return 1.0
+    judged = np.arange(0, len(means), -(-len(means) // _MOST_CLASSES))
+    scores, diagonal = scorer(means[judged]), (np.arange(len(judged)), judged)
+    leads = scores[diagonal][:, None] - scores
+    leads[diagonal] = np.inf
+    factor, power = _FACTOR_AND_POWER.get(choice, _IN_THE_FISHER_SUBSPACE)
+    temperature = max(factor * max(np.median(leads.min(1)), 0) ** power, 1)
+    return float(temperature ** min(means.shape[1] / _SMALL_TABLE, 1))

@@ -1,0 +1,271 @@
+"""A head of its own for each client, from the same single upload."""
+
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from skghofl._base.errors import warn
+from skghofl._base.params import check_choice, check_number, is_auto
+from skghofl._base.types import FloatArray, State
+from skghofl._heads.fitted import FittedHead
+from skghofl._heads.gaussians.classes import (
+    GaussianClasses,
+    LeaveOneOut,
+    scaled_odds,
+    shared_covariance_scorer,
+)
+from skghofl._heads.generative import (
+    LEAST_TEMPERATURE,
+    GenerativeHead,
+    Priors,
+    resolve_priors,
+    warn_of_thin_classes,
+)
+from skghofl._heads.scorers import LinearScorer
+from skghofl._io.container import stored_array
+from skghofl._stats.covariances import TARGETS, ShrinkageTarget
+from skghofl._stats.denoising import as_fewer_rows, denoised
+from skghofl._stats.federation import Federation, uploads_of
+from skghofl._stats.moments import Moments
+from skghofl._stats.site_effects import SiteModel
+from skghofl._stats.step import LOST_IDS
+
+_PRIOR_ROWS = 1  # the weight of all clients' covariance in each one's, in rows a feature
+
+
+class PersonalizedClassifier(GenerativeHead):
+    r"""Give each client an LDA of its own, which covers classes that it never saw.
+
+    A client's class means are estimated as class + site + interaction, and its covariance is
+    pulled toward that of all clients. The clearer the domain shift, the more its head differs
+    from the global one. Client ids travel in ``X`` (see `with_clients`); rows of an unseen
+    client, or without ids, get the global head.
+
+    Parameters
+    ----------
+    alpha : float in [0, 1] or "auto", default="auto"
+        The shrinkage of every covariance. ``"auto"`` gives the global head that of
+        `GaussianHeadClassifier`'s LDA, and the clients' heads more, as they rest on fewer rows.
+    target : {"auto", "sphere", "diag"}, default="auto"
+        Shrink toward the identity, or toward the pooled variances, which makes predictions
+        independent of each column's unit. ``"auto"`` takes the sphere unless it would drown
+        informative columns.
+    priors : "uniform", "client", None, array-like or mapping, default="uniform"
+        ``"client"`` gives each client its own class mix, which suits it if later rows keep that
+        mix. The others are the same at every client; None takes them from the total counts.
+    temperature : float, default=1.0
+        Divides the log-likelihoods, and not the log-priors. On embeddings, probabilities are
+        overconfident at 1.
+
+    Attributes
+    ----------
+    clients_ : tuple of str
+        The clients that have a head.
+    shift_ : float
+        How clearly the clients differ beyond their class mixes, from 0 to 1. At 0 they all have
+        the global means and covariance.
+    alpha_ : float
+        The global head's shrinkage.
+    temperature_ : float
+        The temperature used.
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in the order of the scores.
+    priors_ : ndarray of shape (n_classes,)
+        The global head's class priors.
+    coef_ : ndarray of shape (n_classes, n_features)
+        The global head's weights; one row for two classes.
+    intercept_ : ndarray of shape (n_classes,)
+        The global head's intercepts, with the log-priors; one for two classes.
+    n_features_in_ : int
+        The number of features in a row.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names, set only where they have names.
+
+    See Also
+    --------
+    OTAligner : Moves each client's rows instead, so that one head serves all.
+    GaussianHeadClassifier : The global LDA alone.
+    with_clients : Attaches client ids to rows.
+
+    Notes
+    -----
+    The mean of class :math:`c` at client :math:`k` is modelled as a sum of Gaussian effects, of
+    the class, the site and their interaction:
+
+    .. math::
+
+        \bar x_{kc} = a_c + b_k + e_{kc} + \text{noise}.
+
+    For a class that the client lacks, :math:`e_{kc}` is estimated as zero. The client's means
+    and covariance move a share :math:`\zeta` (``shift_``) of the way from the global ones,
+    :math:`\mu_c` and :math:`\hat\Sigma_W`, to its own:
+
+    .. math::
+
+        \mu_c^{(k)} &= (1 - \zeta)\, \mu_c + \zeta\, (a_c + b_k + e_{kc}), \\
+        \hat\Sigma^{(k)} &= (1 - \zeta)\, \hat\Sigma_W
+        + \zeta \operatorname{shrink}\left(\frac{S_k + d\, \Sigma_0}{\nu_k + d}\right).
+
+    Here :math:`S_k` is the client's within-class scatter, with :math:`\nu_k` degrees of freedom,
+    :math:`\Sigma_0` is the covariance that all such scatters give together, and :math:`d` is the
+    number of features. :doc:`/theory` shows how the effects and the shift are estimated.
+
+    References
+    ----------
+    The source of the global LDA, to which skghofl adds the clients' own heads:
+
+    - Turazza, Picone and Mamei, *The Gaussian-Head OFL Family: One-Shot Federated Learning from
+      Client Global Statistics*, ICLR 2026, arXiv 2602.01186.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skghofl import with_clients
+    >>> X = np.array([0, 1, 2, 10, 11, 12, 8, 9, 10, 18, 19, 20.0])[:, None]
+    >>> y, ids = (["cat"] * 3 + ["dog"] * 3) * 2, ["oslo"] * 6 + ["lima"] * 6
+    >>> head = PersonalizedClassifier().fit(with_clients(X, ids), y)
+    >>> head.predict(with_clients([[10.0], [10.0]], ["oslo", "lima"])).tolist()
+    ['dog', 'cat']
+    """
+
+    needs_clients = True
+    _stored_attributes = ("alpha_", "shift_")
+
+    _mixes: dict[str, FloatArray]  # each client's priors, if it has its own
+
+    def __init__(
+        self,
+        *,
+        alpha: float | str = "auto",
+        target: str = "auto",
+        priors: Priors = "uniform",
+        temperature: float = 1.0,
+    ) -> None:
+        self.alpha = alpha
+        self.target = target
+        self.priors = priors
+        self.temperature = temperature
+
+    def _check_params(self) -> None:
+        check_number("alpha", self.alpha, 0, 1, auto=True)
+        check_choice("target", self.target, TARGETS)
+        check_number("temperature", self.temperature, LEAST_TEMPERATURE)
+
+    def build(self, stats: Federation) -> LinearScorer:
+        """Build each client's head, and return the global one; `fit_stats` calls this.
+
+        Parameters
+        ----------
+        stats : Federation
+            Each client's labelled statistics, with at least pooled moments.
+
+        Returns
+        -------
+        callable
+            From rows to scores of shape (n_samples, n_classes), before temperature and priors.
+        """
+        self.temperature_, uploads = float(self.temperature), uploads_of(stats)
+        total = denoised(uploads.total())
+        by_client, moments = isinstance(self.priors, str) and self.priors == "client", total.moments
+        priors = None if by_client else self.priors
+        self.priors_ = resolve_priors(priors, total.classes, moments.counts)
+        warn_of_thin_classes(total, own_covariance=False)
+        target = ShrinkageTarget.of(moments, self.target)
+        held_out = LeaveOneOut(moments, target, moments.dof)
+        self.alpha_ = held_out.alpha_for_lda() if is_auto(self.alpha) else float(self.alpha)
+        overall = GaussianClasses(moments, target, self.alpha_)
+        self._typicality = overall.typicality()
+
+        clients = {name: as_fewer_rows(summary) for name, summary in uploads.by_client().items()}
+        if len(clients) == 1 and total.contributions[0].client is None:
+            warn(f"There are no client ids, so there is only the global head. {LOST_IDS}")
+        model = SiteModel.of(list(clients.values()))
+        self.shift_ = model.shift
+        # A client's own estimates rest on fewer rows than the global ones.
+        alpha = scaled_odds(held_out.best_alpha, 2) if is_auto(self.alpha) else self.alpha_
+        self._personal_scorers = {
+            name: _personal_head(overall, model, site, client.moments, alpha)
+            if model.shift
+            else None
+            for site, (name, client) in enumerate(clients.items())
+        }
+        self._mixes = {}
+        if by_client:
+            counts = model.cells.table(model.cells.counts) + 0.5  # an unseen class stays possible
+            self._mixes = dict(zip(clients, counts / counts.sum(1, keepdims=True), strict=True))
+        return overall.lda()
+
+    @property
+    def clients_(self) -> tuple[str, ...]:
+        """The names of the clients that have a head."""
+        check_is_fitted(self)
+        return tuple(self._personal_scorers)
+
+    def with_priors(self, priors: Priors) -> Self:
+        """Return a copy with these class priors at every client. Nothing is refitted.
+
+        Parameters
+        ----------
+        priors : "uniform", array-like of shape (n_classes,), mapping or ClassStatistics
+            They replace each client's own mix too. Statistics give their counts, plus half a
+            row for every class.
+
+        Returns
+        -------
+        PersonalizedClassifier
+            The fitted copy.
+        """
+        head: Self = super().with_priors(priors)
+        head._mixes = {}
+        return head
+
+    @property
+    def fitted(self) -> FittedHead:
+        fitted = super().fitted
+        return replace(fitted, personal_offsets={k: np.log(mix) for k, mix in self._mixes.items()})
+
+    @property
+    def reveals_clients(self) -> bool:
+        scorers = self._personal_scorers
+        return len(scorers) > 1 and any([*scorers.values(), self._mixes])
+
+    def _to_state(self, client: str | None) -> State:
+        own_client, kept = self._clients_to_store(client)
+        scorers = {name: self._personal_scorers[name] for name in kept}
+        heads = [
+            {"client": name, "head": scorer and scorer.to_state(), "mix": self._mixes.get(name)}
+            for name, scorer in scorers.items()
+        ]
+        return super()._to_state(client) | {"own_client": own_client, "heads": heads}
+
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
+        sizes = {"C": len(self.classes_), "d": self.n_features_in_}
+        self._own_client = state["own_client"]
+        self._personal_scorers = {
+            entry["client"]: entry["head"] and LinearScorer.from_state(entry["head"], **sizes)
+            for entry in state["heads"]
+        }
+        self._mixes = {
+            entry["client"]: stored_array(entry, "mix", sizes["C"])
+            for entry in state["heads"]
+            if entry["mix"] is not None
+        }
+
+
+def _personal_head(
+    overall: GaussianClasses, model: SiteModel, site: int, client: Moments, alpha: float
+) -> LinearScorer:
+    effects, held = model.effects, slice(*model.cells.sites.searchsorted([site, site + 1]))
+    means = effects.of_classes + effects.of_sites[site]
+    means[model.cells.codes[held]] += effects.of_cells[held]
+    prior_rows, dof = _PRIOR_ROWS * means.shape[1], client.cell_dof
+    prior = prior_rows / model.within.dof * model.within.scatter("pooled")
+    scatter = client.scatter("pooled") + prior
+    covariance = overall.target.shrink(scatter / (dof + prior_rows), alpha)
+    if model.shift < 1:
+        means += (1 - model.shift) * (overall.moments.means - means)
+        covariance += (1 - model.shift) * (overall.pooled - covariance)
+    return shared_covariance_scorer(means, covariance, means.mean(0))

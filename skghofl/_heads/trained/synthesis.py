@@ -1,0 +1,171 @@
+"""Heads that are trained on synthetic rows, and the Gaussians that those are drawn from."""
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from skghofl._base.errors import warn
+from skghofl._base.kernels import resolve_device
+from skghofl._base.linalg import cholesky
+from skghofl._base.params import check_choice, check_count, check_number, is_auto
+from skghofl._base.types import AnyArray, FloatArray, State
+from skghofl._heads.base import BaseHead
+from skghofl._heads.fisher import FisherSubspace, check_n_components
+from skghofl._heads.gaussians.classes import GaussianClasses, LeaveOneOut
+from skghofl._heads.gaussians.gaussian import GaussianParts
+from skghofl._heads.generative import warn_of_thin_classes
+from skghofl._heads.scorers import Scorer
+from skghofl._stats.covariances import ShrinkageTarget
+from skghofl._stats.statistics import ClassStatistics, summary_of
+
+if TYPE_CHECKING:
+    from skghofl._heads.trained.training import Trainer
+
+COVARIANCES = ("pooled", "diag", "full")
+
+
+def draw_spread(classes: GaussianClasses, subspace: FisherSubspace, covariance: str) -> FloatArray:
+    """What colours standard normal draws: deviations (C, k), or lower factors (C, k, k)."""
+    if covariance == "full":
+        return np.stack([cholesky(matrix) for matrix in classes.projected(subspace)])
+    if covariance == "diag":
+        return np.sqrt(classes.projected_variances(subspace))
+    return np.ones_like(subspace.means)
+
+
+class TrainedHead(GaussianParts, BaseHead):
+    """A head that torch trains on synthetic rows, the same number for each class."""
+
+    _stored_attributes: ClassVar[tuple[str, ...]] = ("alpha_", "n_components_")
+
+    alpha: float | str
+    tau: float
+    covariance: str
+    n_components: float | None
+    n_steps: int
+    learning_rate: float
+    random_state: int | np.random.RandomState | None
+    device: str
+    _subspace: FisherSubspace | None = None
+
+    @property
+    def moments(self) -> str:
+        """The moments that this head needs."""
+        check_choice("covariance", self.covariance, COVARIANCES)
+        return "full" if self.covariance == "full" else "pooled"
+
+    def _check_params(self) -> None:
+        check_number("alpha", self.alpha, 0, 1, auto=True)
+        check_number("tau", self.tau)
+        check_n_components(self.n_components)
+        check_count("n_steps", self.n_steps)
+        check_number("learning_rate", self.learning_rate)
+
+    @property
+    def needs_class_variances(self) -> bool:
+        return self.covariance == "diag"
+
+    @abstractmethod
+    def _train(
+        self, classes: GaussianClasses, subspace: FisherSubspace, trainer: "Trainer"
+    ) -> list[Scorer]:
+        """Return the scorers of subspace rows whose sum is the head."""
+
+    def build(self, stats: ClassStatistics) -> Scorer:
+        """Train on synthetic rows drawn from the statistics; `fit_stats` calls this.
+
+        Parameters
+        ----------
+        stats : ClassStatistics
+            The sum of the clients' labelled statistics.
+
+        Returns
+        -------
+        callable
+            From rows to scores of shape (n_samples, n_classes).
+        """
+        from skghofl._heads.trained.training import Trainer
+
+        moments = summary_of(stats).moments
+        warn_of_thin_classes(summary_of(stats), own_covariance=self.covariance != "pooled")
+        target = ShrinkageTarget.of(moments, "auto")
+        held_out = LeaveOneOut(moments, target, moments.dof)
+        self.alpha_ = held_out.best_alpha if is_auto(self.alpha) else float(self.alpha)
+        classes = GaussianClasses(moments, target, self.alpha_)
+        subspace = FisherSubspace.of(moments, classes.pooled, self.n_components)
+        self._subspace, self.n_components_ = subspace, subspace.size
+        spread = self.tau * draw_spread(classes, subspace, self.covariance)
+
+        def trained_on(device: str) -> Scorer:
+            trainer = Trainer(
+                subspace.means,
+                spread,
+                n_steps=self.n_steps,
+                learning_rate=self.learning_rate,
+                random_state=self.random_state,
+                device=device,
+            )
+            return subspace.lift(*self._train(classes, subspace, trainer))
+
+        device = resolve_device(self.device)
+        try:
+            return trained_on(device)
+        except RuntimeError as error:  # a GPU that is full, or for which torch has no kernels
+            if device == "cpu" or not is_auto(self.device):
+                raise
+            reason = str(error).partition("\n")[0]
+            warn(f"Training on {device} failed, so it runs on the CPU: {reason}")
+            return trained_on("cpu")
+
+    def sample(
+        self, n_per_class: int = 100, *, random_state: int | np.random.Generator | None = 0
+    ) -> tuple[FloatArray, AnyArray]:
+        """Draw synthetic rows like those that the head was trained on.
+
+        It needs the statistics, which a model file lacks.
+
+        Parameters
+        ----------
+        n_per_class : int, default=100
+            How many to draw of each class.
+        random_state : int, Generator or None, default=0
+            The seed of the draws.
+
+        Returns
+        -------
+        Z : ndarray of shape (n_classes * n_per_class, n_components)
+            The rows, in the coordinates of `transform`.
+        y : ndarray of shape (n_classes * n_per_class,)
+            Their classes.
+        """
+        check_count("n_per_class", n_per_class)
+        (classes, kind), subspace = self._gaussians(), self._fisher()
+        spread = self.tau * draw_spread(classes, subspace, kind)
+        shape = len(subspace.means), n_per_class, subspace.size
+        noise = np.random.default_rng(random_state).normal(size=shape)
+        noise = noise * spread[:, None] if spread.ndim == 2 else noise @ spread.mT
+        rows = subspace.means[:, None] + noise
+        return rows.reshape(-1, subspace.size), self.classes_.repeat(n_per_class)
+
+    def _gaussians(self) -> tuple[GaussianClasses, str]:
+        moments = self._moments()
+        return GaussianClasses(
+            moments, ShrinkageTarget.of(moments, "auto"), self.alpha_
+        ), self.covariance
+
+    def _stored_subspace(self) -> FisherSubspace | None:
+        return self._subspace
+
+    def _to_state(self, client: str | None) -> State:
+        return {
+            **super()._to_state(client),
+            "subspace": self._subspace and self._subspace.to_state(),
+        }
+
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
+        if stored := state.get("subspace"):
+            self._subspace = FisherSubspace.from_state(
+                stored, C=len(self.classes_), d=self.n_features_in_
+            )

@@ -1,0 +1,1 @@
+"""The secure sum: keys, masks, absent sites and masked uploads."""

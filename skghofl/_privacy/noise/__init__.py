@@ -1,0 +1,1 @@
+"""Differential privacy, and the ledger of what it has cost."""

@@ -1,0 +1,277 @@
+"""Differential privacy: the Gaussian mechanism on the raw sums of bounded rows."""
+
+import secrets
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from skghofl._base.errors import InputError, listing, require_extra, setting
+from skghofl._base.labels import as_labels
+from skghofl._base.linalg import pack_triangle, triangle_size, unpack_triangle
+from skghofl._base.params import check_positive
+from skghofl._base.types import AnyArray, FloatArray, IntArray
+from skghofl._io.targets import ALL_ROWS, Targets
+from skghofl._privacy.disclosure.rules import check_ranges
+from skghofl._privacy.noise.shared_noise import UNIT, SharedNoise
+from skghofl._spec.combinations import Feature, check_combination
+from skghofl._spec.spec import Bound
+from skghofl._stats.denoising import CLASS_SHARES, TARGET_SHARES, ranges_of
+from skghofl._stats.federation import Federation, uploads_of
+from skghofl._stats.moments import Moments, Noise
+from skghofl._stats.statistics import ClassStatistics
+from skghofl._stats.summary import Summary, privacy_spent
+from skghofl._stats.uploads import Uploads
+
+USUAL_DELTA = 1e-5
+SENSITIVITY = 1.001  # one row's, with ample room for the rounding of float64 sums
+_MOST_ROWS = 2**32  # whose sums fit the noise's grid
+
+
+def add_noise(
+    stats: ClassStatistics | Federation,
+    *,
+    classes: Collection[object] | None = None,
+    epsilon: float,
+    delta: float,
+) -> ClassStatistics:
+    r"""Release the sum of bounded statistics with (ε, δ)-differential privacy.
+
+    At a trusted server this adds noise once for all sites, which is more accurate than
+    `private_stats` at each. Every call is a new release, and the ε and δ of releases about the
+    same rows add up. The noise has no seed. It needs the ``privacy`` extra.
+
+    Parameters
+    ----------
+    stats : ClassStatistics or Federation
+        From `collect_stats` with ``max_norm``. The guarantee is for one row added or removed;
+        where subjects are named, for one subject of one site.
+    classes : array-like of shape (n_classes,), default=None
+        The public list of labels. Never take it from the data, as that reveals who is in it.
+        Statistics for regression or for several labels a row need none.
+    epsilon : float
+        The privacy budget, between 0 and 1000. A smaller one protects more, and takes more noise.
+    delta : float
+        The slack in the guarantee, between 0 and 1. Keep it well under one over the number of
+        rows or subjects.
+
+    Returns
+    -------
+    ClassStatistics
+        At ``moments="pooled"``, with every class of the list.
+
+    See Also
+    --------
+    private_stats : Collect and add noise in one call, at a site.
+    Study : Fix one privacy budget for all sites.
+
+    Notes
+    -----
+    Let the rows :math:`x_i` have a length of at most :math:`R` (``max_norm``), and let class
+    :math:`c` have :math:`N_c` rows with the mean :math:`\mu_c`. What is released is the vector
+
+    .. math::
+
+        \left(\sqrt{0.02}\, N_c,\quad \frac{\sqrt{0.73}}{R}\, N_c \mu_c,\quad
+        \frac{\sqrt{0.25}}{R^2} \operatorname{svec}\Big(\sum_i x_i x_i^\top\Big)\right)
+        + \mathcal{N}(0, \sigma^2 I),
+
+    with a count and a sum for every public label. :math:`\operatorname{svec}` lists a matrix's
+    lower triangle, with the entries off the diagonal times :math:`\sqrt{2}`. One row thus moves
+    the vector by at most 1, and the sensitivity :math:`\Delta_2` is 1.001, to allow for rounding.
+    With ``max_rows_per_subject``, it is multiplied by that cap, and by the most parts that any one
+    site has sent. :doc:`/protocols` gives the vector for targets, which a row moves as far.
+
+    OpenDP draws the noise on a fine grid, with the least :math:`\sigma` for which
+
+    .. math::
+
+        \Phi\left(\frac{\Delta_2}{2\sigma} - \frac{\varepsilon\sigma}{\Delta_2}\right)
+        - e^\varepsilon\,
+        \Phi\left(-\frac{\Delta_2}{2\sigma} - \frac{\varepsilon\sigma}{\Delta_2}\right)
+        \le \delta.
+
+    Counts are then raised to at least 2, and the sums are centred into means and a pooled
+    scatter. :doc:`/theory` shows how heads estimate the true statistics from these.
+
+    References
+    ----------
+    - Balle and Wang, *Improving the Gaussian Mechanism for Differential Privacy*, 2018,
+      arXiv 1805.06530.
+    - Canonne, Kamath and Steinke, *The Discrete Gaussian for Differential Privacy*, 2020,
+      arXiv 2004.00010.
+    """
+    uploads = uploads_of(stats)
+    labels = check_budget(classes, epsilon, delta, has_targets=bool(uploads.spec.targets))
+    total = uploads.map(checked_for_noise).total()
+    exact = Layout.of(total, labels).vector(total)
+    noise = SharedNoise(float(epsilon), float(delta), 1, 1, 1, sensitivity_of(total), len(exact))
+    return ClassStatistics(noised_summary(total, labels, noise.added_to(exact), noise))
+
+
+def sensitivity_of(summary: Summary) -> float:
+    """A subject may have rows in each part that its site has sent."""
+    n_parts = max(Counter(c.name for c in summary.contributions).values())
+    cap = bound_of(summary).rows_per_subject
+    return (n_parts * cap if cap else 1) * SENSITIVITY
+
+
+def noised_summary(
+    header: Summary,
+    classes: Collection[object],
+    numbers: IntArray,
+    noise: SharedNoise,
+    release_id: str | None = None,
+) -> Summary:
+    """From the noised vector, in steps of the grid. Shared noise has a share from each client."""
+    layout, n_shares = Layout.of(header, classes), min(noise.n_sites, len(header.clients))
+    release = noise.release(n_shares, release_id or secrets.token_hex(8))
+    return replace(
+        header,
+        classes=layout.classes,
+        moments=layout.moments(numbers / UNIT, noise.deviation(n_shares)),
+        contributions=tuple(replace(c, release=release) for c in header.contributions),
+    )
+
+
+def check_budget(
+    classes: Collection[object] | None,
+    epsilon: float | None,
+    delta: float | None,
+    *,
+    has_targets: bool = False,
+) -> AnyArray:
+    """Refuse bad settings before any work; return the sorted labels."""
+    check_positive("epsilon", epsilon, 1000)
+    check_positive("delta", delta, 1)
+    classes = [ALL_ROWS] if has_targets else classes
+    if classes is None or isinstance(classes, str) or not len(classes):
+        raise InputError(
+            "Differential privacy needs the public list of labels, since a site's own would reveal "
+            f"its rows. Give {setting('classes')}, or list them in the study."
+        )
+    require_extra("privacy", "Differential privacy")
+    return np.unique(as_labels(list(classes)))
+
+
+def describe_guarantee(uploads: Uploads) -> str | None:
+    """The weakest guarantee that any client has, in words; None if no upload has noise."""
+    if not any(contribution.release for contribution in uploads.contributions):
+        return None
+    spent = privacy_spent(uploads.contributions)
+    if bare := [client for client, (epsilon, _) in spent.items() if epsilon == np.inf]:
+        return f"Differential privacy does not cover {listing(bare)}, whose rows have no noise."
+    epsilon, delta = np.max(list(spent.values()), axis=0)
+    spec = uploads.spec
+    is_by_subject = spec.protection.subjects or (spec.bound and spec.bound.rows_per_subject)
+    unit = "subject" if is_by_subject else "row"
+    conditions = {c.release.condition for c in uploads.contributions if c.release}
+    return (
+        f"Differentially private for each {unit}, with epsilon {epsilon:g} "
+        f"and delta {delta:g}. Any further release about the same rows adds its own to these."
+    ) + "".join(f" {condition}" for condition in sorted(conditions) if condition)
+
+
+def bound_of(summary: Summary) -> Bound:
+    if summary.spec.bound is None or not summary.labelled:
+        raise InputError(
+            f"{summary.name} was not made of bounded, labelled rows, so no noise would give a "
+            f"guarantee. Collect it with {setting('max_norm', 1)}."
+        )
+    return summary.spec.bound
+
+
+def checked_for_noise(summary: Summary) -> Summary:
+    if summary.moments.noise is not None:
+        raise InputError(f"{summary.name} has noise already. Add no more.")
+    if summary.moments.level == "compact":
+        check_combination({Feature.COMPACT, Feature.NOISE})
+    if bound_of(summary).max_norm < summary.spec.longest_row:
+        raise InputError(
+            f"{summary.name} was aligned or sketched after its rows were bounded, so one row can "
+            "move it further than the noise hides. Add the noise first, and then transform it."
+        )
+    if (n_rows := summary.moments.counts.sum()) >= _MOST_ROWS:
+        raise InputError(f"{n_rows:,.0f} rows are out of the noise's range. Release them in parts.")
+    check_ranges(summary.spec.targets)
+    return summary.require("pooled", "Differential privacy")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The raw sums as one vector, to which a row adds a length of at most 1.
+
+    Targets are measured from the middle of their ranges, and in units that give all of them
+    together a length of at most 1, as ``max_norm`` does for the features.
+    """
+
+    classes: AnyArray
+    n_features: int  # with any targets
+    max_norm: float
+    targets: Targets | None = None
+
+    @classmethod
+    def of(cls, summary: Summary, classes: Collection[object]) -> "Layout":
+        max_norm = bound_of(summary).max_norm
+        return cls(np.array(classes), summary.n_features, max_norm, summary.spec.targets)
+
+    @property
+    def size(self) -> int:
+        return len(self.classes) * (1 + self.n_features) + triangle_size(self.n_features)
+
+    @cached_property
+    def _centre(self) -> FloatArray:
+        middles = ranges_of(self.targets).mean(0)
+        return np.pad(middles, (self.n_features - len(middles), 0))
+
+    @cached_property
+    def _weights(self) -> tuple[float, FloatArray, FloatArray]:
+        """Of a count, of each entry of a sum, and of each in the triangle of products."""
+        shares = TARGET_SHARES if self.targets else CLASS_SHARES
+        low, high = ranges_of(self.targets)
+        block = np.repeat([0, 1], [self.n_features - len(low), len(low)])
+        units = np.r_[
+            np.full(np.sum(block == 0), self.max_norm), (high - low) / 2 * len(low) ** 0.5
+        ]
+        cross = shares.cross_products / 2  # the matrix holds them twice
+        of_products = np.array([[shares.products, cross], [cross, shares.target_products]])
+        # An entry off the diagonal stands for two, so that a triangle has its matrix's norm.
+        of_products = of_products[np.ix_(block, block)] * (2 - np.eye(self.n_features))
+        return (
+            np.sqrt(shares.counts),
+            np.sqrt([shares.sums, shares.target_sums])[block] / units,
+            pack_triangle(np.sqrt(of_products) / np.outer(units, units)),
+        )
+
+    def vector(self, summary: Summary) -> FloatArray:
+        moments, rows = summary.moments, public_positions(summary, self.classes)
+        counts, sums = np.zeros(len(self.classes)), np.zeros((len(self.classes), self.n_features))
+        means = moments.means - self._centre
+        counts[rows], sums[rows] = moments.counts, moments.counts[:, None] * means
+        products = pack_triangle(moments.scatter("pooled") + sums[rows].T @ means)
+        of_counts, of_sums, of_products = self._weights
+        return np.r_[of_counts * counts, np.ravel(of_sums * sums), of_products * products]
+
+    def moments(self, vector: FloatArray, deviation: float) -> Moments:
+        """From a vector with noise of this deviation. What they record of it is the features'."""
+        (of_counts, of_sums, of_products), n_classes = self._weights, len(self.classes)
+        counts, sums, products = np.split(vector, [n_classes, n_classes * (1 + self.n_features)])
+        counts, sums = np.maximum(counts / of_counts, 2), sums.reshape(n_classes, -1) / of_sums
+        spread = sums / np.sqrt(counts)[:, None]
+        pooled = unpack_triangle(products / of_products, symmetric=True) - spread.T @ spread
+        in_sums, in_squares = (deviation / of_sums[0]) ** 2, (deviation / of_products[0]) ** 2
+        noise = Noise(np.full(n_classes, in_sums), float(in_squares) / 2)
+        return Moments.from_pooled(counts, sums / counts[:, None] + self._centre, pooled, noise)
+
+
+def public_positions(summary: Summary, classes: Collection[object]) -> list[int]:
+    """Where each class of the statistics stands in the public list."""
+    positions = {str(label): position for position, label in enumerate(classes)}
+    if strays := [label for label in summary.classes if str(label) not in positions]:
+        raise InputError(
+            f"{summary.name} has the label {listing(strays)}, but the public labels are "
+            f"{listing(classes)}. Map it to one of them ({setting('relabel')})."
+        )
+    return [positions[str(label)] for label in summary.classes]
