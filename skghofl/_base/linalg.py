@@ -1,8 +1,11 @@
 """Linear algebra on covariances."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -57,7 +60,9 @@ def reorder_triangle(packed: FloatArray, order: IntArray) -> FloatArray:
 
 def add_products(packed: FloatArray, block: FloatArray) -> None:
     """Add BᵀB to a packed triangle, in place."""
-    for rows, span, lower in _bands(block.shape[1]) if len(block) else ():
+    if not len(block):
+        return
+    for rows, span, lower in _bands(block.shape[1]):
         packed[span] += (block[:, rows].T @ block[:, : rows.stop])[lower]
 
 
@@ -107,37 +112,46 @@ Distances = Callable[[FloatArray], FloatArray]
 
 
 class Kernels:
-    """NumPy's. `TorchKernels` has the same methods; all take and return NumPy arrays."""
+    """NumPy's. `TorchKernels` does the same on a device; all take and return NumPy arrays."""
 
     device = "numpy"
+    library: ModuleType = np
+
+    def put(self, array: AnyArray) -> Any:
+        return array
+
+    def get(self, array: Any) -> FloatArray:
+        return array
 
     def eigh(self, matrix: FloatArray) -> tuple[FloatArray, FloatArray]:
-        return np.linalg.eigh(matrix)
+        values, vectors = self.library.linalg.eigh(self.put(matrix))
+        return self.get(values), self.get(vectors)
 
     def mean_power(
         self, factor: FloatArray, matrices: FloatArray, weights: FloatArray, exponent: float
     ) -> FloatArray:
         """Σ_k w_k (Lᵀ M_k L) ** exponent, for positive definite M_k."""
-        total = np.zeros_like(factor)
-        for weight, matrix in zip(weights, matrices, strict=True):
-            values, vectors = np.linalg.eigh(factor.T @ matrix @ factor)
-            vectors *= np.maximum(values, np.finfo(np.float64).eps * values[-1]) ** (exponent / 2)
+        lower = self.put(factor)
+        total = self.library.zeros_like(lower)
+        for weight, matrix in zip(weights.tolist(), matrices, strict=True):
+            values, vectors = self.library.linalg.eigh(lower.T @ self.put(matrix) @ lower)
+            vectors *= values.clip(min=sys.float_info.epsilon * values[-1]) ** (exponent / 2)
             total += weight * (vectors @ vectors.T)
-        return total
+        return self.get(total)
 
     def whiteners(
         self,
         scatters: FloatArray,
-        own: FloatArray,
+        weights: FloatArray,
         shared: FloatArray,
         pooled: FloatArray,
         diagonals: FloatArray,
     ) -> FloatArray:
-        """Whiten each own[c] · scatters[c] + shared[c] · pooled, whose diagonal is diagonals[c]."""
+        """Whiten each weights[c] · scatters[c] + shared[c] · pooled, with diagonals[c] put in."""
         whiteners, draft = np.empty(scatters.shape), np.empty_like(pooled)
 
         def blend(c: int) -> FloatArray:
-            covariance = np.multiply(scatters[c], own[c], out=whiteners[c])
+            covariance = np.multiply(scatters[c], weights[c], out=whiteners[c])
             covariance += np.multiply(pooled, shared[c], out=draft)
             np.fill_diagonal(covariance, diagonals[c])
             return covariance

@@ -20,6 +20,7 @@ from skghofl._base.types import AnyArray, FloatArray, Inputs, IntArray, RowIndex
 
 CLIENT = "client"
 _WHOLE_FLOAT = re.compile(r"^(\d+)\.0+$")
+_FLOATS = [np.float64, np.float32, np.float16]  # any other type becomes the first
 EMBEDDING_WIDTH = 128  # rows at least this wide are taken for embeddings, narrower ones for tables
 UNLABELLED = object()  # in place of y, where rows are meant to have no labels
 
@@ -182,8 +183,12 @@ class Sample(Rows):
 
     @classmethod
     def of(cls, rows: Rows, y: object, sample_weight: object = None) -> Self:
-        labels, weights = read_targets(y, sample_weight, len(rows.values))
-        sample = cls(**vars(rows), labels=labels, weights=weights, labelled=y is not UNLABELLED)
+        n_rows, is_labelled = len(rows.values), y is not UNLABELLED
+        labels = as_labels(y) if is_labelled else np.full(n_rows, "")
+        if len(labels) != n_rows:
+            raise InputError(f"X has {n_rows} rows but y has {len(labels)} labels. Give one a row.")
+        weights = read_weights(sample_weight, n_rows)
+        sample = cls(rows.values, rows.feature_names, rows.clients, labels, weights, is_labelled)
         return sample if weights.all() else sample.take(weights > 0)
 
 
@@ -197,13 +202,6 @@ def joined_samples(samples: Sequence[Sample]) -> Sample:
     return replace(samples[0], values=values, labels=labels, weights=weights, clients=None)
 
 
-def read_targets(y: object, sample_weight: object, n_rows: int) -> tuple[AnyArray, FloatArray]:
-    labels = np.full(n_rows, "") if y is UNLABELLED else as_labels(y)
-    if len(labels) != n_rows:
-        raise InputError(f"X has {n_rows} rows but y has {len(labels)} labels. Give one a row.")
-    return labels, read_weights(sample_weight, n_rows)
-
-
 def read_rows(estimator: BaseEstimator, X: Any, *, reset: bool, first_row: int = 0) -> Rows:
     """Validate X, against the estimator's features unless ``reset``. The estimator is untouched."""
     X, clients = split_clients(X)
@@ -211,13 +209,7 @@ def read_rows(estimator: BaseEstimator, X: Any, *, reset: bool, first_row: int =
     if sparse.issparse(X) and (not reset or get_tags(estimator).input_tags.sparse):
         X = X.toarray()
     stand_in = copy.copy(estimator)
-    values = validate_data(
-        stand_in,
-        X,
-        reset=reset,
-        dtype=[np.float64, np.float32, np.float16],
-        ensure_all_finite=False,
-    )
+    values = validate_data(stand_in, X, reset=reset, dtype=_FLOATS, ensure_all_finite=False)
     names = feature_names_of(stand_in)
     check_finite(values, names, first_row=first_row)
     return Rows(values, names, clients)

@@ -8,12 +8,14 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from skghofl._base.linalg import Distances, Kernels
-from skghofl._base.types import AnyArray, FloatArray
+from skghofl._base.types import AnyArray, FloatArray, IntArray
 
 _STEP_VALUES = 2**26  # the most numbers that one step makes on the device
 
 
 class TorchKernels(Kernels):
+    library = torch
+
     def __init__(self, device: str) -> None:
         self.device = device
 
@@ -28,27 +30,39 @@ class TorchKernels(Kernels):
         # A copy into pinned memory is several times faster, and torch reuses such blocks.
         return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor).numpy()
 
-    def eigh(self, matrix: FloatArray) -> tuple[FloatArray, FloatArray]:
-        values, vectors = torch.linalg.eigh(self.put(matrix))
-        return self.get(values), self.get(vectors)
+    def means_and_scatters(
+        self, rows: FloatArray, weights: FloatArray, codes: IntArray, level: str
+    ) -> list[FloatArray]:
+        """The class means, and then the scatters that `Moments` holds at this level."""
+        order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
+        deviations = self.put(rows)[self.put(order)].double()
+        shares = self.put((weights / np.bincount(codes, weights)[codes])[order])
+        # Measuring from a member keeps a constant column exactly constant.
+        anchors, owners = deviations[self.put(np.cumsum(sizes) - sizes)], self.put(codes[order])
+        deviations -= anchors[owners]
+        blocks = deviations.split(sizes.tolist())  # views, one a class
+        shifts = torch.stack(
+            [s @ b for s, b in zip(shares.split(sizes.tolist()), blocks, strict=True)]
+        )
+        deviations -= shifts[owners]
+        deviations *= self.put(np.sqrt(weights[order, None]))
 
-    def mean_power(
-        self, factor: FloatArray, matrices: FloatArray, weights: FloatArray, exponent: float
-    ) -> FloatArray:
-        lower = self.put(factor)
-        total = torch.zeros_like(lower)
-        for weight, matrix in zip(weights.tolist(), matrices, strict=True):
-            values, vectors = torch.linalg.eigh(lower.T @ self.put(matrix) @ lower)
-            vectors *= values.clamp(min=torch.finfo(values.dtype).eps * values[-1]) ** (
-                exponent / 2
-            )
-            total.addmm_(vectors, vectors.T, alpha=weight)
-        return self.get(total)
+        found = [anchors + shifts]
+        if level == "full":
+            full = torch.stack([block.T @ block for block in blocks])
+            full = (full + full.mT) / 2
+            found += [full.diagonal(dim1=1, dim2=2).contiguous(), full.sum(0), full]
+        elif level != "means":
+            found.append(torch.stack([block.square().sum(0) for block in blocks]))
+        if level == "pooled":
+            pooled = deviations.T @ deviations
+            found.append((pooled + pooled.T) / 2)
+        return [self.get(tensor) for tensor in found]
 
     def whiteners(
         self,
         scatters: FloatArray,
-        own: FloatArray,
+        weights: FloatArray,
         shared: FloatArray,
         pooled: FloatArray,
         diagonals: FloatArray,
@@ -58,12 +72,12 @@ class TorchKernels(Kernels):
         step = max(_STEP_VALUES // pooled.size, 1)
         for start in range(0, len(scatters), step):
             block = slice(start, start + step)
-            covariances = self.put(own[block, None, None]) * self.put(scatters[block])
+            covariances = self.put(weights[block, None, None]) * self.put(scatters[block])
             covariances.addcmul_(self.put(shared[block, None, None]), common)
             covariances.diagonal(dim1=1, dim2=2).copy_(self.put(diagonals[block]))
             factors, failures = torch.linalg.cholesky_ex(covariances)
             if failures.any():  # NumPy's way mends a matrix that rounding has bent
-                return super().whiteners(scatters, own, shared, pooled, diagonals)
+                return super().whiteners(scatters, weights, shared, pooled, diagonals)
             inverses = torch.linalg.solve_triangular(factors, identity, upper=False)
             parts.append(self.get(inverses.contiguous()))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)

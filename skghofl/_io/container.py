@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, NamedTuple, Protocol, Self, TypeVar, get_args, get_origin
+from typing import Annotated, NamedTuple, Self, TypeVar, get_args, get_origin
 
 import numpy as np
 import safetensors.numpy
@@ -29,8 +29,12 @@ T = TypeVar("T")
 Sizes = dict[str, int]
 
 
-class NewerVersionError(Exception):
-    """A stored state comes from a later release."""
+class NewerVersionError(InputError):
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0] if self.args else 'it'} was written in a newer format than skghofl "
+            f"{__version__} reads. Upgrade skghofl to open it."
+        )
 
 
 def write_file(path: PathLike, kind: str, state: State, *, private: bool = False) -> None:
@@ -87,7 +91,7 @@ def read_file(path: PathLike, builders: Mapping[str, Callable[[State], T]]) -> T
             raise ValueError("its checksum does not match")
         kind = metadata["kind"]
         if kind not in KINDS:
-            raise NewerVersionError
+            raise NewerVersionError(path)
         if kind not in builders:
             held, wanted = f"{KINDS[kind].noun}, which {KINDS[kind].use}", " or ".join(builders)
             raise InputError(f"{path} holds {held}. Give a file of the kind: {wanted}.")
@@ -101,8 +105,6 @@ def read_file(path: PathLike, builders: Mapping[str, Callable[[State], T]]) -> T
             return builders[kind](state)
         except InputError as error:
             raise InputError(f"In {path}: {error}") from error
-    except NewerVersionError:
-        raise _newer(path) from None
     except InputError:
         raise
     except (*MALFORMED, SafetensorError) as error:
@@ -118,7 +120,7 @@ def read_metadata(path: PathLike) -> dict[str, str]:
     if metadata.get("format") != "skghofl" or not version.isdecimal():
         raise foreign(path)
     if int(version) > _LONG_VERSION:
-        raise _newer(path)
+        raise NewerVersionError(path)
     return metadata
 
 
@@ -160,24 +162,17 @@ def foreign(path: PathLike) -> InputError:
     )
 
 
-def _newer(path: PathLike) -> InputError:
-    return InputError(
-        f"{path} was written in a newer format than skghofl {__version__} reads. "
-        "Upgrade skghofl to open it."
-    )
-
-
 def check_version(found: int, supported: int) -> None:
     if found > supported:
         raise NewerVersionError
 
 
-def stored_array(state: State, name: str, *shape: int) -> AnyArray:
-    """Fetch a stored array as float64, and hold it to its shape."""
+def stored_array(state: State, name: str, *shape: int, narrow: bool = False) -> AnyArray:
+    """Fetch a stored array and hold it to its shape. Unless ``narrow``, it becomes float64."""
     array = state[name]
     if array.shape != shape or not np.isfinite(array).all():
         raise ValueError(f"{name} should be finite and of shape {shape}")
-    return array.astype(np.float64, copy=False)
+    return array if narrow else array.astype(np.float64, copy=False)
 
 
 def _set_arrays_aside(node: object, name: str, arrays: dict[str, AnyArray]) -> object:
@@ -211,14 +206,6 @@ def _checksum(*pieces: memoryview) -> str:
     return digest.hexdigest()
 
 
-class Codec(Protocol):
-    """How one field is written, and how it is read back and checked."""
-
-    def write(self, value: Any) -> object: ...
-
-    def read(self, state: State, name: str, sizes: Sizes) -> object: ...
-
-
 class Shape:
     """A finite array. An axis is a length, or the name of one, such as "d" or "d + 1".
 
@@ -233,16 +220,9 @@ class Shape:
         return value
 
     def read(self, state: State, name: str, sizes: Sizes) -> AnyArray:
-        array = state[name]
-        shape = tuple(
-            _length(axis, found, sizes) for axis, found in zip(self.axes, array.shape, strict=True)
-        )
-        if not self.narrow:
-            return stored_array(state, name, *shape)
-        # One slice at a time, as a narrow array is a large one.
-        if array.shape != shape or not all(np.isfinite(part).all() for part in array):
-            raise ValueError(f"{name} should be finite and of shape {shape}")
-        return array
+        axes = zip(self.axes, state[name].shape, strict=True)
+        shape = [_length(axis, found, sizes) for axis, found in axes]
+        return stored_array(state, name, *shape, narrow=self.narrow)
 
 
 def _length(axis: str | int, found: int, sizes: Sizes) -> int:
@@ -274,7 +254,7 @@ class Triangle:
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """Each field is annotated with a `Codec`, or is a `Stored`, a number, a flag or a text."""
+    """Each field is annotated with a `Shape` or a `Triangle`, or is a `Stored` or a scalar."""
 
     def to_state(self) -> State:
         state: State = {}
@@ -308,5 +288,5 @@ class Stored:
         """Raise a ValueError for what the fields' declarations cannot rule out."""
 
 
-def _codec_of(annotation: object) -> Codec | None:
+def _codec_of(annotation: object) -> Shape | Triangle | None:
     return get_args(annotation)[1] if get_origin(annotation) is Annotated else None

@@ -5,10 +5,11 @@ Each transformer leaves a record in it, which must be equal at all sites.
 
 import json
 import math
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from skghofl._base.errors import InputError
@@ -96,7 +97,7 @@ class AlignmentRecord(TransformRecord):
 StepRecord: TypeAlias = MapRecord | CodingRecord | TransformRecord
 
 
-def stored_record(field: str, text: str) -> StepRecord:
+def _stored_record(field: str, text: str) -> StepRecord:
     """Undo ``str`` of a record."""
     if text.startswith(_MAP_PREFIX):
         params = dict(json.loads(text.removeprefix(_MAP_PREFIX)))
@@ -133,10 +134,6 @@ class Protection:
     min_count: int | None = None
     subjects: bool = False  # the noise is to protect named subjects
 
-    @property
-    def in_force(self) -> dict[str, bool | str | int]:
-        return {name: value for name, value in asdict(self).items() if value}
-
     def __or__(self, other: "Protection") -> "Protection":
         return Protection(
             self.secure_sum or other.secure_sum,
@@ -153,6 +150,7 @@ class Difference(NamedTuple):
     field: str
     ours: str
     theirs: str
+    is_one_sided: bool  # the other has nothing on record
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -219,11 +217,9 @@ class Spec:
     def joint(cls, specs: Sequence["Spec"]) -> "Spec":
         """That of a sum, whose parts have no `difference`."""
         first = specs[0]
-        if not (others := [spec for spec in specs if spec != first]):
+        specs = [first, *(spec for spec in specs if spec != first)]
+        if len(specs) == 1:
             return first
-        specs, protection = [first, *others], first.protection
-        for spec in others:
-            protection |= spec.protection
         precisions = {name for spec in specs for name in spec.precisions or ["float32"]}
         versions = {repr(schema): schema for spec in specs for schema in spec.columns}
         return replace(
@@ -233,7 +229,7 @@ class Spec:
             holdout=max(spec.holdout or 0 for spec in specs) or None,
             holdout_by=tuple(sorted({basis for spec in specs for basis in spec.holdout_by})),
             repeats_subjects=any(spec.repeats_subjects for spec in specs),
-            protection=protection,
+            protection=reduce(operator.or_, (spec.protection for spec in specs)),
         )
 
     @cached_property
@@ -254,7 +250,7 @@ class Spec:
     @cached_property
     def provenance(self) -> dict[str, str]:
         """As named lines of text, for people and for files."""
-        protection = self.protection.in_force
+        protection = {name: value for name, value in asdict(self.protection).items() if value}
         optional = {
             _PRECISION: ", ".join(self.precisions),
             _COLUMNS: "\n".join(map(repr, self.columns)),
@@ -276,16 +272,14 @@ class Spec:
         for key in sorted(provenance, key=lambda key: not key.startswith(_SEEN)):
             name, text = key.removeprefix(_SEEN), str(provenance[key])
             if step := _STEP.fullmatch(name):
-                steps.append(stored_record(step[1], text))
+                steps.append(_stored_record(step[1], text))
             else:
                 facts[name] = text
 
         def lines(key: str) -> list[str]:
             return facts.pop(key, "").splitlines()
 
-        protection = Protection()
-        for line in lines(_PROTECTION):
-            protection |= Protection(**json.loads(line))
+        protections = [Protection(**json.loads(line)) for line in lines(_PROTECTION)]
         spec = cls(
             steps=tuple(steps),
             targets=_stored_targets(facts.pop(_TARGETS, None), facts.pop(_RANGES, None)),
@@ -295,7 +289,7 @@ class Spec:
             holdout=max(map(float, lines(_HOLDOUT)), default=None),
             holdout_by=tuple(lines(_HOLDOUT_BY)) or ("subject",),
             repeats_subjects=bool(lines(_REPEATS)),
-            protection=protection,
+            protection=reduce(operator.or_, protections, Protection()),
             facts=facts,
         )
         if spec.coding and not spec.columns:
@@ -331,7 +325,8 @@ def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> Diff
             one, other = _HUB_PREFIX.sub("", one), _HUB_PREFIX.sub("", other)
         if one != other:
             name = field_name(key)
-            return Difference(name, _in_words(name, one), _in_words(name, other))
+            is_one_sided = one is None or other is None
+            return Difference(name, _in_words(name, one), _in_words(name, other), is_one_sided)
     return None
 
 

@@ -14,17 +14,18 @@ from sklearn.utils.validation import check_is_fitted
 from skghofl._base.errors import InputError
 from skghofl._base.kernels import using
 from skghofl._base.labels import check_listed
-from skghofl._base.params import check_choice, check_number
+from skghofl._base.params import check_number
 from skghofl._base.rows import Rows, keep_clients, read_rows, remember_features
 from skghofl._base.types import AnyArray, FloatArray, RowsLike
 from skghofl._io.targets import as_targets
 from skghofl._spec.spec import Spec
 from skghofl._stats.maps import features_of, sample_for
-from skghofl._stats.moments import LEVELS, MAX_BYTES
+from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics, starts_sum, summary_of
 from skghofl._stats.step import spec_of
-from skghofl._stats.summarise import extend, summarise
+from skghofl._stats.summarise import extend
 from skghofl._stats.summary import Contribution
+from skghofl._stats.uploads import Uploads
 
 
 class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
@@ -35,7 +36,7 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     In a Pipeline it records skghofl's steps before it, and statistics that were made through
     other ones do not add to its own. Nor do those of a scaler or a PCA that each site fitted for
-    itself. Of anything else it cannot know: use `collect_stats`, or declare ``provenance``.
+    itself. Of any other step it cannot know: use `collect_stats`, or declare ``provenance``.
 
     Parameters
     ----------
@@ -117,25 +118,18 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         StatsAccumulator
             Itself, with the statistics in ``stats_``.
         """
-        check_choice("moments", self.moments, LEVELS)
         if self.max_bytes != math.inf:
             check_number("max_bytes", self.max_bytes)
-        declared, seen = Spec.declared(self.provenance), spec_of(X)
-        if declared.facts:  # the user vouches for any scaling
-            seen = replace(seen, facts={k: v for k, v in seen.facts.items() if k != "scaling"})
-        rows = read_rows(self, X, reset=True)
+        origin = Contribution.new(self.client, self.part)
+        rows = replace(read_rows(self, X, reset=True), clients=None)
         sample, targets = sample_for(as_targets(self.task), rows, y, sample_weight)
-        facts, steps = {**seen.facts, **declared.facts}, declared.steps + seen.steps
+        declared, seen = Spec.declared(self.provenance), spec_of(X)
+        facts = {**seen.facts, **declared.facts}
+        steps = seen.steps if declared.steps == seen.steps else declared.steps + seen.steps
+        spec = replace(seen, facts=facts, steps=steps, targets=targets)
         with using(self.device):
-            summary = summarise(
-                sample,
-                self.moments,
-                contribution=Contribution.new(self.client, self.part),
-                spec=replace(seen, facts=facts, steps=steps, targets=targets),
-                max_bytes=self.max_bytes,
-                rank=self.rank,
-            )
-        return self._hold(ClassStatistics(summary))
+            found = Uploads.of_sample(sample, self.moments, spec, 1, self.max_bytes, self.rank)
+        return self._hold(ClassStatistics(replace(found.first, contributions=(origin,))))
 
     def partial_fit(
         self,

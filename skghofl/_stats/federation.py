@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Self, TypeAlias
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import pandas as pd
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,7 +20,7 @@ from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
 from skghofl._stats.maps import sample_for
 from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.screening import Finding, Screen
-from skghofl._stats.state import from_state, to_state, warn_of_small_classes
+from skghofl._stats.state import checked_states, from_state
 from skghofl._stats.statistics import ClassStatistics, starts_sum, summary_of
 from skghofl._stats.summary import Summary, add
 from skghofl._stats.uploads import SumChecks, Upload, Uploads
@@ -53,32 +54,27 @@ class Federation(Mapping[str, ClassStatistics]):
     """
 
     def __init__(
-        self, statistics: Mapping[Any, ClassStatistics] | Iterable[ClassStatistics]
+        self, statistics: Mapping[Any, ClassStatistics] | Iterable[ClassStatistics] | Uploads
     ) -> None:
         if isinstance(statistics, Federation):
             uploads = uploads_of(statistics)
+        elif isinstance(statistics, Uploads):  # which are checked already
+            uploads = statistics
         elif isinstance(statistics, Mapping):
             uploads = _admit(_named(client_name(key), stats) for key, stats in statistics.items())
         else:
             uploads = _admit(Uploads.of([_summary_of(stats)]).apart() for stats in statistics)
-        self._hold(uploads)
-
-    def _hold(
-        self,
-        uploads: Iterable[Upload],
-        earlier: dict[str, list[Summary]] | None = None,
-        ledger: SumChecks | None = None,
-    ) -> Self:
-        self._parts = (earlier or {}).copy()  # they add when their client is looked up
-        for client, summary in uploads:
-            self._parts[str(client)] = [*self._parts.get(str(client), ()), summary]
-        self._ledger = ledger
-        if not self._parts:
+        if not uploads:
             raise InputError("A federation needs the statistics of at least one client.")
-        return self
+        self._members = uploads
+        self._checks: SumChecks | None = None
 
-    def _uploads(self) -> Uploads:
-        return Uploads(Upload(name, part) for name, own in self._parts.items() for part in own)
+    def _uploads(self) -> Uploads:  # TRANSITIONAL
+        return self._members
+
+    @cached_property
+    def _parts(self) -> dict[str, list[Summary]]:
+        return self._members.parts()
 
     @classmethod
     def from_data(
@@ -137,7 +133,7 @@ class Federation(Mapping[str, ClassStatistics]):
         ClassStatistics
             Those of the pooled rows.
         """
-        return ClassStatistics(self._uploads().total())
+        return ClassStatistics(self._members.total())
 
     def screen(self) -> pd.DataFrame:
         """Tabulate the clients whose statistics stand out, as a mistake would make them.
@@ -151,7 +147,7 @@ class Federation(Mapping[str, ClassStatistics]):
             One row for each odd ``site``: its ``symptom``, the ``columns`` that show it, what was
             ``found``, and the ``cure``. It is empty if none stands out.
         """
-        findings = Screen([self._uploads()]).findings()
+        findings = Screen([self._members]).findings()
         return pd.DataFrame(findings, columns=Finding._fields).set_index("site")
 
     def without(self, *clients: object) -> "Federation":
@@ -170,7 +166,7 @@ class Federation(Mapping[str, ClassStatistics]):
         names = {client_name(client) for client in clients}
         if unknown := sorted(names - set(self)):
             raise InputError(f"{listing(unknown)} is not among the clients: {listing(self)}.")
-        return as_federation(Uploads(own for own in self._uploads() if own.client not in names))
+        return Federation(Uploads(upload for upload in self._members if upload.client not in names))
 
     def relabel(self, mapping: Relabelling) -> "Federation":
         """Apply `ClassStatistics.relabel` at every client.
@@ -185,7 +181,7 @@ class Federation(Mapping[str, ClassStatistics]):
         Federation
             A new one, under the new labels.
         """
-        return as_federation(self._uploads().map(lambda summary: summary.relabelled(mapping)))
+        return as_federation(self._members.map(lambda summary: summary.relabelled(mapping)))
 
     def save(
         self, path: PathLike, *, dtype: DTypeLike | None = None, warn_small_classes: bool = True
@@ -203,11 +199,9 @@ class Federation(Mapping[str, ClassStatistics]):
         warn_small_classes : bool, default=True
             Warn if a class has one or two rows, which the file would reveal.
         """
-        uploads = self._uploads()
-        uploads.check_masks()
-        stored = [{"client": client, **to_state(part, dtype)} for client, part in uploads]
-        if warn_small_classes:
-            warn_of_small_classes(uploads.summaries)
+        states = checked_states(self._members, dtype, warn_small_classes=warn_small_classes)
+        clients = (upload.client for upload in self._members)
+        stored = [{"client": name, **state} for name, state in zip(clients, states, strict=True)]
         write_file(path, "federation", {"version": _VERSION, "uploads": stored})
 
     @classmethod
@@ -243,13 +237,11 @@ class Federation(Mapping[str, ClassStatistics]):
             other = Federation([other])
         if not isinstance(other, Federation):
             return NotImplemented
-        if self._ledger is None:
-            (ledger := SumChecks()).admit_uploads(self._uploads())
-        else:
-            ledger = self._ledger.copy()
-        further = ledger.admit_uploads(uploads_of(other))
-        ledger.check_labels()
-        return Federation.__new__(Federation)._hold(further, self._parts, ledger)
+        checks = self._checks.copy() if self._checks else SumChecks.of(self._members.summaries)
+        both = Federation(Uploads(self._members + checks.admit_uploads(other._members)))
+        checks.check_labels()
+        both._checks = checks
+        return both
 
     def __radd__(self, other: object) -> "Federation":
         if isinstance(other, ClassStatistics):
@@ -265,14 +257,15 @@ Statistics: TypeAlias = ClassStatistics | Mapping[str, ClassStatistics] | StatsA
 
 def uploads_of(stats: object) -> Uploads:
     """Convert whatever a public function takes as statistics."""
-    if not isinstance(stats, Mapping):
-        return Uploads.of([_summary_of(stats)])
-    federation = stats if isinstance(stats, Federation) else Federation(stats)
-    return federation._uploads()  # noqa: SLF001 (the package's one way in)
+    if isinstance(stats, Federation):
+        return stats._members  # noqa: SLF001 (the package's one way in)
+    if isinstance(stats, Mapping):
+        return uploads_of(Federation(stats))
+    return Uploads.of([_summary_of(stats)])
 
 
 def as_federation(uploads: Uploads) -> Federation:
-    return Federation.__new__(Federation)._hold(uploads.apart())  # noqa: SLF001 (checked already)
+    return Federation(uploads.apart())
 
 
 def as_stats(uploads: Uploads) -> ClassStatistics | Federation:
@@ -287,7 +280,7 @@ def read_uploads(path: PathLike) -> Uploads:
         check_version(state["version"], _VERSION)
         if not state["uploads"]:
             raise ValueError("it holds no uploads")
-        stored = (Upload(str(own["client"]), from_state(own, file)) for own in state["uploads"])
+        stored = (Upload(str(part["client"]), from_state(part, file)) for part in state["uploads"])
         return _admit([Uploads(stored)])
 
     def statistics(state: State) -> Uploads:
@@ -318,9 +311,9 @@ def _named(client: str, stats: ClassStatistics) -> Uploads:
 
 
 def _admit(groups: Iterable[Uploads]) -> Uploads:
-    ledger = SumChecks()
-    admitted = Uploads(upload for group in groups for upload in ledger.admit_uploads(group))
-    ledger.check_labels()
+    checks = SumChecks()
+    admitted = Uploads(upload for group in groups for upload in checks.admit_uploads(group))
+    checks.check_labels()
     return admitted
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 from sklearn.utils import gen_batches
@@ -13,28 +13,34 @@ from skghofl._base.kernels import active
 from skghofl._base.linalg import (
     Symmetric,
     Triangles,
+    add_products,
     reorder_triangle,
     triangle_diagonal,
     triangle_size,
     unpack_triangle,
 )
 from skghofl._base.types import BoolArray, FloatArray, IntArray
+from skghofl._io.container import Shape, Stored
 from skghofl._stats.directions import (
     USUAL_RANK,
     Directions,
+    Stack,
     column_units,
     cut,
+    height,
     is_narrow,
     limits,
     stacked,
     top_eigen,
 )
-from skghofl._stats.scatters import Scatters
 
 Level = Literal["means", "diag", "pooled", "compact", "full"]
 LEVELS: tuple[str, ...] = get_args(Level)
 MAX_BYTES = 8 * 2**30
 LARGE_BYTES = 384 * 2**20  # of full moments; past that, compact ones serve as well and far sooner
+_PIECE_ROWS = 2048  # enough for BLAS's full speed, and few enough to stay in the CPU's cache
+_POOLED_ROWS = 3 * _PIECE_ROWS  # a product also costs a pass over the scatter, so make fewer
+_BUFFER_VALUES, _LEAST_ROWS = 2**22, 256
 _DEVICE_VALUES = 2**26  # of rows on a device at once
 _NARROW_ROUNDING = 0.01  # of a class's scatter
 
@@ -44,19 +50,27 @@ def covers(level: str, needed: str) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Noise:
+class Noise(Stored):
     """The variances of the noise that differential privacy has left in the raw sums."""
 
-    sums: FloatArray  # (C,), of each coordinate of a class's sum of rows
+    sums: Annotated[FloatArray, Shape("C")]  # of each coordinate of a class's sum of rows
     scatter: float  # of each entry off the diagonal of the sum of outer products
+
+    def check_stored(self) -> None:
+        if not (self.sums.min() >= 0 and self.sums.any() and 0 < self.scatter < np.inf):
+            raise ValueError("the noise should be positive")
 
 
 @dataclass(frozen=True, eq=False)
-class Withheld:
+class Withheld(Stored):
     """The part of the pooled scatter of which small sites showed only the diagonal."""
 
-    variances: FloatArray  # (d,)
+    variances: Annotated[FloatArray, Shape("d")]
     n_shown: int  # the directions that they showed beside it
+
+    def check_stored(self) -> None:
+        if self.variances.min() < 0:
+            raise ValueError("a variance is negative")
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +120,10 @@ class Moments:
         return next(level for level in reversed(LEVELS) if vars(self).get(level) is not None)
 
     @property
+    def rank(self) -> int:
+        return USUAL_RANK if self.compact is None else self.compact.rank
+
+    @property
     def dof(self) -> float:
         """Within-class degrees of freedom, floored at one."""
         return max(float(self.counts.sum()) - len(self.counts), 1.0)
@@ -136,8 +154,8 @@ class Moments:
         """Compact moments give a class's directions, and its share of what all leave out."""
         if self.compact is None:
             return self.scatter("full")[c]
-        own, (rest, shares) = self.compact[c], self.left_out
-        return own.T @ own + shares[c] * rest
+        directions, (rest, shares) = self.compact[c], self.left_out
+        return directions.T @ directions + shares[c] * rest
 
     @cached_property
     def left_out(self) -> tuple[FloatArray, FloatArray]:
@@ -215,79 +233,184 @@ class Moments:
         return self.but(means=means, diag=diag, compact=compact, withheld=withheld, **scatters)
 
 
-def of_rows(
+def buffer_rows(n_features: int, wanted: int) -> int:
+    """Fewer rows where they are wide, so that a buffer stays small beside the statistics."""
+    return min(wanted, max(_BUFFER_VALUES // n_features, _LEAST_ROWS))
+
+
+class Scatters:
+    """Points pass through one float64 buffer, a piece of a class at a time.
+
+    Matrices are held as their lower triangles, as files hold them.
+    """
+
+    def __init__(
+        self,
+        level: str,
+        n_classes: int,
+        n_features: int,
+        rank: int = USUAL_RANK,
+        *,
+        is_sum: bool = False,
+    ) -> None:
+        self.level, triangle = level, triangle_size(n_features)
+        self.counts, self.n_rows = np.zeros(n_classes), np.zeros(n_classes)
+        self.means = np.zeros((n_classes, n_features))
+        width = {"means": 0, "full": triangle}.get(level, n_features)
+        self.per_class = np.zeros((n_classes, width))
+        self.pooled = np.zeros(triangle if level in ("pooled", "compact") else 0)
+        self.rank, self.is_sum = rank, is_sum
+        self.stacks: list[Stack] = [()] * n_classes  # at the level "compact"
+
+    def widen(self, positions: IntArray, n_classes: int) -> None:
+        """Make room for new classes, and move those so far to these positions."""
+        earlier = dict(zip(positions.tolist(), self.stacks, strict=True))
+        self.stacks = [earlier.get(c, ()) for c in range(n_classes)]
+        is_moved = (positions != np.arange(len(positions))).any()
+        for array in (self.counts, self.n_rows, self.means, self.per_class):
+            array.resize((n_classes, *array.shape[1:]), refcheck=False)  # with no second copy
+            if is_moved and array.size:
+                table = array.reshape(n_classes, -1)
+                for columns in gen_batches(table.shape[1], max(2**18 // n_classes, 1)):
+                    held = table[: len(positions), columns].copy()
+                    table[:, columns] = 0
+                    table[positions, columns] = held
+
+    def add_rows(self, rows: FloatArray, weights: FloatArray, codes: IntArray) -> None:
+        """Add rows of positive weight, on any device that is in use."""
+        kernels: Any = active()
+        if kernels.device == "numpy" or self.level == "compact":
+            return self._add_points(rows, weights, np.ones(len(rows)), codes)
+        for block in gen_batches(len(rows), max(_DEVICE_VALUES // rows.shape[1], 1)):
+            present, inner = np.unique(codes[block], return_inverse=True)
+            arrays: Any = kernels.means_and_scatters(rows[block], weights[block], inner, self.level)
+            counts: Any = np.bincount(inner, weights[block])
+            self.add_parts([Moments(counts, np.bincount(inner) * 1.0, *arrays)], present)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def add_parts(self, parts: Sequence[Moments], codes: IntArray) -> None:
+        """This is Chan's formula: the scatter of the parts' means, plus the parts' own scatters."""
+        cells = ((part, c) for part in parts for c in range(len(part.counts)))
+        for code, (part, c) in zip(codes, cells, strict=True):
+            if self.level == "full":
+                self.per_class[code] += part.triangles("full", c)
+            elif self.level != "means":
+                self.per_class[code] += part.scatter("diag")[c]
+            if self.level == "compact" and part.compact is not None:
+                self.stacks[code] += part.compact.stacks[c]
+        if self.pooled.size:
+            for part in parts:
+                self.pooled += part.triangles("pooled")
+        means = np.concatenate([part.means for part in parts])
+        counts = np.concatenate([part.counts for part in parts])
+        self._add_points(means, counts, np.concatenate([part.n_rows for part in parts]), codes)
+
+    def finished(self) -> Moments:
+        """The moments take over the arrays, so nothing may be added afterwards."""
+        first = self.counts, self.n_rows, self.means
+        if self.level == "full":
+            moments = Moments.from_triangles(*first, self.per_class)
+        else:
+            moments = Moments(*first, self.per_class, Triangles(self.pooled)).reduced(self.level)
+        pooled = moments.triangles("pooled") if covers(self.level, "pooled") else None
+        for array in (moments.counts, moments.means, moments.diag, pooled):
+            if array is not None and not np.isfinite([array.min(), array.max()]).all():
+                raise InputError(
+                    "The statistics overflow float64. Scale the features or weights down."
+                )
+        if self.level != "compact":
+            return moments
+        directions = Directions(self.rank, self.means.shape[1], self.stacks)
+        return moments.but(compact=directions if self.is_sum else directions.cut(self.per_class))
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _add_points(
+        self, points: FloatArray, weights: FloatArray, sizes: FloatArray, codes: IntArray
+    ) -> None:
+        """Add points of positive weight, each of which stands for ``sizes`` rows."""
+        self.n_rows += np.bincount(codes, sizes, len(self.n_rows))
+        width, is_pooled = points.shape[1], bool(self.pooled.size)
+        most = buffer_rows(width, _PIECE_ROWS)
+        room = buffer_rows(width, _POOLED_ROWS) if is_pooled else most
+        buffer, filled = np.empty((min(room, 2 * len(points)) + 1, width)), 0
+        order = np.argsort(codes, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
+            c = codes[rows[0]]
+            for piece in (rows[start : start + most] for start in range(0, len(rows), most)):
+                if filled + len(piece) >= len(buffer):
+                    add_products(self.pooled, buffer[:filled])
+                    filled = 0
+                block = self._centred(c, points[piece], weights[piece], buffer[filled:])
+                if self.level == "full":
+                    add_products(self.per_class[c], block)
+                elif self.level != "means":
+                    self.per_class[c] += np.einsum("ij,ij->j", block, block)
+                if self.level == "compact":
+                    self._add_directions(c, _one_fewer(block, weights[piece]))
+                filled += len(block) if is_pooled else 0
+        add_products(self.pooled, buffer[:filled])
+
+    def _add_directions(self, c: int, rows: FloatArray) -> None:
+        self.stacks[c] += stacked(rows, narrow=is_narrow(self.stacks[c]))
+        room, kept = limits(self.rank, self.means.shape[1], is_sum=self.is_sum)
+        if height(self.stacks[c]) > room and np.isfinite(self.per_class[c]).all():
+            self.stacks[c] = cut(self.stacks[c], kept, column_units(self.per_class))
+
+    def _centred(
+        self, c: int, points: FloatArray, weights: FloatArray, buffer: FloatArray
+    ) -> FloatArray:
+        """Update a class's count and mean, and return rows B such that its scatter gains BᵀB."""
+        block, is_weighted = buffer[: len(points)], (weights != 1).any()
+        if is_weighted or points.itemsize == 8:
+            # Measuring from a member keeps a constant column exactly constant.
+            anchor = points[0].astype(np.float64)
+            np.subtract(points, anchor, out=block)
+        else:  # float64 sums so few equal float32 values exactly, and a plain copy is quicker
+            anchor = np.zeros(points.shape[1])
+            block[:] = points
+        earlier, added = self.counts[c], weights.sum()
+        shift = weights @ block / added
+        if self.level != "means":
+            block -= shift
+            if is_weighted:
+                block *= np.sqrt(weights)[:, None]
+        self.counts[c] += added
+        if not earlier:
+            self.means[c] = anchor + shift
+            return block
+        # Chan's formula: the step between the two means scatters too.
+        step, share = anchor - self.means[c] + shift, added / self.counts[c]
+        self.means[c] += share * step
+        buffer[len(points)] = np.sqrt(earlier * share) * step
+        return buffer[: len(points) + 1]
+
+
+def _one_fewer(block: FloatArray, weights: FloatArray) -> FloatArray:
+    """Centred rows are dependent. Householder's reflection drops one, and keeps their product."""
+    roots = np.sqrt(np.pad(weights, (0, len(block) - len(weights))) / weights.sum())
+    return block[1:] - np.outer(roots[1:], block[0] / (1 + roots[0]))
+
+
+def of_rows(  # TRANSITIONAL
     rows: FloatArray, weights: FloatArray, codes: IntArray, level: str, rank: int = USUAL_RANK
 ) -> Moments:
-    """Moments of rows with positive weights, whose classes are numbered 0 to C - 1."""
     sums = Scatters(level, codes.max() + 1, rows.shape[1], rank)
-    add_rows(sums, rows, weights, codes)
-    return finished(sums)
+    sums.add_rows(rows, weights, codes)
+    return sums.finished()
 
 
 def merge(parts: Sequence[Moments], codes: IntArray) -> Moments:
     """Add moments, where ``codes`` gives the new class of each part's classes, laid end to end."""
     level = min((part.level for part in parts), key=LEVELS.index)
     parts = [part.reduced(level) for part in parts] if level == "compact" else parts
-    rank = max(map(rank_of, parts))
+    rank = max(part.rank for part in parts)
     sums = Scatters(level, codes.max() + 1, parts[0].means.shape[1], rank, is_sum=True)
-    add_parts(sums, parts, codes)
-    exact = level == "means" or all(part.has_class_variances for part in parts)
-    withheld = _joint_withheld(parts) if covers(level, "pooled") else None
-    noise = _joint_noise(parts, codes)
-    return finished(sums).but(has_class_variances=exact, noise=noise, withheld=withheld)
-
-
-def rank_of(moments: Moments) -> int:
-    return USUAL_RANK if moments.compact is None else moments.compact.rank
-
-
-def add_rows(sums: Scatters, rows: FloatArray, weights: FloatArray, codes: IntArray) -> None:
-    kernels: Any = active()
-    if kernels.device == "numpy" or sums.level == "compact":
-        return sums.add_points(rows, weights, np.ones(len(rows)), codes)
-    from skghofl._stats.torch_moments import means_and_scatters
-
-    for block in gen_batches(len(rows), max(_DEVICE_VALUES // rows.shape[1], 1)):
-        held, own = np.unique(codes[block], return_inverse=True)
-        arrays: Any = means_and_scatters(kernels, rows[block], weights[block], own, sums.level)
-        counts: Any = np.bincount(own, weights[block])
-        add_parts(sums, [Moments(counts, np.bincount(own) * 1.0, *arrays)], held)
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def add_parts(sums: Scatters, parts: Sequence[Moments], codes: IntArray) -> None:
-    """This is Chan's formula: the scatter of the parts' means, plus the parts' own scatters."""
-    means, counts, n_rows = (
-        np.concatenate([getattr(part, name) for part in parts])
-        for name in ("means", "counts", "n_rows")
+    sums.add_parts(parts, codes)
+    return sums.finished().but(
+        has_class_variances=level == "means" or all(part.has_class_variances for part in parts),
+        noise=_joint_noise(parts, codes),
+        withheld=_joint_withheld(parts) if covers(level, "pooled") else None,
     )
-    cells = ((part, c) for part in parts for c in range(len(part.counts)))
-    for code, (part, c) in zip(codes, cells, strict=True) if sums.level != "means" else ():
-        own = part.triangles("full", c) if sums.level == "full" else part.scatter("diag")[c]
-        sums.per_class[code] += own
-        if sums.level == "compact" and part.compact is not None:
-            sums.stacks[code] += part.compact.stacks[c]
-    for part in parts if sums.pooled.size else ():
-        sums.pooled += part.triangles("pooled")
-    sums.add_points(means, counts, n_rows, codes)
-
-
-def finished(sums: Scatters) -> Moments:
-    """The moments take over the arrays, so nothing may be added afterwards."""
-    first = sums.counts, sums.n_rows, sums.means
-    if sums.level == "full":
-        moments = Moments.from_triangles(*first, sums.per_class)
-    else:
-        moments = Moments(*first, sums.per_class, Triangles(sums.pooled)).reduced(sums.level)
-    arrays = [moments.counts, moments.means, moments.diag]
-    if covers(sums.level, "pooled"):
-        arrays.append(moments.triangles("pooled"))
-    if not all(np.isfinite([a.min(), a.max()]).all() for a in arrays if a is not None):
-        raise InputError("The statistics overflow float64. Scale the features or weights down.")
-    if sums.level != "compact":
-        return moments
-    directions = Directions(sums.rank, sums.means.shape[1], sums.stacks)
-    return moments.but(compact=directions if sums.is_sum else directions.cut(sums.per_class))
 
 
 def _joint_noise(parts: Sequence[Moments], codes: IntArray) -> Noise | None:
@@ -299,10 +422,9 @@ def _joint_noise(parts: Sequence[Moments], codes: IntArray) -> Noise | None:
 
 
 def _joint_withheld(parts: Sequence[Moments]) -> Withheld | None:
-    if not (cut := [part.withheld for part in parts if part.withheld]):
-        return None
-    variances = np.sum([own.variances for own in cut], 0)
-    return Withheld(variances, sum(own.n_shown for own in cut))
+    withheld = [part.withheld for part in parts if part.withheld]
+    variances = np.sum([part.variances for part in withheld], 0)
+    return Withheld(variances, sum(part.n_shown for part in withheld)) if withheld else None
 
 
 def upload_bytes(

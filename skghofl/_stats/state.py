@@ -1,6 +1,6 @@
 """A summary as a file stores it."""
 
-from collections.abc import Sequence
+from dataclasses import asdict
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from skghofl._base.errors import InputError, by_caller, listing, setting, warn
 from skghofl._base.linalg import Triangles, add_products, pack_triangle, triangle_size
 from skghofl._base.params import check_choice
-from skghofl._base.types import AnyArray, FloatArray, IntArray, State
+from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._io.container import check_version, stored_array
 from skghofl._spec.spec import Spec
 from skghofl._stats.covariances import total_variances
@@ -18,11 +18,13 @@ from skghofl._stats.directions import (
     column_units,
     cut,
     limits,
+    rows_of,
     signed,
     top_eigen,
 )
-from skghofl._stats.moments import LEVELS, Moments, Noise, Withheld
+from skghofl._stats.moments import LEVELS, Moments, Noise, Withheld, covers
 from skghofl._stats.summary import Contribution, Release, Summary
+from skghofl._stats.uploads import Uploads
 
 DTYPES = ("float64", "float32", "float16")
 _VERSION = 3
@@ -30,48 +32,70 @@ _MEAN_ERROR = 0.02  # of a column's deviation
 _NEGLIGIBLE = 1e-6  # of a column's scatter
 
 
+def checked_states(
+    uploads: Uploads, dtype: DTypeLike | None, *, warn_small_classes: bool
+) -> list[State]:
+    """The states of uploads that are to be written as they are, with no masks."""
+    for summary in uploads.summaries:
+        if summary.spec.protection.secure_sum and not summary.clients[1:]:
+            raise InputError(
+                f"{summary.name} is of a study with a secure sum, so it may leave only under "
+                "masks. Write it with Study.mask."
+            )
+    states = [to_state(summary, dtype) for summary in uploads.summaries]
+    exposed = [summary for summary in uploads.summaries if small_classes(summary)]
+    if exposed and warn_small_classes:
+        others = f" (and so do {len(exposed) - 1} more uploads)" if len(exposed) > 1 else ""
+        consent = by_caller(python="warn_small_classes=False", command="--allow-small-classes")
+        warn(
+            f"{exposed[0].name} has only one or two rows of {listing(small_classes(exposed[0]))}"
+            f"{others}, so the file reveals those rows' features. Leave them out, or accept this "
+            f"with {consent}."
+        )
+    return states
+
+
 def to_state(summary: Summary, dtype: DTypeLike | None = None) -> State:
-    moments, level = summary.moments, summary.moments.level
+    moments, spec = summary.moments, summary.spec
     # Filling in missing values would magnify the rounding.
-    is_narrow = dtype is None and level == "compact" and not summary.spec.columns
+    is_narrow = dtype is None and moments.level == "compact" and not spec.columns
     dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     check_choice("dtype", dtype, DTYPES)
-    # A narrow type's range is not spent on the counts; float64 is stored bit for bit.
-    per_weight = dtype != "float64"
-    if per_weight and summary.spec.bound and moments.noise is None:
+    if dtype != "float64" and spec.bound and moments.noise is None:
         raise InputError("Rounding would break the bound that the noise relies on. Keep float64.")
-    if dtype == "float16" and (summary.spec.columns or summary.spec.targets):
+    if dtype == "float16" and (spec.columns or spec.targets):
         raise InputError(
             f"float16 would round away what gaps and targets need. Use a wider {setting('dtype')}."
         )
-    arrays = {"means": moments.means}
+    return {
+        "version": _VERSION,
+        "moments": moments.level,
+        "classes": summary.classes.tolist(),
+        "labelled": summary.labelled,
+        "has_class_variances": moments.has_class_variances,
+        "feature_names": summary.feature_names,
+        "provenance": spec.provenance,
+        "contributions": [contribution_state(c) for c in summary.contributions],
+        **({} if moments.noise is None else {"noise": asdict(moments.noise)}),
+        **({} if moments.withheld is None else {"withheld": asdict(moments.withheld)}),
+        **({} if moments.fourth is None else {"fourth_moment": np.array([moments.fourth])}),
+        "counts": moments.counts,
+        # A narrow type's range is not spent on the counts; float64 is stored bit for bit.
+        "per_weight": dtype != "float64",
+        **(_Draft(moments).narrow(summary.is_table) if is_narrow else _arrays(moments, dtype)),
+    }
+
+
+def _arrays(moments: Moments, dtype: str) -> State:
+    arrays, level = {"means": moments.means}, moments.level
     if level in ("diag", "pooled", "compact"):
         arrays["diagonal_scatters"] = moments.scatter("diag")
     if level in ("pooled", "compact"):
         arrays["pooled_scatter"] = moments.triangles("pooled")
     if level == "full":
         arrays["class_scatters"] = moments.triangles(level)
-    if is_narrow:
-        arrays = narrow_state(moments, is_table=summary.is_table)
-    else:
-        arrays = _narrowed(arrays, moments, dtype) if per_weight else arrays
-        arrays |= directions_state(moments, dtype) if level == "compact" else {}
-    return {
-        "version": _VERSION,
-        "moments": level,
-        "classes": summary.classes.tolist(),
-        "labelled": summary.labelled,
-        "has_class_variances": moments.has_class_variances,
-        "feature_names": summary.feature_names,
-        "provenance": summary.spec.provenance,
-        "contributions": [contribution_state(c) for c in summary.contributions],
-        **({} if moments.noise is None else {"noise": vars(moments.noise)}),
-        **({} if moments.withheld is None else {"withheld": vars(moments.withheld)}),
-        **({} if moments.fourth is None else {"fourth_moment": np.array([moments.fourth])}),
-        "counts": moments.counts,
-        "per_weight": per_weight,
-        **arrays,
-    }
+    state = arrays if dtype == "float64" else _narrowed(arrays, moments, dtype)
+    return state | _Draft(moments).directions(dtype) if level == "compact" else state
 
 
 def _unit(key: str, counts: FloatArray) -> FloatArray | float:
@@ -81,77 +105,68 @@ def _unit(key: str, counts: FloatArray) -> FloatArray | float:
 
 def from_state(state: State, file: str) -> Summary:
     check_version(state["version"], _VERSION)
-    level, classes = state["moments"], stored_classes(state)
-    n_classes, n_features = len(classes), state["means"].shape[-1]
-    triangle = triangle_size(n_features)
+    classes = stored_classes(state)
+    moments = _stored_moments(state, len(classes), state["means"].shape[-1])
+    # Files of the first release keep a fuller provenance apart.
+    spec = Spec.stored(state.get("detailed_provenance") or state["provenance"])
+    contributions = tuple(stored_contribution(c, file) for c in state["contributions"])
+    is_noised = moments.noise is not None
+    if not contributions:
+        raise ValueError("it has no contributor")
+    if is_noised != any(c.release for c in contributions) or (is_noised and spec.bound is None):
+        raise ValueError("its noise, its guarantee and its bound should come together")
+    names = stored_names(state, moments.means.shape[1])
+    return Summary(classes, moments, names, spec, contributions, bool(state["labelled"]))
+
+
+def _stored_moments(state: State, n_classes: int, n_features: int) -> Moments:
+    level, triangle = state["moments"], triangle_size(n_features)
     counts = stored_array(state, "counts", n_classes)
     means = stored_array(state, "means", n_classes, n_features)
-    if level not in LEVELS or counts.min() <= 0 or not n_features or not state["contributions"]:
+    if level not in LEVELS or counts.min() <= 0 or not n_features:
         raise ValueError("it describes no rows")
-    per_weight = state["per_weight"]
 
     def scatter(key: str, *shape: int) -> FloatArray:
         stored = stored_array(state, key, *shape)
-        return stored * _unit(key, counts) if per_weight else stored
+        return stored * _unit(key, counts) if state["per_weight"] else stored
 
     moments = Moments(counts, counts, means)
     if level == "full":
         packed = scatter("class_scatters", n_classes, triangle)
         moments = Moments.from_triangles(counts, counts, means, packed)
     elif level != "means":
-        compact = stored_directions(state, n_classes, n_features) if level == "compact" else None
+        compact = _stored_directions(state, n_classes, n_features) if level == "compact" else None
         pooled: Triangles | None
         if compact is not None and "pooled_scatter" not in state:
-            diag, pooled = stored_scatters(state, compact)
+            diag, pooled = _stored_scatters(state, compact)
         else:
             diag = scatter("diagonal_scatters", n_classes, n_features)
             pooled = None if level == "diag" else Triangles(scatter("pooled_scatter", triangle))
         is_exact = state["has_class_variances"]
         moments = Moments(counts, counts, means, diag, pooled, None, is_exact, compact=compact)
-    if any("release" in c for c in state["contributions"]) != ("noise" in state):
-        raise ValueError("its noise and its guarantee should come together")
-    # Files of the first release keep a fuller provenance apart.
-    spec = Spec.stored(state.get("detailed_provenance") or state["provenance"])
     if "noise" in state:
-        if spec.bound is None:
-            raise ValueError("its noise should come with a bound")
-        noise = Noise(
-            stored_array(state["noise"], "sums", n_classes), float(state["noise"]["scatter"])
-        )
-        if not (noise.sums.min() >= 0 and noise.sums.any() and 0 < noise.scatter < np.inf):
-            raise ValueError("the noise should be positive")
-        moments = moments.but(noise=noise)
+        moments = moments.but(noise=Noise.from_state(state["noise"], C=n_classes))
     elif moments.diag is not None and moments.diag.min() < 0:
         raise ValueError("a variance is negative")
     if "withheld" in state:
-        variances = stored_array(state["withheld"], "variances", n_features)
-        if variances.min() < 0 or moments.level not in ("pooled", "compact", "full"):
+        if not covers(level, "pooled"):
             raise ValueError("what it withholds should be part of a scatter")
-        moments = moments.but(withheld=Withheld(variances, int(state["withheld"]["n_shown"])))
+        moments = moments.but(withheld=Withheld.from_state(state["withheld"], d=n_features))
     if "fourth_moment" in state:
         moments = moments.but(fourth=stored_array(state, "fourth_moment", 1).item())
-    return Summary(
-        classes,
-        moments,
-        stored_names(state, n_features),
-        spec,
-        tuple(stored_contribution(c, file) for c in state["contributions"]),
-        bool(state["labelled"]),
-    )
+    return moments
 
 
 def contribution_state(contribution: Contribution) -> State:
-    release = {} if contribution.release is None else {"release": vars(contribution.release)}
+    release = {} if contribution.release is None else {"release": asdict(contribution.release)}
     return {name: getattr(contribution, name) for name in ("client", "part", "id")} | release
 
 
 def stored_contribution(state: State, file: str) -> Contribution:
     client, part = (None if state[key] is None else str(state[key]) for key in ("client", "part"))
-    own = state.get("release")
-    release = None
-    if own:
-        budget = float(own["epsilon"]), float(own["delta"])
-        release = Release(*budget, str(own["id"]), str(own.get("condition", "")))
+    release = (
+        Release.from_state({"condition": ""} | state["release"]) if "release" in state else None
+    )
     return Contribution(client, part, str(state["id"]), file, release)
 
 
@@ -197,46 +212,11 @@ def small_classes(summary: Summary) -> list[str]:
     return [str(label) for label in summary.classes[is_small]]
 
 
-def warn_of_small_classes(summaries: Sequence[Summary]) -> None:
-    exposed = [(summary, labels) for summary in summaries if (labels := small_classes(summary))]
-    if exposed:
-        summary, labels = exposed[0]
-        others = f" (and so do {len(exposed) - 1} more uploads)" if len(exposed) > 1 else ""
-        consent = by_caller(python="warn_small_classes=False", command="--allow-small-classes")
-        warn(
-            f"{summary.name} has only one or two rows of {listing(labels)}{others}, so the file "
-            f"reveals those rows' features. Leave them out, or accept this with {consent}."
-        )
-
-
-def directions_state(moments: Moments, dtype: str) -> State:
-    return _Draft(moments).directions(dtype)
-
-
-def narrow_state(moments: Moments, *, is_table: bool) -> State:
-    """What the directions leave out is found after their rounding, so the pooled scatter stays."""
-    draft = _Draft(moments)
-    rest = None if is_table else draft.rest_as_rows()
-    state = draft.directions("int8" if rest is None else "float16")
-    rounded = state["directions"] * state["scales"].astype(np.float64)[:, None]
-    if rest is None:
-        state["rest"] = (draft.pooled - pack_triangle(rounded.T @ rounded)).astype(np.float16)
-    else:
-        state["rest_rows"] = rest.astype(np.float16)
-    if is_table:  # its few numbers show which columns hold 0 and 1, but only when exact
-        return state | {"means": moments.means, "diagonal_scatters": moments.scatter("diag")}
-    left = draft.diag - _squares(draft.rows, draft.heights)
-    is_cut = left.max(1) > _NEGLIGIBLE
-    left = draft.diag - _squares(rounded, draft.heights)
-    arrays = {"is_cut": is_cut, "rest_diagonals": left[is_cut].astype(np.float16)}
-    return state | arrays | {"means": _narrow_means(moments)}
-
-
 class _Draft:
     """The moments in units of each column's spread, so that none overflows or rounds away."""
 
     def __init__(self, moments: Moments) -> None:
-        held = moments.compact
+        self.moments, held = moments, moments.compact
         assert held is not None
         spreads = column_units(moments.scatter("diag"))
         self.rank, self.exponents = held.rank, np.frexp(spreads)[1].astype(np.int16)
@@ -244,8 +224,7 @@ class _Draft:
         # A sum's blocks would tell its sites apart, and their leading directions do not.
         _, most = limits(held.rank, held.n_features, is_sum=True)
         stacks = [s if len(s) < 2 else cut(s, most, spreads) for s in held.stacks]
-        own = Directions(held.rank, held.n_features, stacks)
-        parts = [own[c] / units for c in range(len(own))]
+        parts = [rows_of(stack, held.n_features) / units for stack in stacks]
         self.rows, self.heights = np.concatenate(parts), np.array([*map(len, parts)], np.int32)
         self.diag = moments.scatter("diag") / units**2
         self.withheld = moments.withheld.variances / units**2 if moments.withheld else 0 * units
@@ -265,7 +244,26 @@ class _Draft:
             "exponents": self.exponents,
         }
 
-    def rest_as_rows(self) -> FloatArray | None:
+    def narrow(self, is_table: bool) -> State:
+        """What the directions leave out is found after rounding, so the pooled scatter stays."""
+        moments, rest = self.moments, None if is_table else self._rest_as_rows()
+        state = self.directions("int8" if rest is None else "float16")
+        rounded = state["directions"] * state["scales"].astype(np.float64)[:, None]
+        if rest is None:
+            state["rest"] = (self.pooled - pack_triangle(rounded.T @ rounded)).astype(np.float16)
+        else:
+            state["rest_rows"] = rest.astype(np.float16)
+        if is_table:  # its few numbers show which columns hold 0 and 1, but only when exact
+            return state | {"means": moments.means, "diagonal_scatters": moments.scatter("diag")}
+        state["is_cut"] = self._variances_left(self.rows).max(1) > _NEGLIGIBLE
+        state["rest_diagonals"] = self._variances_left(rounded)[state["is_cut"]].astype(np.float16)
+        return state | {"means": _narrow_means(moments)}
+
+    def _variances_left(self, rows: FloatArray) -> FloatArray:
+        by_class = np.split(rows, self.heights.cumsum()[:-1])
+        return self.diag - [np.square(part).sum(0) for part in by_class]
+
+    def _rest_as_rows(self) -> FloatArray | None:
         """A site of few rows needs no matrix: rows with the same product are smaller."""
         room = (self.rows.shape[1] - len(self.rows)) // 2
         if room < 1:
@@ -276,10 +274,6 @@ class _Draft:
         values, vectors = top_eigen(rest, room)
         rows = signed(np.sqrt(values)[:, None] * vectors)[values > _NEGLIGIBLE]
         return rows if np.abs(rest - rows.T @ rows).max() <= 10 * _NEGLIGIBLE else None
-
-
-def _squares(rows: FloatArray, heights: IntArray) -> FloatArray:
-    return np.array([np.square(own).sum(0) for own in np.split(rows, heights.cumsum()[:-1])])
 
 
 def _narrow_means(moments: Moments) -> AnyArray:
@@ -293,16 +287,15 @@ def _narrow_means(moments: Moments) -> AnyArray:
     return moments.means
 
 
-def stored_directions(state: State, n_classes: int, n_features: int) -> Directions:
-    values, heights, rank = state["directions"], state["heights"], int(state["rank"])
+def _stored_directions(state: State, n_classes: int, n_features: int) -> Directions:
+    heights, rank = state["heights"], int(state["rank"])
     if heights.shape != (n_classes,) or heights.min() < 0 or rank < 1:
         raise ValueError("each class should have some number of directions")
-    if values.shape != (heights.sum(), n_features) or not np.isfinite(values).all():
-        raise ValueError("the directions should be finite, and as many as it says")
+    values = stored_array(state, "directions", heights.sum(), n_features, narrow=True)
     scales, units = stored_array(state, "scales", len(values))[:, None], _units(state, n_features)
-    ends = heights.cumsum().tolist()
-    spans = (slice(end - size, end) for end, size in zip(ends, heights.tolist(), strict=True))
-    stacks = [(Block(values[s], scales[s], units),) if len(values[s]) else () for s in spans]
+    ends = heights.cumsum()[:-1]
+    blocks = zip(np.split(values, ends), np.split(scales, ends), strict=True)
+    stacks = [(Block(rows, sizes, units),) if len(rows) else () for rows, sizes in blocks]
     return Directions(rank, n_features, stacks)
 
 
@@ -311,8 +304,8 @@ def _units(state: State, n_features: int) -> FloatArray:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def stored_scatters(state: State, directions: Directions) -> tuple[FloatArray, Triangles]:
-    """The diagonal and the pooled scatters of a `narrow_state`."""
+def _stored_scatters(state: State, directions: Directions) -> tuple[FloatArray, Triangles]:
+    """The diagonal and the pooled scatters of a narrow state."""
     n_classes, n_features = len(directions), directions.n_features
     units = _units(state, n_features)
     if "rest" in state:

@@ -14,8 +14,7 @@ from skghofl._base.types import AnyArray, FloatArray, PathLike, Relabelling
 from skghofl._io.container import read_file, write_file
 from skghofl._spec.spec import Spec
 from skghofl._stats import covariances
-from skghofl._stats.covariances import moments_of
-from skghofl._stats.state import from_state, to_state, warn_of_small_classes
+from skghofl._stats.state import checked_states, from_state
 from skghofl._stats.summary import Contribution, Summary, add, privacy_spent
 from skghofl._stats.uploads import SumChecks, Uploads
 
@@ -67,10 +66,10 @@ class ClassStatistics:
     (['cat', 'dog', 'fox'], [1.0, 8.0, 4.0])
     """
 
-    __slots__ = ("_ledger", "_summary")
+    __slots__ = ("_checks", "_summary")
 
-    def __init__(self, _summary: Summary, _ledger: SumChecks | None = None) -> None:
-        self._summary, self._ledger = _summary, _ledger
+    def __init__(self, _summary: Summary, _checks: SumChecks | None = None) -> None:
+        self._summary, self._checks = _summary, _checks
 
     @classmethod
     def from_arrays(
@@ -120,7 +119,7 @@ class ClassStatistics:
         labels, order = np.unique(as_labels(classes), return_index=True)
         if not 0 < len(labels) == len(classes):
             raise InputError("classes must name one class or more, and each only once.")
-        moments = moments_of(order, counts, means, covariance, kind)
+        moments = covariances.moments_of(order, counts, means, covariance, kind)
         names = None if feature_names is None else tuple(map(str, feature_names))
         if names is not None and not len(set(names)) == len(names) == moments.means.shape[1]:
             raise InputError(f"feature_names must be {moments.means.shape[1]} different names.")
@@ -207,11 +206,11 @@ class ClassStatistics:
         if kind == "full":
             codes = range(len(moments.counts))
             return np.stack([covariances.class_covariance(moments, c) for c in codes])
-        return {
-            "pooled": covariances.pooled_covariance,
-            "diag": covariances.class_variances,
-            "total": covariances.total_covariance,
-        }[kind](moments)
+        if kind == "diag":
+            return covariances.class_variances(moments)
+        if kind == "total":
+            return covariances.total_covariance(moments)
+        return covariances.pooled_covariance(moments)
 
     def relabel(self, mapping: Relabelling) -> "ClassStatistics":
         """Rename classes; those that end up with one name are merged.
@@ -245,10 +244,8 @@ class ClassStatistics:
         warn_small_classes : bool, default=True
             Warn if a class has one or two rows, which the file would reveal.
         """
-        Uploads.of([self._summary]).check_masks()
-        state = to_state(self._summary, dtype)
-        if warn_small_classes:
-            warn_of_small_classes([self._summary])
+        uploads = Uploads.of([self._summary])
+        (state,) = checked_states(uploads, dtype, warn_small_classes=warn_small_classes)
         write_file(path, "statistics", state)
 
     @classmethod
@@ -270,13 +267,10 @@ class ClassStatistics:
     def __add__(self, other: object) -> "ClassStatistics":
         if not isinstance(other, ClassStatistics):
             return NotImplemented
-        if self._ledger is None:
-            (ledger := SumChecks()).admit([self._summary])
-        else:
-            ledger = self._ledger.copy()
-        (addend,) = ledger.admit([summary_of(other)])
-        ledger.check_labels()
-        return ClassStatistics(add([self._summary, addend]), ledger)
+        checks = self._checks.copy() if self._checks else SumChecks.of([self._summary])
+        (addend,) = checks.admit([summary_of(other)])
+        checks.check_labels()
+        return ClassStatistics(add([self._summary, addend]), checks)
 
     def __radd__(self, other: object) -> "ClassStatistics":
         return self if starts_sum(other) else NotImplemented

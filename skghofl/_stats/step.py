@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from skghofl._base.errors import InputError
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 _LEAST_ROWS = 20  # fewer may be centred by chance
-_ROUNDING = 1e-5
+_COLUMNS_TRIED, _ROUNDING = 16, 1e-5
+_SPEC = "skghofl_spec"
 LOST_IDS = (
     "Attach client ids to the rows with with_clients. If a Pipeline's step drops them, call "
     "set_output(transform='pandas') on the Pipeline: arrays and Polars frames have no index."
@@ -33,43 +35,71 @@ LOST_IDS = (
 
 
 class _DescribedRows(np.ndarray):
-    """An array that can hold an attribute. Whatever is computed from it is a plain one."""
+    """An array that can hold a spec. Whatever is computed from it is a plain one."""
 
     def __array_wrap__(  # type: ignore[override]
         self, array: AnyArray, context: object = None, return_scalar: bool = False
     ) -> AnyArray:
         return array[()] if return_scalar else array.view(np.ndarray)
 
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        """A Pipeline's ``memory`` pickles the rows between its steps."""
+        rows, spec = np.asarray(self), getattr(self, _SPEC, None)
+        return rows.__reduce__() if spec is None else (described, (rows, spec))
+
 
 def described(rows: RowsLike, spec: Spec) -> RowsLike:
-    """Attach the spec. No slice, copy or pickle of the rows keeps it."""
-    rows = rows.view(_DescribedRows) if isinstance(rows, np.ndarray) else rows
-    object.__setattr__(rows, "skghofl_spec", spec)
+    """Attach the spec. A pickle of the rows keeps it, and no slice or copy does."""
+    if isinstance(rows, np.ndarray):
+        rows = rows.view(_DescribedRows)
+    elif isinstance(rows, pd.DataFrame):
+        object.__setattr__(rows, "_metadata", [_SPEC])  # the attributes that pandas pickles
+    object.__setattr__(rows, _SPEC, spec)
     return rows
 
 
 def spec_of(X: ArrayLike) -> Spec:
     """What is known of how these rows were made."""
-    if isinstance(attached := getattr(X, "skghofl_spec", None), Spec):
+    if isinstance(attached := getattr(X, _SPEC, None), Spec):
         return attached
     if len(getattr(X, "shape", ())) != 2 or not hasattr(X, "__array__"):
         return Spec()
     values = np.asarray(split_clients(X)[0])
-    if values.dtype.kind != "f" or len(values) < _LEAST_ROWS or not _are_self_scaled(values):
+    is_telling = values.dtype.kind == "f" and values.size and len(values) >= _LEAST_ROWS
+    if not (is_telling and _are_self_scaled(values)):
         return Spec()
     # Every site would have scaled differently, so each gets a fact that no other shares.
-    digest = hashlib.sha256(np.sort(np.round(values[:, 0], 3)).tobytes()).hexdigest()[:8]
+    ordered = np.sort(np.round(_some_columns(values), 3), axis=0)
+    digest = hashlib.sha256(ordered.tobytes()).hexdigest()[:8]
     return Spec(facts={"scaling": f"fitted to its own rows ({digest})"})
 
 
+def _some_columns(values: AnyArray) -> AnyArray:
+    return values[:, :: values.shape[1] // _COLUMNS_TRIED + 1].astype(float)
+
+
+@np.errstate(all="ignore")  # reading the rows refuses what is not finite
 def _are_self_scaled(values: AnyArray) -> bool:
     """Whether they show the marks of a scaler or a PCA that was fitted to these very rows."""
-    if not any(len(np.unique(column)) > len(column) / 2 for column in values.T[:8]):
-        return False  # ratings and designed experiments are centred, or span 0 to 1, by nature
+    some = _some_columns(values)
+    # Two marks in one column are no chance, and a ColumnTransformer may scale only a few.
+    low, median, high = np.quantile(some, [0.25, 0.5, 0.75], axis=0)
+    is_marked = np.abs(median) + np.abs(high - low - 1) <= _ROUNDING  # RobustScaler
+    is_marked |= np.abs(some.mean(0)) + np.abs(some.std(0) - 1) <= _ROUNDING  # StandardScaler
+    is_marked |= _share_a_mark(some) and _share_a_mark(values)
+    # Ratings and designed experiments are centred, or span 0 to 1, by nature.
+    return any(len(np.unique(column)) > len(column) / 2 for column in some.T[is_marked])
+
+
+def _share_a_mark(values: AnyArray) -> bool:
     highs, lows = values.max(0), values.min(0)
     tolerance, varies = _ROUNDING * (highs - lows), highs > lows
     marks = (
-        values.mean(0, dtype=float),  # StandardScaler, PCA and PowerTransformer
+        values.mean(0, dtype=float),  # PCA
+        values.std(0, dtype=float) - 1,  # StandardScaler(with_mean=False)
         np.abs(lows) + np.abs(highs - 1),  # MinMaxScaler and QuantileTransformer
         np.maximum(highs, -lows) - 1,  # MaxAbsScaler
     )

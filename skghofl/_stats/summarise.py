@@ -1,4 +1,4 @@
-"""From labelled rows to a summary: at once, or while they stream in."""
+"""From labelled rows to a summary, while they stream in."""
 
 import zlib
 from dataclasses import replace
@@ -11,10 +11,16 @@ from skghofl._base.params import check_choice, check_count
 from skghofl._base.rows import Sample
 from skghofl._base.types import AnyArray, IntArray
 from skghofl._spec.spec import Spec
-from skghofl._stats import moments as arithmetic
 from skghofl._stats.covariances import FourthMoment
 from skghofl._stats.directions import USUAL_RANK
-from skghofl._stats.scatters import Scatters
+from skghofl._stats.moments import (
+    LARGE_BYTES,
+    LEVELS,
+    MAX_BYTES,
+    Scatters,
+    check_size,
+    memory_bytes,
+)
 from skghofl._stats.summary import Contribution, Summary
 
 OWN_RANK = 128  # for rows that are at hand, where no upload's size matters
@@ -23,15 +29,15 @@ OWN_RANK = 128  # for rows that are at hand, where no upload's size matters
 def affordable_level(sample: Sample) -> str:
     """The most moments of these rows that are worth their memory."""
     shape = len(np.unique(sample.labels)), sample.values.shape[1]
-    for level in reversed(arithmetic.LEVELS):
-        most = min(arithmetic.LARGE_BYTES if level == "full" else np.inf, arithmetic.MAX_BYTES)
-        if arithmetic.memory_bytes(level, *shape, OWN_RANK) <= most:
+    for level in reversed(LEVELS):
+        most = min(LARGE_BYTES if level == "full" else np.inf, MAX_BYTES)
+        if memory_bytes(level, *shape, OWN_RANK) <= most:
             break
     return level
 
 
 def checked_rank(level: str, rank: int | None) -> int:
-    check_choice("moments", level, arithmetic.LEVELS)
+    check_choice("moments", level, LEVELS)
     check_count("rank", rank, optional=True)
     if rank is not None and level != "compact":
         raise InputError(
@@ -41,32 +47,7 @@ def checked_rank(level: str, rank: int | None) -> int:
     return int(rank or USUAL_RANK)
 
 
-def summarise(
-    sample: Sample,
-    level: str,
-    *,
-    contribution: Contribution | None = None,
-    spec: Spec | None = None,
-    max_bytes: float = arithmetic.MAX_BYTES,
-    rank: int | None = None,
-) -> Summary:
-    """Summarise a client's first rows."""
-    rank = checked_rank(level, rank)
-    if not len(sample.values):
-        raise InputError("Every sample weight is zero. Give some rows a positive weight.")
-    classes, codes = np.unique(sample.labels, return_inverse=True)
-    arithmetic.check_size(level, len(classes), sample.values.shape[1], max_bytes, rank)
-    return Summary(
-        classes,
-        arithmetic.of_rows(sample.values, sample.weights, codes, level, rank),
-        sample.feature_names,
-        spec or Spec(),
-        (contribution or Contribution.new(),),
-        sample.labelled,
-    )
-
-
-def extend(summary: Summary, sample: Sample, max_bytes: float = arithmetic.MAX_BYTES) -> Summary:
+def extend(summary: Summary, sample: Sample, max_bytes: float = MAX_BYTES) -> Summary:
     """Add further rows of the same contributors, which may bring new classes."""
     if not len(sample.values):
         return summary
@@ -76,19 +57,19 @@ def extend(summary: Summary, sample: Sample, max_bytes: float = arithmetic.MAX_B
         )
     earlier = summary.moments
     classes, positions, codes = _joined(summary.classes, sample.labels)
-    shape, rank = (len(classes), summary.n_features), arithmetic.rank_of(earlier)
-    arithmetic.check_size(earlier.level, *shape, max_bytes, rank)
+    shape, rank = (len(classes), summary.n_features), earlier.rank
+    check_size(earlier.level, *shape, max_bytes, rank)
     sums = Scatters(earlier.level, *shape, rank, is_sum=len(summary.contributions) > 1)
-    arithmetic.add_parts(sums, [earlier], positions)
-    arithmetic.add_rows(sums, sample.values, sample.weights, codes)
-    moments = arithmetic.finished(sums).but(has_class_variances=earlier.has_class_variances)
-    return replace(summary, classes=classes, moments=moments)
+    sums.add_parts([earlier], positions)
+    sums.add_rows(sample.values, sample.weights, codes)
+    kept = {"has_class_variances": earlier.has_class_variances, "withheld": earlier.withheld}
+    return replace(summary, classes=classes, moments=sums.finished().but(**kept))
 
 
 def _joined(earlier: AnyArray, labels: AnyArray) -> tuple[AnyArray, IntArray, IntArray]:
     """All the classes, the positions of the earlier ones among them, and those of the labels."""
-    own, codes = np.unique(labels, return_inverse=True)
-    classes, positions = unite([earlier, own])
+    distinct, codes = np.unique(labels, return_inverse=True)
+    classes, positions = unite([earlier, distinct])
     return classes, positions[: len(earlier)], positions[len(earlier) :][codes]
 
 
@@ -103,10 +84,9 @@ class RunningStatistics:
         contribution: Contribution,
         level: str,
         spec: Spec,
-        subsets: int,
-        max_bytes: float,
+        subsets: int = 1,
+        max_bytes: float = MAX_BYTES,
         rank: int | None = None,
-        *,
         with_fourth: bool = False,  # for a single subset
     ) -> None:
         self._fourth = FourthMoment() if with_fourth else None
@@ -130,21 +110,21 @@ class RunningStatistics:
         width = rows.values.shape[1]
         earlier, sums = self._held.get(subset, (rows.labels[:0], None))
         classes, positions, codes = _joined(earlier, rows.labels)
-        arithmetic.check_size(self._level, len(classes), width, self._max_bytes, self._rank)
+        check_size(self._level, len(classes), width, self._max_bytes, self._rank)
         sums = sums or Scatters(self._level, 0, width, self._rank)
         sums.widen(positions, len(classes))
-        arithmetic.add_rows(sums, rows.values, rows.weights, codes)
+        sums.add_rows(rows.values, rows.weights, codes)
         self._held[subset] = classes, sums
         if self._fourth is not None:
             self._fourth.add(rows.values, rows.weights)
 
     def summaries(self) -> list[Summary]:
-        """Hand over the statistics of each subset that got any rows, and start again."""
+        """Hand over the statistics of each subset that got any rows. No rows may follow."""
         # All subsets carry the one contribution, so a second upload of these rows is refused.
         origin = self._names, self._spec, (self._contribution,), self._labelled
-        held = (self._held.pop(subset) for subset in sorted(self._held))
-        found = [Summary(classes, arithmetic.finished(sums), *origin) for classes, sums in held]
-        if self._fourth is None:
-            return found
-        fourth, self._fourth = self._fourth, FourthMoment()
-        return [replace(own, moments=fourth.added_to(own.moments)) for own in found]
+        found = []
+        for subset in sorted(self._held):
+            classes, sums = self._held.pop(subset)
+            moments = self._fourth.added_to(sums.finished()) if self._fourth else sums.finished()
+            found.append(Summary(classes, moments, *origin))
+        return found

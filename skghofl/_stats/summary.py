@@ -11,13 +11,13 @@ from skghofl._base.errors import InputError, setting
 from skghofl._base.labels import as_name, renamed, unite
 from skghofl._base.rows import client_name
 from skghofl._base.types import AnyArray, Relabelling
+from skghofl._io.container import Stored
 from skghofl._spec.spec import Spec
-from skghofl._stats import moments as arithmetic
-from skghofl._stats.moments import Moments, covers
+from skghofl._stats.moments import Moments, covers, merge
 
 
 @dataclass(frozen=True)
-class Release:
+class Release(Stored):
     """One draw of differential privacy's noise, which may cover several contributions."""
 
     epsilon: float
@@ -52,6 +52,10 @@ class Contribution:
     def name(self) -> str:
         return self.id if self.client is None else self.client
 
+    @property
+    def where(self) -> str:
+        return self.file or str(self)
+
     def __str__(self) -> str:
         return self.name if self.part is None else f"{self.name} (part {self.part})"
 
@@ -62,8 +66,8 @@ def privacy_spent(contributions: Iterable[Contribution]) -> dict[str, tuple[floa
     for each in contributions:
         releases.setdefault(each.name, set()).add(each.release or Release(math.inf, 0, ""))
     return {
-        client: (sum(r.epsilon for r in own), sum(r.delta for r in own))
-        for client, own in releases.items()
+        client: (sum(r.epsilon for r in spent), sum(r.delta for r in spent))
+        for client, spent in releases.items()
     }
 
 
@@ -104,7 +108,7 @@ class Summary:
     @property
     def name(self) -> str:
         """What messages call these statistics: their file, or else who contributed."""
-        names = list(dict.fromkeys(c.file or str(c) for c in self.contributions))
+        names = list(dict.fromkeys(c.where for c in self.contributions))
         return names[0] if len(names) == 1 else f"the sum of {names[0]} and {len(names) - 1} more"
 
     def require(self, level: str, purpose: str, *, class_variances: bool = False) -> "Summary":
@@ -136,7 +140,7 @@ class Summary:
             names = names and (*names[: -len(targets.names)], *targets.column_names)
             return replace(self.with_spec(replace(self.spec, targets=targets)), feature_names=names)
         classes, codes = np.unique(renamed(self.classes, mapping), return_inverse=True)
-        return replace(self, classes=classes, moments=arithmetic.merge([self.moments], codes))
+        return replace(self, classes=classes, moments=merge([self.moments], codes))
 
 
 def add(summaries: Sequence[Summary]) -> Summary:
@@ -150,6 +154,6 @@ def add(summaries: Sequence[Summary]) -> Summary:
         summaries[0],
         classes=classes,
         spec=Spec.joint([summary.spec for summary in summaries]),
-        moments=arithmetic.merge([summary.moments for summary in summaries], codes),
+        moments=merge([summary.moments for summary in summaries], codes),
         contributions=tuple(contributions.values()),
     )

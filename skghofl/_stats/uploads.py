@@ -54,12 +54,11 @@ class Uploads(tuple[Upload, ...]):
             raise InputError("Every sample weight is zero. Give some rows a positive weight.")
         summaries = []
         for client, index in client_groups(sample.clients).items():
-            origin = Contribution.new(client)
-            own = RunningStatistics(
-                origin, level, spec, subsets, max_bytes, rank, with_fourth=with_fourth
+            running = RunningStatistics(
+                Contribution.new(client), level, spec, subsets, max_bytes, rank, with_fourth
             )
-            own.add(sample.take(index))
-            summaries += own.summaries()
+            running.add(sample.take(index))
+            summaries += running.summaries()
         return cls.of(summaries).apart()
 
     @property
@@ -113,16 +112,7 @@ class Uploads(tuple[Upload, ...]):
         return parts
 
     def by_client(self) -> dict[str, Summary]:
-        return {client: add(own) for client, own in self.parts().items()}
-
-    def check_masks(self) -> None:
-        """Before they are written as they are."""
-        for summary in self.summaries:
-            if summary.spec.protection.secure_sum and not summary.clients[1:]:
-                raise InputError(
-                    f"{summary.name} is of a study with a secure sum, so it may leave only under "
-                    "masks. Write it with Study.mask."
-                )
+        return {client: add(parts) for client, parts in self.parts().items()}
 
     def check_noise(self) -> None:
         """Before anything is made of them."""
@@ -170,15 +160,20 @@ class SumChecks:
         holders = {label: kinds.copy() for label, kinds in self._holders.items()}
         return replace(self, _seen=self._seen.copy(), _holders=holders)
 
+    @classmethod
+    def of(cls, group: Sequence[Summary]) -> "SumChecks":
+        checks = cls()
+        checks.admit(group)
+        return checks
+
     def admit(self, group: Sequence[Summary]) -> list[Summary]:
         """Check summaries that agree among themselves; return them in the first one's columns."""
-        admitted = [self.conform(summary) for summary in group]
-        entries = [(c, c.file or str(c)) for s in group for c in s.contributions]
-        for entry in entries:
-            self._refuse_repeat(*entry)
-        for contribution, where in entries:
-            self._seen[contribution.id] = where
-            self._seen[contribution.name, contribution.part] = where
+        admitted = [self._conform(summary) for summary in group]
+        contributions = [each for summary in group for each in summary.contributions]
+        for each in contributions:
+            self._refuse_repeat(each)
+        for each in contributions:
+            self._seen[each.id] = self._seen[each.name, each.part] = each.where
         names = [summary.name for summary in group]
         held = {str(label): n for s, n in zip(group, names, strict=True) for label in s.classes}
         # Groups with the same labels tell the same spellings apart, so the first stands for all.
@@ -206,30 +201,32 @@ class SumChecks:
                         "distinct name."
                     )
 
-    def _refuse_repeat(self, contribution: Contribution, where: str) -> None:
-        if contribution.id in self._seen:
-            earlier = self._seen[contribution.id]
+    def _refuse_repeat(self, contribution: Contribution) -> None:
+        if earlier := self._seen.get(contribution.id):
             raise InputError(
-                f"{earlier} and {where} hold the same upload, from {contribution}, "
+                f"{earlier} and {contribution.where} hold the same upload, from {contribution}, "
                 "so its rows would count twice. Leave one of them out."
             )
-        if (contribution.name, contribution.part) in self._seen:
-            earlier = self._seen[contribution.name, contribution.part]
+        if earlier := self._seen.get((contribution.name, contribution.part)):
             raise InputError(
-                f"{earlier} and {where} both hold an upload from {contribution}. Keep the newer "
-                f"one; or, if it has only new rows, collect it with a {setting('part')} tag."
+                f"{earlier} and {contribution.where} both hold an upload from {contribution}. Keep "
+                f"the newer one; or, if it has only new rows, collect it with a {setting('part')} "
+                "tag."
             )
 
-    def conform(self, summary: Summary) -> Summary:
+    def _conform(self, summary: Summary) -> Summary:
         """Check a summary's origin against the first one's, and put it in that one's columns."""
         name = summary.name
         if self._first is None:
             self._first = name, replace(summary, moments=summary.moments.reduced("means"))
         first_name, first = self._first
         if found := summary.spec.difference(first.spec):
+            is_unsaid = found.is_one_sided or found.field == "scaling"
+            declare = " If their rows were made alike, declare the same provenance for both."
             raise InputError(
                 f"{name} was made with {found.ours}, but {first_name} with {found.theirs}. "
                 f"Collect one of them again with the other's {found.field}."
+                + by_caller(python=declare if is_unsaid else "", command="")
             )
         if summary.labelled != first.labelled:
             one, other = (name, first_name) if summary.labelled else (first_name, name)
@@ -243,7 +240,14 @@ def in_columns(
     """Put a summary's columns in the owner's order, or say why they do not match."""
     theirs = summary.feature_names
     if ours is not None and theirs is not None and ours != theirs:
-        order = _column_order(ours, owner, theirs, summary.name)
+        order = [position for position in locate(ours, theirs) if position is not None]
+        if not len(order) == len(ours) == len(theirs):
+            differences = [_only(owner, ours, theirs), _only(summary.name, theirs, ours)]
+            raise InputError(
+                f"The feature names of {owner} and {summary.name} differ: "
+                f"{'; '.join(filter(None, differences))}. Rename those columns, or leave them out "
+                f"({setting('ignore')}), and collect again."
+            )
         return replace(summary, moments=summary.moments.reordered(order), feature_names=ours)
     if summary.n_features != n_features:
         raise InputError(
@@ -259,21 +263,7 @@ def in_columns(
     return summary if ours is theirs else replace(summary, feature_names=ours)  # held once
 
 
-def _column_order(
-    ours: Sequence[str], our_name: str, theirs: Sequence[str], their_name: str
-) -> list[int]:
-    positions = locate(ours, theirs)
-    order = [position for position in positions if position is not None]
-    if len(order) == len(ours) == len(theirs):
-        return order
-    only_ours = [name for name, position in zip(ours, positions, strict=True) if position is None]
-    only_theirs = [theirs[position] for position in sorted(set(range(len(theirs))) - set(order))]
-    differences = [
-        f"only {owner} has {listing(names)}"
-        for owner, names in ((our_name, only_ours), (their_name, only_theirs))
-        if names
-    ]
-    raise InputError(
-        f"The feature names of {our_name} and {their_name} differ: {'; '.join(differences)}. "
-        f"Rename those columns, or leave them out ({setting('ignore')}), and collect again."
-    )
+def _only(owner: str, names: Sequence[str], others: Sequence[str]) -> str:
+    places = zip(names, locate(names, others), strict=True)
+    unmatched = [name for name, position in places if position is None]
+    return f"only {owner} has {listing(unmatched)}" if unmatched else ""

@@ -22,6 +22,7 @@ from sklearn.preprocessing import (
     MinMaxScaler,
     Normalizer,
     PowerTransformer,
+    RobustScaler,
     StandardScaler,
 )
 
@@ -248,7 +249,13 @@ def test_an_accumulators_record_serves_the_server_and_outlives_a_file(tmp_path):
 
 @pytest.mark.parametrize("after", [[], [FeatureMap(n_components=3)]], ids=["alone", "sketched"])
 @pytest.mark.parametrize(
-    "step", [StandardScaler(), PCA(5), MinMaxScaler(), MaxAbsScaler(), PowerTransformer()], ids=str
+    "step",
+    [
+        *(StandardScaler(), PCA(5), MinMaxScaler(), MaxAbsScaler(), PowerTransformer()),
+        *(RobustScaler(), StandardScaler(with_mean=False)),
+        make_column_transformer((StandardScaler(), [5]), remainder="passthrough"),
+    ],
+    ids=lambda step: type(step).__name__,
 )
 def test_rows_that_each_site_scaled_for_itself_do_not_add(step, after):
     rows = WIDE[:, :8]
@@ -257,6 +264,31 @@ def test_rows_that_each_site_scaled_for_itself_do_not_add(step, after):
     )
     with pytest.raises(ValueError, match="fitted to its own rows"):
         one + other
+
+
+def test_only_a_declared_scaling_vouches_for_rows_that_seem_self_scaled():
+    def total(**provenance):
+        site = make_pipeline(StandardScaler(), StatsAccumulator(provenance=provenance))
+        return sum(site.fit(X[at], Y[at])[-1].stats_ for at in (slice(45), slice(45, 90)))
+
+    with pytest.raises(ValueError, match=r"its own rows.*declare the same provenance"):
+        total(encoder="clip")
+    assert total(encoder="clip", scaling="by each site").counts.sum() == 90
+
+
+@pytest.mark.parametrize("output", ["default", "pandas"])
+def test_the_record_passes_through_a_pipelines_memory(output, tmp_path):
+    sketch = FeatureMap(n_components=9).set_output(transform=output)
+    site = make_pipeline(sketch, StatsAccumulator(), memory=str(tmp_path))
+    computed, recalled = (clone(site).fit(WIDE, Y)[-1].stats_ for _ in range(2))
+    assert list(recalled.provenance) == ["feature_map_1"]
+    assert recalled.provenance == computed.provenance
+
+
+def test_a_record_that_is_both_declared_and_seen_counts_once():
+    piped = site_pipeline(sketch := FeatureMap(n_components=9))
+    declared = StatsAccumulator(provenance=piped.stats_.provenance)
+    assert (declared.fit(sketch.fit_transform(WIDE), Y) + piped).counts.sum() == 180
 
 
 def test_rows_that_were_scaled_together_add():
@@ -278,6 +310,11 @@ def test_what_is_computed_from_a_steps_rows_is_a_plain_array():
     rows = FeatureMap(n_components=9).fit_transform(WIDE)
     assert (type(2 * rows), type(rows.mean())) == (np.ndarray, np.float64)
     assert not StatsAccumulator().fit(2 * rows, Y).stats_.provenance
+    assert repr(rows).startswith("array(")
+    assert b"skghofl" not in pickle.dumps(rows[:5])
+    table = FeatureMap(n_components=9).set_output(transform="pandas").fit_transform(WIDE)
+    for derived in (2 * table, table[:50], table.copy().iloc[:, :4]):
+        assert not StatsAccumulator().fit(derived, Y[: len(derived)]).stats_.provenance
 
 
 def test_an_accumulator_records_an_embedder(embedder, site, tmp_path):

@@ -11,7 +11,7 @@ from skghofl import ClassStatistics, Federation, StatsAccumulator, Study, collec
 from skghofl._base import linalg
 from skghofl._model import run
 from skghofl._site import task
-from skghofl._stats import scatters
+from skghofl._stats import moments
 from skghofl._stats.moments import memory_bytes
 from skghofl._stats.summary import Contribution
 from skghofl._study.server import gather
@@ -23,8 +23,8 @@ def small_buffers(monkeypatch):
     """So that small statistics stand to the buffers as large ones usually do."""
     monkeypatch.setattr(run, "_VALUES_PER_BATCH", 2**12)
     monkeypatch.setattr(linalg, "_BAND_VALUES", 2**14)
-    monkeypatch.setattr(scatters, "_BUFFER_VALUES", 2**12)
-    monkeypatch.setattr(scatters, "_LEAST_ROWS", 16)
+    monkeypatch.setattr(moments, "_BUFFER_VALUES", 2**12)
+    monkeypatch.setattr(moments, "_LEAST_ROWS", 16)
 
 
 @pytest.mark.usefixtures("small_buffers")
