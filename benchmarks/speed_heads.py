@@ -21,9 +21,9 @@ from skghofl import (
     collect_stats,
     with_clients,
 )
-from skghofl._align.marginal import barycenter, toward_sphere
+from skghofl._align.references import barycenter, toward_sphere
 from skghofl._base.kernels import using
-from skghofl._heads.fisher import FisherSubspace
+from skghofl._heads.classes import FisherSubspace
 
 ALPHA = 0.05
 

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Self
 
@@ -12,8 +12,13 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from skghofl._align import marginal
-from skghofl._align.label_aware import SiteReference
+from skghofl._align.references import (
+    LEDOIT_WOLF,
+    MarginalReference,
+    SiteReference,
+    check_target_skew,
+    warn_of_label_skew,
+)
 from skghofl._base.errors import InputError, by_caller, listing, setting, warn
 from skghofl._base.kernels import using
 from skghofl._base.labels import as_labels
@@ -21,6 +26,7 @@ from skghofl._base.linalg import pack_triangle
 from skghofl._base.params import check_choice, check_number, is_auto
 from skghofl._base.rows import (
     UNLABELLED,
+    Rows,
     Sample,
     client_groups,
     declared_clients,
@@ -32,6 +38,7 @@ from skghofl._base.rows import (
 )
 from skghofl._base.types import ClientIds, FloatArray, RowsLike, State
 from skghofl._io.container import Shape, Triangle, check_version
+from skghofl._io.targets import TASKS, as_targets
 from skghofl._spec.spec import AlignmentRecord, Spec, StepRecord
 from skghofl._stats.denoising import as_fewer_rows
 from skghofl._stats.federation import (
@@ -41,7 +48,7 @@ from skghofl._stats.federation import (
     refuse_statistics,
     uploads_of,
 )
-from skghofl._stats.maps import AffineMap, features_of, pushed
+from skghofl._stats.maps import AffineMap, features_of, pushed, sample_for
 from skghofl._stats.moments import merge
 from skghofl._stats.site_effects import SiteModel
 from skghofl._stats.state import stored_names
@@ -56,13 +63,18 @@ if TYPE_CHECKING:
 ALIGNMENT_NEEDS = Needs("pooled", "Alignment", apart=True)
 
 _VERSION = 1
-_Reference = SiteReference | marginal.Reference
+_STORED_PARAMS = ("handle_unknown", "method", "shrinkage", "tau")
+_MIN_ROWS = 4
+_USUAL_TAU = 0.4  # the paper's
+_Maps = dict[str, AffineMap | None]  # None is the identity
+_Reference = SiteReference | MarginalReference
 _REFERENCES: dict[str, type[_Reference]] = {
     "site-effect": SiteReference,
-    "marginal": marginal.Reference,
+    "marginal": MarginalReference,
 }
 
 
+@dataclass(repr=False, eq=False)
 class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     r"""Move every client's features toward a common Gaussian, by optimal transport.
 
@@ -91,6 +103,9 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         makes its map from those very rows, without labels, so a row's result depends on the
         others that come with it. A client that the fitted ``X`` lists but has no rows of, as in
         cross-validation, is never an error: it gets the identity unless this is ``"align"``.
+    task : {"multilabel", "regression"}, default=None
+        What ``y`` holds in `fit`, if not one class a row. Only whole numbers to predict need it,
+        since a Pipeline does not tell its steps whether those are classes.
     device : {"cpu", "auto", "cuda", "cuda:N"}, default="cpu"
         Where to compute the barycenter and the maps.
 
@@ -161,25 +176,13 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
     shown_attributes = (*Transformer.shown_attributes, "clients_", "method_", "tau_")
     per_client = True
 
-    _reference: _Reference | None
-    _maps: dict[str, AffineMap | None]  # None is the identity
-    _own_client: str | None  # whose rows those without ids are
-    _absent: tuple[str, ...] = ()  # clients that were listed at the fit, and had no rows
-
-    def __init__(
-        self,
-        tau: float | str = "auto",
-        *,
-        method: str = "auto",
-        shrinkage: float | str = "auto",
-        handle_unknown: str = "error",
-        device: str = "cpu",
-    ) -> None:
-        self.tau = tau
-        self.method = method
-        self.shrinkage = shrinkage
-        self.handle_unknown = handle_unknown
-        self.device = device
+    tau: float | str = "auto"
+    _: KW_ONLY
+    method: str = "auto"
+    shrinkage: float | str = "auto"
+    handle_unknown: str = "error"
+    task: str | None = None
+    device: str = "cpu"
 
     def fit(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
@@ -191,8 +194,8 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         X : array-like of shape (n_samples, n_features)
             The rows, with their client ids (see `with_clients`).
         y : array-like of shape (n_samples,), default=None
-            Each row's class, which ``"site-effect"`` needs. Targets that are not classes are
-            ignored.
+            Each row's class, which ``"site-effect"`` needs. Other targets are only checked for a
+            difference between the clients, which alignment would remove.
         sample_weight : array-like of shape (n_samples,), default=None
             Frequencies: a weight of 2 counts a row twice, and 0 leaves it out.
 
@@ -202,9 +205,13 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
             The fitted aligner.
         """
         refuse_statistics(X)
-        sample = Sample.of(read_rows(self, X, reset=True), _classes_or_none(y), sample_weight)
-        self._fit_uploads(self._uploads_of(sample))
-        listed = declared_clients(split_clients(X)[0])
+        self._check_params()
+        rows = read_rows(self, X, reset=True)
+        labels = UNLABELLED if self.task else _classes_or_none(y)
+        if labels is UNLABELLED and (with_targets := _target_uploads(rows, y, sample_weight)):
+            self._check_targets(with_targets)
+        self._fit_uploads(self._uploads_of(Sample.of(rows, labels, sample_weight)))
+        listed = declared_clients(split_clients(X)[0])  # in cross-validation, some have no rows
         self._absent = tuple(name for name in listed if name not in self._maps)
         return self
 
@@ -226,47 +233,41 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
 
     def _fit_uploads(self, uploads: Uploads) -> Self:
         self._check_params()
-        if uploads.spec.targets is not None and self.tau != 0:
-            marginal.check_target_skew(uploads.by_client(), is_chosen=self.method == "marginal")
+        self._check_targets(uploads)
+        clients = _by_client(uploads)
+        method = self._choose_method(clients)
+        if len(clients) == 1:
+            cure = by_caller(python=f"{LOST_IDS} Or give a Federation.", command="Give several.")
+            warn(f"There is one client, so there is nothing to align. {cure}")
         with using(self.device):
-            return self._fit_clients(_by_client(uploads))
+            maps = self._fit_reference(method, _large_enough(clients))
+        self._maps = dict.fromkeys(clients) | (maps if len(clients) > 1 else {})
+        name, first = next(iter(clients.items()))
+        self.method_, self._spec = method, first.spec
+        remember_features(self, first.n_features, first.feature_names)
+        self._fitted_without_ids = len(clients) == 1 and first.contributions[0].client is None
+        self._own_client = name if self._fitted_without_ids else None  # of rows without ids
+        self._absent = ()
+        return self
 
     def _uploads_of(self, sample: Sample) -> Uploads:
-        with_fourth = self.shrinkage == marginal.LEDOIT_WOLF
+        with_fourth = self.shrinkage == LEDOIT_WOLF
         return Uploads.of_sample(sample, "pooled", Spec(), with_fourth=with_fourth)
 
     def _check_params(self) -> None:
         check_number("tau", self.tau, 0, 1, auto=True)
         check_choice("method", self.method, ("auto", *_REFERENCES))
         check_choice("handle_unknown", self.handle_unknown, ("error", "identity", "align"))
+        if self.task is not None:
+            check_choice("task", self.task, TASKS)
         if isinstance(self.shrinkage, str):
-            check_choice("shrinkage", self.shrinkage, ("auto", "oas", marginal.LEDOIT_WOLF))
+            check_choice("shrinkage", self.shrinkage, ("auto", "oas", LEDOIT_WOLF))
         else:
             check_number("shrinkage", self.shrinkage, 0, 1)
 
-    def _fit_clients(self, clients: dict[str, Summary]) -> Self:
-        usable = {name: s for name, s in clients.items() if marginal.is_mappable(s.moments)}
-        first = next(iter(clients.values()))
-        method = self._choose_method(clients)
-        if len(clients) == 1:
-            cure = by_caller(python=f"{LOST_IDS} Or give a Federation.", command="Give several.")
-            warn(f"There is one client, so there is nothing to align. {cure}")
-        matrices: dict[str, FloatArray] = {}
-        if not usable:
-            self._reference, self.tau_ = None, self._choose_tau(0)
-        elif method == "marginal":
-            self._fit_marginal(usable)
-        else:
-            matrices = self._fit_site_effects(usable)
-        self.method_, self._spec = method, first.spec
-        remember_features(self, first.n_features, first.feature_names)
-        self._maps = (
-            dict.fromkeys(clients) if len(clients) == 1 else self._maps_of(clients, matrices)
-        )
-        unnamed = len(clients) == 1 and first.contributions[0].client is None
-        self._own_client = next(iter(clients)) if unnamed else None
-        self._fitted_without_ids, self._absent = unnamed, ()
-        return self
+    def _check_targets(self, uploads: Uploads) -> None:
+        if uploads.spec.targets is not None and self.tau != 0:
+            check_target_skew(uploads, is_chosen=self.method == "marginal")
 
     def _choose_method(self, clients: dict[str, Summary]) -> str:
         unlabelled = [name for name, summary in clients.items() if not summary.labelled]
@@ -276,33 +277,44 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
                 "came without labels of one class a row. Give those, or use method='marginal'."
             )
         is_marginal = bool(unlabelled) or self.method == "marginal"
-        if self.shrinkage == marginal.LEDOIT_WOLF and not is_marginal:
+        if self.shrinkage == LEDOIT_WOLF and not is_marginal:
             raise InputError(f"Ledoit and Wolf's shrinkage needs {setting('method', 'marginal')}.")
         return "marginal" if is_marginal else "site-effect"
 
-    def _choose_tau(self, automatic: float) -> float:
-        return float(automatic if is_auto(self.tau) else self.tau)
-
-    def _fit_marginal(self, clients: dict[str, Summary]) -> None:
+    def _fit_reference(self, method: str, clients: dict[str, Summary]) -> _Maps:
+        """Set the reference and the strength, and return these clients' maps."""
         summaries = list(clients.values())
-        judged = is_auto(self.tau) and len(clients) > 1 and summaries[0].labelled
-        shift = SiteModel.of(summaries).shift if judged else 1
-        tau = self._choose_tau(marginal.USUAL_TAU * shift)
-        if len(clients) > 1 and tau > 0:
-            marginal.warn_of_label_skew(clients)
-        self._reference = marginal.Reference.of([s.moments for s in summaries], self.shrinkage)
-        self.tau_ = tau
+        reference = _REFERENCES[method].of(summaries, self.shrinkage) if clients else None
+        tau = _automatic_tau(reference, summaries) if is_auto(self.tau) else float(self.tau)
+        if method == "marginal" and len(clients) > 1 and tau:
+            warn_of_label_skew(clients)
+        self._reference, self.tau_ = reference, tau
+        matrices = self._matrices_of(clients)
+        if isinstance(reference, SiteReference) and reference.shift and tau:
+            self._reference = reference.refitted(summaries, list(matrices.values()))
+        return {name: self._map_of(clients[name], matrix) for name, matrix in matrices.items()}
 
-    def _fit_site_effects(self, clients: dict[str, Summary]) -> dict[str, FloatArray]:
-        """Return the matrices that reshape the clients, which the reference depends on."""
-        summaries = list(clients.values())
-        reference = SiteReference.of(summaries, self.shrinkage)
-        self._reference, self.tau_ = reference, self._choose_tau(reference.shift)
-        if not (self.tau_ and reference.shift):
+    def _matrices_of(self, clients: dict[str, Summary]) -> dict[str, FloatArray]:
+        """What reshapes each client at full strength; empty if no client is to move."""
+        if self._reference is None or not self.tau_:
             return {}
-        matrices = {name: reference.matrix_of(summary) for name, summary in clients.items()}
-        self._reference = reference.refitted(summaries, list(matrices.values()))
-        return matrices
+        return {name: self._reference.matrix_of(s, self.shrinkage) for name, s in clients.items()}
+
+    def _map_of(self, client: Summary, matrix: FloatArray) -> AffineMap:
+        mean, offset = (
+            client.moments.overall_mean,
+            self._fitted_reference().offset_of(client, matrix),
+        )
+        blend = self.tau_ * matrix + (1 - self.tau_) * np.eye(len(mean))
+        return AffineMap(mean, blend, mean - self.tau_ * offset)
+
+    def _new_maps(self, uploads: Uploads) -> _Maps:
+        """Toward the reference as it is."""
+        clients = _by_client(uploads)
+        with using(self.device):
+            matrices = self._matrices_of(_large_enough(clients))
+        maps = {name: self._map_of(clients[name], matrix) for name, matrix in matrices.items()}
+        return dict.fromkeys(clients) | maps
 
     def register(self, stats: Statistics) -> Self:
         """Give new clients a map toward the reference, which stays as it is.
@@ -318,34 +330,12 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
             The aligner, with the new maps.
         """
         check_is_fitted(self)
-        clients = _by_client(uploads_of(stats).map(self._conform))
-        if known := [name for name in clients if name in self._maps]:
+        uploads = uploads_of(stats).map(self._conform)
+        if known := [name for name in uploads.parts() if name in self._maps]:
             raise InputError(f"{listing(known)} has a map already. Fit again to replace it.")
-        with using(self.device):
-            self._maps = self._maps | self._maps_of(clients, {})
+        self._maps = self._maps | self._new_maps(uploads)
         self._fitted_without_ids = False
         return self
-
-    def _maps_of(
-        self, clients: dict[str, Summary], matrices: Mapping[str, FloatArray]
-    ) -> dict[str, AffineMap | None]:
-        maps: dict[str, AffineMap | None] = dict.fromkeys(clients)
-        if tiny := [name for name, s in clients.items() if not marginal.is_mappable(s.moments)]:
-            warn(
-                f"{listing(tiny)} has fewer than {marginal.MIN_ROWS} rows, or only identical "
-                "ones, which is too little to align, so its rows stay as they are."
-            )
-        reference = self._reference
-        if reference is None or not self.tau_:
-            return maps
-        for name in clients.keys() - tiny:
-            client = clients[name]
-            if isinstance(reference, SiteReference):
-                matrix = matrices[name] if name in matrices else reference.matrix_of(client)
-                maps[name] = reference.map_of(client, matrix, self.tau_)
-            else:
-                maps[name] = reference.map_of(client.moments, self.shrinkage, self.tau_)
-        return maps
 
     def transform(self, X: ArrayLike) -> RowsLike:
         """Send each row through its client's map.
@@ -364,14 +354,13 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         rows = read_rows(self, X, reset=False)
         aligned = rows.values.astype(np.float64)
         groups = client_groups(rows.clients)
-        maps: dict[str, AffineMap | None] = {}
+        aligner = self
         if new := self.newcomers(groups):
             positions = np.concatenate([groups[client] for client in new])
-            sample = Sample.of(rows.take(positions), UNLABELLED)
-            maps = self._blind_maps(self._uploads_of(sample))
-        self._warn_of_absent(groups)
+            aligner = self.aligning(self._uploads_of(Sample.of(rows.take(positions), UNLABELLED)))
+        aligner.check_clients(list(groups))
         for client, index in groups.items():
-            if (move := maps[client] if client in maps else self._map(client)) is not None:
+            if move := aligner.map_for(client):
                 aligned[index] = move(aligned[index])
         return keep_clients(aligned, X, rows.feature_names)
 
@@ -392,18 +381,16 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         return as_stats(self.push(uploads_of(stats)))
 
     def push(self, uploads: Uploads) -> Uploads:
-        record, maps = self._record, {}
+        aligner = self
         if new := self.newcomers(uploads.parts()):
-            maps = self._blind_maps(Uploads(each for each in uploads.apart() if each.client in new))
-
-        def align(given: Upload, named: Upload) -> Upload:
-            summary, client = self._conform(given.summary), named.client
-            move = maps[client] if client in maps else self._map(client)
-            if move is not None:
+            aligner = self.aligning(Uploads(each for each in uploads.apart() if each.client in new))
+        aligned, record = [], self._record
+        for given, named in zip(uploads, uploads.apart(), strict=True):  # a sum has no one map
+            summary = self._conform(given.summary)
+            if move := aligner.map_for(named.client):
                 summary = replace(summary, moments=pushed(summary, move))
-            return Upload(given.client, summary.with_spec(summary.spec.after(record)))
-
-        return Uploads(map(align, uploads, uploads.apart()))  # a sum has no one map
+            aligned.append(Upload(given.client, summary.with_spec(summary.spec.after(record))))
+        return Uploads(aligned)
 
     def newcomers(self, clients: Iterable[str | None]) -> list[str]:
         """Those whose maps are to come from their own rows."""
@@ -419,18 +406,11 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
 
     def aligning(self, newcomers: Uploads) -> Self:
         """A copy with maps for these clients too, made without their labels."""
-        return self.admitting(self._blind_maps(newcomers))
-
-    def _blind_maps(self, newcomers: Uploads) -> dict[str, AffineMap | None]:
-        with using(self.device):
-            return self._maps_of(_by_client(newcomers.map(self._conform).map(_label_free)), {})
+        return self.admitting(self._new_maps(newcomers.map(self._conform).map(_label_free)))
 
     def check_clients(self, clients: Sequence[str | None]) -> None:
         for client in clients:
-            self._map(client)
-        self._warn_of_absent(clients)
-
-    def _warn_of_absent(self, clients: Iterable[str | None]) -> None:
+            self.map_for(client)
         absent = set(self._absent).intersection(clients).difference(self._maps)
         if absent and self.handle_unknown == "error" and any(self._maps.values()):
             warn(
@@ -438,7 +418,7 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
                 f"as they are. {setting('handle_unknown', 'align')} would align them."
             )
 
-    def _map(self, client: str | None) -> AffineMap | None:
+    def map_for(self, client: str | None) -> AffineMap | None:
         if self._fitted_without_ids:
             return None
         client = client or self._own_client
@@ -533,7 +513,7 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         return self._fit_uploads(uploads).push(uploads)
 
     def to_torch(self, modules: ModuleType, n_features: int, client: str | None) -> list["Module"]:
-        move = self._map(client)
+        move = self.map_for(client)
         return [] if move is None else [modules.affine(move.matrix, move.source, move.destination)]
 
     @property
@@ -544,10 +524,10 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         check_is_fitted(self)
         maps = self._maps
         if client is not None:
-            maps = {} if self.newcomers([client]) else {client: self._map(client)}
+            maps = {} if self.newcomers([client]) else {client: self.map_for(client)}
         return OTAligner.__name__, {
             "version": _VERSION,
-            "params": {key: value for key, value in self.get_params().items() if key != "device"},
+            "params": {name: getattr(self, name) for name in _STORED_PARAMS},
             "tau": self.tau_,
             "method": self.method_,
             "n_features": self.n_features_in_,
@@ -626,9 +606,47 @@ def _by_client(uploads: Uploads) -> dict[str, Summary]:
     return {name: _without_targets(as_fewer_rows(summary)) for name, summary in clients.items()}
 
 
+def _large_enough(clients: dict[str, Summary]) -> dict[str, Summary]:
+    """The clients that have enough different rows for a map."""
+    usable = {}
+    for name, summary in clients.items():
+        moments = summary.moments
+        has_spread = moments.scatter("pooled").any() or moments.between.any()
+        if moments.counts.sum() >= _MIN_ROWS and has_spread:
+            usable[name] = summary
+    if tiny := [name for name in clients if name not in usable]:
+        warn(
+            f"{listing(tiny)} has fewer than {_MIN_ROWS} rows, or only identical ones, which is "
+            "too little to align, so its rows stay as they are."
+        )
+    return usable
+
+
+def _automatic_tau(reference: _Reference | None, clients: list[Summary]) -> float:
+    if not isinstance(reference, MarginalReference):
+        return reference.shift if reference else 0.0
+    is_testable = len(clients) > 1 and clients[0].labelled
+    return _USUAL_TAU * SiteModel.of(clients).shift if is_testable else _USUAL_TAU
+
+
 def _classes_or_none(y: ArrayLike | None) -> object:
     """A Pipeline hands on whatever its last step learns from, which need not be classes."""
     try:
-        return as_labels(y)
+        labels = as_labels(y)
     except ValueError:
         return UNLABELLED
+    if labels.dtype.kind == "i" and (n_values := len(np.unique(labels))) > max(20, len(labels) / 3):
+        warn(
+            f"The aligner takes the {n_values} whole numbers in y for classes. If they are numbers "
+            "to predict, give it task='regression'."
+        )
+    return labels
+
+
+def _target_uploads(rows: Rows, y: object, sample_weight: ArrayLike | None) -> Uploads | None:
+    """Each client's means and variances with y as last columns; None if y holds no numbers."""
+    try:
+        sample, targets = sample_for(as_targets("regression"), rows, y, sample_weight)
+    except InputError:
+        return None
+    return Uploads.of_sample(sample, "diag", Spec(targets=targets))

@@ -1,7 +1,7 @@
 """The base of the heads that give each row one class, and of those that users write."""
 
 from abc import abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import getattr_static
 from typing import Any, ClassVar, NoReturn, TypeAlias
@@ -32,10 +32,6 @@ Built: TypeAlias = tuple[ArrayLike, ...] | ScoreFunction
 _NUMBERS = ("temperature_", "reject_threshold_")
 _CALIBRATED = (*_NUMBERS, "operating_point_")  # what `Evaluation.calibrate` sets
 _PREDICTION = ("predict", "predict_proba", "predict_log_proba", "decision_function", "fitted")
-
-
-def _is_probabilistic(head: "BaseHead") -> bool:
-    return head.probabilistic
 
 
 class BaseHead(ClassifierMixin, Head):
@@ -193,7 +189,7 @@ class BaseHead(ClassifierMixin, Head):
         best = fitted.scores(X, lambda scores: fitted.decisions(scores).argmax(1))
         return self.classes_[best]
 
-    @available_if(_is_probabilistic)
+    @available_if(lambda head: head.probabilistic)
     def predict_log_proba(self, X: ArrayLike) -> FloatArray:
         """Return each class's log-probability, if the head is ``probabilistic``.
 
@@ -209,7 +205,7 @@ class BaseHead(ClassifierMixin, Head):
         """
         return self.fitted.scores(X, partial(log_softmax, axis=1))
 
-    @available_if(_is_probabilistic)
+    @available_if(lambda head: head.probabilistic)
     def predict_proba(self, X: ArrayLike) -> FloatArray:
         """Return each class's probability, if the head is ``probabilistic``.
 
@@ -281,8 +277,10 @@ class BaseHead(ClassifierMixin, Head):
     def _restore(self, state: State) -> None:
         self.classes_, fitted = stored_classes(state), state["fitted"]
         super()._restore(state)
-        self.__dict__.update({name: fitted[name] for name in self._stored_attributes})
-        self.__dict__.update({name: float(fitted[name]) for name in _NUMBERS if name in fitted})
+        for name in self._stored_attributes:
+            setattr(self, name, fitted[name])
+        for name in fitted.keys() & _NUMBERS:
+            setattr(self, name, float(fitted[name]))
         if "operating_point_" in fitted:
             label, threshold = fitted["operating_point_"]
             self.operating_point_ = OperatingPoint(label, float(threshold))
@@ -292,12 +290,12 @@ class BaseHead(ClassifierMixin, Head):
             raise ValueError("the temperature should be positive")
 
 
+@dataclass(repr=False, eq=False)
 class SavedHead(BaseHead):
     """A user's own head as a model file holds it. It predicts, but cannot be fitted again."""
 
-    def __init__(self, name: str = "", probabilistic: bool = True) -> None:
-        self.name = name
-        self.probabilistic = probabilistic
+    name: str = ""
+    probabilistic: bool = True
 
     def build(self, stats: ClassStatistics) -> NoReturn:
         raise InputError(f"This is a saved {self.name}, without its code. Fit a new {self.name}.")

@@ -17,7 +17,7 @@ from skghofl._base.errors import InputError
 from skghofl._base.kernels import active, using
 from skghofl._base.rows import Rows, client_groups, has_clients, read_rows
 from skghofl._base.types import AnyArray, FloatArray
-from skghofl._heads.fisher import Typicality
+from skghofl._heads.classes import Typicality
 from skghofl._heads.scorers import LinearScorer, Scorer
 from skghofl._io.targets import Targets, task_in_words
 from skghofl._spec.spec import Spec

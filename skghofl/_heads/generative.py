@@ -1,6 +1,7 @@
 """Heads whose scores are a log-likelihood, over a temperature, plus a log-prior."""
 
 import copy
+from abc import abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Self, TypeAlias
@@ -12,25 +13,68 @@ from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.errors import InputError, listing, warn
 from skghofl._base.labels import as_name
+from skghofl._base.params import is_auto
 from skghofl._base.types import AnyArray, FloatArray, State
 from skghofl._heads.base import BaseHead
-from skghofl._heads.fisher import Typicality
+from skghofl._heads.classes import GaussianClasses, Typicality
 from skghofl._heads.fitted import FittedHead
+from skghofl._heads.scorers import Scorer
 from skghofl._io.container import stored_array
+from skghofl._stats.denoising import denoised
+from skghofl._stats.federation import Federation, uploads_of
 from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary
+from skghofl._stats.uploads import Uploads
 
 Priors: TypeAlias = ArrayLike | Mapping[Hashable, float] | ClassStatistics | None
 LEAST_TEMPERATURE = 1e-6
 
 
 class GenerativeHead(BaseHead):
-    """A subclass's ``build`` sets ``priors_``, ``temperature_`` and ``_typicality``."""
+    """A subclass writes `_likelihoods`, and has the parameters ``priors`` and ``temperature``."""
 
     priors: Priors
-    priors_: FloatArray
-    temperature_: float
+    temperature: float | str
     _typicality: Typicality | None
+    _client_priors: dict[str, FloatArray]  # of each client that has its own
+
+    @property
+    def _device(self) -> str:
+        return getattr(self, "device", "cpu")
+
+    def build(self, stats: ClassStatistics | Federation) -> Scorer:
+        """Turn statistics into the classes' log-likelihoods; `fit_stats` calls this.
+
+        Parameters
+        ----------
+        stats : ClassStatistics or Federation
+            Labelled statistics. A head that compares clients needs each one's own, in a
+            `Federation`; so does the automatic head's choice ``"from means"``.
+
+        Returns
+        -------
+        callable
+            From rows to scores of shape (n_samples, n_classes), before temperature and priors.
+            Where each client has a head, this is the global one.
+        """
+        uploads = uploads_of(stats)
+        total = denoised(uploads.total())
+        priors = None if self._wants_client_priors else self.priors
+        self.priors_ = resolve_priors(priors, total.classes, total.moments.counts)
+        self.temperature_ = 1.0 if is_auto(self.temperature) else float(self.temperature)
+        self._client_priors = {}
+        warn_of_thin_classes(total)
+        gaussians, scorer = self._likelihoods(total, uploads)
+        self.alpha_, self._typicality = gaussians.alpha, gaussians.typicality()
+        return scorer
+
+    @abstractmethod
+    def _likelihoods(self, total: Summary, uploads: Uploads) -> tuple[GaussianClasses, Scorer]:
+        """The regularised classes and their scorer, from the uploads and their denoised sum."""
+
+    @property
+    def _wants_client_priors(self) -> bool:
+        return self.needs_clients and isinstance(self.priors, str) and self.priors == "client"
 
     def with_priors(self, priors: Priors) -> Self:
         """Return a copy of this fitted head with other class priors. Nothing is refitted.
@@ -39,7 +83,8 @@ class GenerativeHead(BaseHead):
         ----------
         priors : "uniform", array-like of shape (n_classes,), mapping or ClassStatistics
             A site's own statistics give its counts, plus half a row for every class, so that a
-            class that it has not seen stays possible.
+            class that it has not seen stays possible. The priors hold at every client, so they
+            replace any client's own mix too.
 
         Returns
         -------
@@ -54,9 +99,10 @@ class GenerativeHead(BaseHead):
                 "Other priors would move this model off its operating point. Keep its own, or "
                 "give the model as it was before the sensitivity or specificity was set."
             )
-        head = copy.copy(self)
+        head: Self = copy.copy(self)
         head.priors_ = resolve_priors(priors, self.classes_, self.priors_)
         head.priors = priors if isinstance(priors, str) else head.priors_.tolist()
+        head._client_priors = {}
         return head
 
     def score_samples(self, X: ArrayLike) -> FloatArray:
@@ -80,9 +126,13 @@ class GenerativeHead(BaseHead):
         return fitted.typicalities(X)
 
     @property
+    @np.errstate(divide="ignore")  # a prior of zero rules its class out
     def fitted(self) -> FittedHead:
         return replace(
-            super().fitted, offsets=log_priors(self.priors_), typicality=self._typicality
+            super().fitted,
+            offsets=np.log(self.priors_),
+            personal_offsets={name: np.log(mix) for name, mix in self._client_priors.items()},
+            typicality=self._typicality,
         )
 
     def _to_state(self, client: str | None) -> State:
@@ -97,6 +147,7 @@ class GenerativeHead(BaseHead):
         n_classes, stored = len(self.classes_), state.get("typicality")
         self.priors_ = stored_array(state["fitted"], "priors_", n_classes)
         self.temperature_ = getattr(self, "temperature_", 1.0)
+        self._client_priors = {}
         self._typicality = stored and Typicality.from_state(
             stored, C=n_classes, d=self.n_features_in_
         )
@@ -132,13 +183,10 @@ def resolve_priors(priors: Priors, classes: AnyArray, counts: FloatArray) -> Flo
     return values / values.sum(dtype=np.float64)
 
 
-def log_priors(priors: FloatArray) -> FloatArray:
-    with np.errstate(divide="ignore"):  # a prior of zero rules its class out
-        return np.log(priors)
-
-
-def warn_of_thin_classes(total: Summary, *, own_covariance: bool) -> None:
+def warn_of_thin_classes(total: Summary) -> None:
     moments = total.moments
+    if moments.level == "means":
+        return
     if not moments.scatter("diag").any():
         warn(
             "No class has two different rows, so there is no covariance to estimate and the "
@@ -147,6 +195,6 @@ def warn_of_thin_classes(total: Summary, *, own_covariance: bool) -> None:
     elif (moments.counts <= 1).any():
         warn(
             f"The counts of {listing(total.classes[moments.counts <= 1])} are one row or less"
-            + (", so they borrow the pooled covariance" if own_covariance else "")
+            + (", so they borrow the pooled covariance" if moments.level != "pooled" else "")
             + ". Check that these are real classes, and that sample weights are frequencies."
         )

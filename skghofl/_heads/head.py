@@ -34,6 +34,10 @@ from skghofl._stats.summarise import OWN_RANK, affordable_level, extend
 from skghofl._stats.uploads import Needs, Upload, Uploads
 
 
+class NotStoredError(InputError, AttributeError):
+    """For what a model file lacks. It is also an AttributeError, so that ``hasattr`` can ask."""
+
+
 class Head(Step, BaseEstimator, metaclass=ABCMeta):
     """An estimator that is a function of statistics. A subclass writes `_build`, and predicts.
 
@@ -70,12 +74,6 @@ class Head(Step, BaseEstimator, metaclass=ABCMeta):
     def link(self) -> Link:
         """What turns its scores into probabilities, if anything."""
         return "identity"
-
-    @property
-    def allows_noise(self) -> bool:
-        """Whether it can do with the class means and pooled scatter of a noisy release."""
-        is_modest = self.moments in ("means", "pooled") and not self.needs_class_variances
-        return is_modest or self.takes_any_moments
 
     def needs(self, held: str) -> Needs:
         """Check the parameters, and say what they ask of uploads that hold these moments."""
@@ -201,7 +199,7 @@ class Head(Step, BaseEstimator, metaclass=ABCMeta):
         else:
             uploads = Uploads.of([uploads.total()])
         with self._all_or_nothing():
-            self._note_y(None, None)
+            self._note_input(None, None, None)
             return self._learn(uploads, needs)
 
     def _check_task(self, uploads: Uploads) -> None:
@@ -228,7 +226,7 @@ class Head(Step, BaseEstimator, metaclass=ABCMeta):
         refuse_statistics(X)
         rows = read_rows(self, X, reset=True)
         with self._all_or_nothing():
-            self._note_y(y, classes)
+            self._note_input(X, y, classes)
             checked = self._checked_y(rows, y, classes)
             sample, targets = sample_for(as_targets(self.task, None), rows, checked, sample_weight)
             needs = self.needs(affordable_level(sample) if self.takes_any_moments else "full")
@@ -238,8 +236,10 @@ class Head(Step, BaseEstimator, metaclass=ABCMeta):
             uploads = Uploads.of_sample(sample, needs.level, spec, self._subsets, rank=rank)
             return self._learn(uploads, needs)
 
-    def _note_y(self, y: ArrayLike | None, classes: ArrayLike | None) -> None:
-        """Note the form of a new fit's y, where predictions follow it. Statistics have none."""
+    def _note_input(
+        self, X: ArrayLike | None, y: ArrayLike | None, classes: ArrayLike | None
+    ) -> None:
+        """Note what a new fit's input shows beyond its statistics; all are None for statistics."""
 
     @abstractmethod
     def _checked_y(self, rows: Rows, y: ArrayLike | None, classes: ArrayLike | None) -> object:
@@ -264,10 +264,11 @@ class Head(Step, BaseEstimator, metaclass=ABCMeta):
             raise
 
     def _held(self) -> Uploads:
+        check_is_fitted(self)
         if self._uploads is None:
-            raise InputError(
-                "A model file holds no statistics to add to. Add the new statistics to the "
-                "uploads, and call fit_stats."
+            raise NotStoredError(
+                "A model file holds no statistics. Call fit_stats with the uploads, after adding "
+                "any new statistics to them."
             )
         return self._uploads
 

@@ -58,9 +58,9 @@ class Scorer(Stored, ABC):
         form = _FORMS.get(state["form"])
         if form is None or not issubclass(form, cls):
             raise NewerVersionError
-        return (
-            super().from_state(state, **sizes) if form is cls else form.from_state(state, **sizes)
-        )
+        if form is not cls:
+            return form.from_state(state, **sizes)
+        return super().from_state(state, **sizes)
 
 
 @dataclass(frozen=True)
@@ -247,26 +247,21 @@ class SpikedScorer(GaussianScorer, form="spiked"):
         found += np.square(self.means).sum(1)
         lifted = np.ones((len(rows), rows.shape[1] + 1), np.float32)
         lifted[:, :-1] = rows
-        if "cpu" not in (prepared := _PREPARED.setdefault(self, {})):
-            prepared["cpu"] = self._lengths()
-        return np.maximum(found - prepared["cpu"](lifted), 0) / self.variances
+        n_classes, rank, width = self._maps.shape
+        for some in gen_batches(n_classes, max(_SPIKES_AT_ONCE // rank, 1)):
+            along = (lifted @ self._maps[some].reshape(-1, width).T).reshape(len(rows), -1, rank)
+            found[:, some] -= np.einsum("ijk,ijk->ij", along, along)
+        return np.maximum(found, 0) / self.variances
 
-    def _lengths(self) -> Distances:
-        """From rows (x, 1) to each |F (x - m)|², by one product for many classes."""
+    @cached_property
+    def _maps(self) -> FloatArray:
+        """From rows (x, 1) to each F (x - m), so that one product serves many classes."""
         n_classes, rank, width = self.spikes.shape
         maps = np.empty((n_classes, rank, width + 1), np.float32)
         for matrix, spikes, mean in zip(maps, self.spikes, self.means, strict=True):
             matrix[:, :-1] = spikes
             matrix[:, -1] = -(matrix[:, :-1] @ mean)
-
-        def lengths(rows: FloatArray) -> FloatArray:
-            found = np.empty((len(rows), n_classes))
-            for some in gen_batches(n_classes, max(_SPIKES_AT_ONCE // rank, 1)):
-                along = (rows @ maps[some].reshape(-1, width + 1).T).reshape(len(rows), -1, rank)
-                found[:, some] = np.einsum("ijk,ijk->ij", along, along)
-            return found
-
-        return lengths
+        return maps
 
     def distances_in_torch(self, modules: ModuleType) -> "Module":
         spheres = DiagonalScorer(self.means, np.ones_like(self.means) * self.variances[:, None])
@@ -315,9 +310,8 @@ class StudentScorer(Scorer, form="student"):
         return -0.5 * (tails + self.volume_weight * self.shapes.log_determinants)
 
     def to_torch(self, modules: ModuleType) -> "Module":
-        tails = modules.Tails(
-            distances=self.shapes.distances_in_torch(modules), dof=float(self.dof)
-        )
+        distances = self.shapes.distances_in_torch(modules)
+        tails = modules.Tails(distances=distances, dof=float(self.dof))
         volumes = self.volume_weight * self.shapes.log_determinants
         return modules.weighted([tails], [-0.5], -0.5 * volumes)
 
@@ -388,7 +382,6 @@ class SubspaceScorer(Scorer, form="subspace"):
         return np.sum([term(projected) for term in self.terms], axis=0)
 
     def to_torch(self, modules: ModuleType) -> "Module":
-        total = modules.weighted(
-            [t.to_torch(modules) for t in self.terms], [1] * len(self.terms), 0.0
-        )
+        terms = [term.to_torch(modules) for term in self.terms]
+        total = modules.weighted(terms, np.ones(len(terms)), 0.0)
         return modules.Sequential(modules.affine(self.basis, self.centre), total)

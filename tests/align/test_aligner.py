@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skghofl import Federation, OTAligner, SkghoflWarning, collect_stats, with_clients
-from skghofl._align.marginal import barycenter, transport
+from skghofl._align.references import barycenter, transport
 from tests.helpers import assert_same_stats, check_all, shifted_sites, stats_of
 
 

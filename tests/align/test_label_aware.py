@@ -3,7 +3,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.pipeline import make_pipeline
 
-from skghofl import Federation, GaussianHeadClassifier, OTAligner, load_model, save_model
+from skghofl import (
+    Federation,
+    GaussianHeadClassifier,
+    OTAligner,
+    RidgeHeadRegressor,
+    SkghoflWarning,
+    fit_from_stats,
+    load_model,
+    save_model,
+)
 from tests.helpers import check_all, sites_with
 
 
@@ -80,3 +89,23 @@ def test_without_labels_the_default_is_marginal_and_site_effects_are_refused():
     assert OTAligner().fit(X).method_ == "marginal"
     with pytest.raises(ValueError, match="came without labels"):
         OTAligner(method="site-effect").fit(X)
+
+
+def test_whole_numbers_to_predict_are_no_classes_once_the_task_says_so():
+    X, *_ = sites_with(1)
+    days = np.random.default_rng(0).integers(1000, size=len(X))
+    with pytest.warns(SkghoflWarning, match="whole numbers in y for classes.*task='regression'"):
+        OTAligner(tau=0).fit(X, days)
+    on_rows, at_server = (
+        make_pipeline(OTAligner(task="regression"), RidgeHeadRegressor()) for _ in range(2)
+    )
+    fit_from_stats(at_server, Federation.from_data(X, days, task="regression"))
+    assert_allclose(on_rows.fit(X, days).predict(X), at_server.predict(X))
+
+
+def test_a_fit_to_rows_refuses_targets_that_differ_by_site_as_the_server_does():
+    X, *_ = sites_with(1)
+    at_first_site = X.index.get_level_values("client") == "0"
+    numbers = np.random.default_rng(0).normal(size=len(X)) + 5 * at_first_site
+    with pytest.raises(ValueError, match=r"differ much.*method='marginal'"):
+        OTAligner().fit(X, numbers)

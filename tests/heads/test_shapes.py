@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import scale
 
-from skghofl import AutoHeadClassifier, load_model, save_model, to_torch
-from skghofl._heads.scorers import MixtureScorer
+from skghofl import AutoHeadClassifier, FeatureMap, fit_from_stats, load_model, save_model, to_torch
+from skghofl._heads.scorers import BlendScorer, MixtureScorer
+from tests.helpers import stats_of
 
 N_TRAIN, N_ROWS = 3000, 6000
 
@@ -114,3 +117,17 @@ def test_a_stored_head_with_a_core_opens():
     """It was fitted to the table of stray rows in three classes. Never regenerate it."""
     head = load_model(Path(__file__).parents[1] / "fixtures" / "v3" / "core.model")
     assert_allclose(head.predict_proba(np.eye(8)[:1]), [[0.251159, 0.208101, 0.54074]], atol=1e-6)
+
+
+def test_a_narrow_sketch_of_embeddings_gets_no_core_from_rows_or_from_uploads():
+    rng, y = np.random.default_rng(0), np.arange(1500) % 3
+    along = np.einsum("ik,ikj->ij", rng.normal(size=(1500, 3)), rng.normal(size=(3, 3, 128))[y])
+    X = rng.normal(size=(1500, 128)) + along + rng.normal(size=(3, 128))[y]
+    on_rows = make_pipeline(
+        FeatureMap(power=1, normalize=False, n_components=8), AutoHeadClassifier()
+    )
+    at_server = fit_from_stats(clone(on_rows), stats_of(X, y, "full"))
+    assert isinstance(on_rows.fit(X, y)[-1].fitted.scorer, BlendScorer)
+    assert_allclose(on_rows.predict_proba(X), at_server.predict_proba(X), atol=1e-7)
+    as_table = AutoHeadClassifier().fit(on_rows[0].transform(X), y)
+    assert isinstance(as_table.fitted.scorer, MixtureScorer)

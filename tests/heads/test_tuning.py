@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from skghofl import AutoHeadClassifier, GaussianHeadClassifier
-from skghofl._heads.gaussians.classes import LeaveOneOut
+from skghofl._heads.classes import LeaveOneOut
 from skghofl._stats.covariances import ShrinkageTarget
 from tests.helpers import stats_of
 

@@ -1,30 +1,29 @@
 """The head that chooses its own model from what the uploads hold."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skghofl._base.params import check_choice, check_number, is_auto
 from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import FloatArray
 from skghofl._heads.automatic.shapes import Shapes
 from skghofl._heads.automatic.student import TAIL_DOF, StudentClasses
-from skghofl._heads.gaussians.classes import GaussianClasses, automatic_pooling
+from skghofl._heads.classes import GaussianClasses, automatic_pooling
 from skghofl._heads.gaussians.fedcof import MeansEstimate
 from skghofl._heads.generative import (
     LEAST_TEMPERATURE,
     GenerativeHead,
     Priors,
-    resolve_priors,
-    warn_of_thin_classes,
 )
 from skghofl._heads.scorers import Scorer, StudentScorer
+from skghofl._spec.spec import MapRecord, Spec
 from skghofl._stats.covariances import ShrinkageTarget
-from skghofl._stats.federation import Federation, uploads_of
 from skghofl._stats.moments import LARGE_BYTES, LEVELS, MAX_BYTES, Moments, covers, memory_bytes
-from skghofl._stats.statistics import ClassStatistics
+from skghofl._stats.step import spec_of
 from skghofl._stats.summary import Summary
-from skghofl._stats.uploads import Needs
+from skghofl._stats.uploads import Needs, Uploads
 
 _REASONS = {
     "blend": "The uploads hold each class's covariance, so classes are Student-t with their own, "
@@ -53,6 +52,7 @@ _SMALL_TABLE = 32  # features, below which the models are more and more nearly r
 _MOST_CLASSES = 256
 
 
+@dataclass(repr=False, eq=False)
 class AutoHeadClassifier(GenerativeHead):
     r"""The best head that the uploads allow, with nothing to tune.
 
@@ -157,25 +157,14 @@ class AutoHeadClassifier(GenerativeHead):
 
     takes_any_moments = True
     _stored_attributes = ("choice_", "reason_", "alpha_")
+    _rows_are_embeddings = False
 
-    def __init__(
-        self,
-        *,
-        max_moments: str = "full",
-        alpha: float | str = "auto",
-        priors: Priors = None,
-        temperature: float | str = "auto",
-        device: str = "cpu",
-    ) -> None:
-        self.max_moments = max_moments
-        self.alpha = alpha
-        self.priors = priors
-        self.temperature = temperature
-        self.device = device
-
-    @property
-    def _device(self) -> str:
-        return self.device
+    _: KW_ONLY
+    max_moments: str = "full"
+    alpha: float | str = "auto"
+    priors: Priors = None
+    temperature: float | str = "auto"
+    device: str = "cpu"
 
     @property
     def moments(self) -> str:
@@ -192,73 +181,48 @@ class AutoHeadClassifier(GenerativeHead):
         level = min(held, most.level, key=LEVELS.index)
         return Needs(level, most.purpose, apart=not covers(level, "pooled"), allow_sums=True)
 
-    def build(self, stats: ClassStatistics | Federation) -> Scorer:
-        """Turn statistics into the classes' log-likelihoods; `fit_stats` calls this.
+    def _note_input(
+        self, X: ArrayLike | None, y: ArrayLike | None, classes: ArrayLike | None
+    ) -> None:
+        # A Pipeline's rows say how they were made, so they get the model that uploads would.
+        self._rows_are_embeddings = X is not None and _holds_embeddings(spec_of(X))
 
-        Parameters
-        ----------
-        stats : ClassStatistics or Federation
-            Labelled statistics. ``"from means"`` needs them kept apart, in a `Federation`.
-
-        Returns
-        -------
-        callable
-            From rows to scores of shape (n_samples, n_classes), before temperature and priors.
-        """
-        uploads = uploads_of(stats)
-        total = uploads.total()
-        self.priors_ = resolve_priors(self.priors, total.classes, total.moments.counts)
-        if uploads.level != "means":
-            warn_of_thin_classes(total, own_covariance=uploads.level != "pooled")
-        gaussians, scorer = self._choose(total.moments, uploads.summaries, total.is_table)
-        self.alpha_ = gaussians.alpha
-        self._typicality = gaussians.typicality()
-        self.temperature_ = (
-            _automatic_temperature(self.choice_, scorer, gaussians.moments.means)
-            if is_auto(self.temperature)
-            else float(self.temperature)
-        )
-        return scorer
-
-    def _choose(
-        self, total: Moments, uploads: list[Summary], is_table: bool
-    ) -> tuple[GaussianClasses, Scorer]:
-        if total.pooled is not None:
-            if total.compact is not None and is_table:
-                # Few directions do not suit a table, and telling its columns apart takes them all.
-                is_small = memory_bytes("full", *total.means.shape) <= LARGE_BYTES
-                total = total.expanded() if is_small else total.reduced("pooled")
-            model = StudentClasses.of(total, total.dof, self.alpha)
-            if total.compact is not None:
-                self._say("blend" if model.has_rows_to_blend else "fisher", pooling=model.pooling)
-                self.reason_ += _FEW_DIRECTIONS
-                return model.gaussians, model.per_class()
-            if total.full is not None:
-                return model.gaussians, self._from_full(model)
-            self._say("shared")
-            return model.gaussians, model.shared()
-        if estimated := _with_estimated_covariance(total, uploads):
+    def _likelihoods(self, total: Summary, uploads: Uploads) -> tuple[GaussianClasses, Scorer]:
+        moments = total.moments
+        if moments.pooled is not None:
+            gaussians, scorer = self._from_scatters(total)
+        elif estimated := _with_estimated_covariance(moments, uploads.summaries):
             self._say("from means")
             model = StudentClasses.of(*estimated, self.alpha)
-            return model.gaussians, model.shared()
-        if total.diag is None:
+            gaussians, scorer = model.gaussians, model.shared()
+        elif moments.diag is not None:
+            self._say("diagonal")
+            gaussians, scorer = _naive_bayes(moments, self.alpha)
+        else:
             self._say("nearest mean")
-            # The spread between classes is the only scale there is.
-            spread = np.square(total.between).mean() * len(total.counts) / total.counts.sum()
-            diag = np.full_like(total.means, spread * total.dof / len(total.counts))
-            total = replace(total, diag=diag)
-            gaussians = GaussianClasses(total, ShrinkageTarget.of(total, "sphere"), 1.0)
-            return gaussians, gaussians.subspace.lift(gaussians.subspace.lda())
-        self._say("diagonal")
-        target = ShrinkageTarget.of(total, "auto")
-        pooling = automatic_pooling(total, "nb", total.means.shape[1])
-        alpha = target.diagonal_intensity(total) if is_auto(self.alpha) else float(self.alpha)
-        gaussians = GaussianClasses(total, target, alpha, pooling)
-        apart, shared = gaussians.naive_bayes(), replace(gaussians, pooling=1.0).naive_bayes()
-        variances = np.where(Shapes(total).own_variances(), apart.variances, shared.variances)
-        return gaussians, StudentScorer(replace(apart, variances=variances), TAIL_DOF)
+            gaussians, scorer = _nearest_mean(moments)
+        if is_auto(self.temperature):
+            means = gaussians.moments.means
+            self.temperature_ = _automatic_temperature(self.choice_, scorer, means)
+        return gaussians, scorer
 
-    def _from_full(self, model: StudentClasses) -> Scorer:
+    def _from_scatters(self, total: Summary) -> tuple[GaussianClasses, Scorer]:
+        moments = total.moments
+        if moments.compact is not None and total.is_table:
+            # Few directions do not suit a table, and telling its columns apart takes them all.
+            is_small = memory_bytes("full", *moments.means.shape) <= LARGE_BYTES
+            moments = moments.expanded() if is_small else moments.reduced("pooled")
+        model = StudentClasses.of(moments, moments.dof, self.alpha)
+        if moments.full is not None:
+            is_embedded = self._rows_are_embeddings or _holds_embeddings(total.spec)
+            return model.gaussians, self._from_full(model, allow_core=not is_embedded)
+        if moments.compact is None:
+            self._say("shared")
+            return model.gaussians, model.shared()
+        self._say(model.choice, _FEW_DIRECTIONS, model.pooling)
+        return model.gaussians, model.per_class()
+
+    def _from_full(self, model: StudentClasses, *, allow_core: bool) -> Scorer:
         moments, gaussians = model.moments, model.gaussians
         # By the numbers alone, so that a fit to rows chooses as one to their statistics does.
         is_table = moments.means.shape[1] < EMBEDDING_WIDTH or bool(moments.indicators.any())
@@ -267,18 +231,40 @@ class AutoHeadClassifier(GenerativeHead):
         if not shaped.any():
             self.choice_, self.reason_ = "shared", _ONE_SHAPE
             return model.shared()
-        with_core = is_table and shapes.may_mislead(gaussians.pooled)
+        with_core = is_table and allow_core and shapes.may_mislead(gaussians.pooled)
         if shaped.all():
-            scorer = model.with_core() if with_core else model.per_class()
-        else:
-            model, scorer = model.beyond_others(shaped, self.alpha, with_core=with_core)
-        self._say("blend" if model.has_rows_to_blend else "fisher", pooling=model.pooling)
-        if not shaped.all():
-            self.reason_ += _SOME_COLUMNS.format(shaped.sum(), len(shaped))
+            self._say(model.choice, pooling=model.pooling)
+            return model.with_core() if with_core else model.per_class()
+        part, scorer = model.beyond_others(shaped, self.alpha, with_core=with_core)
+        self._say(part.choice, _SOME_COLUMNS.format(shaped.sum(), len(shaped)), part.pooling)
         return scorer
 
-    def _say(self, choice: str, **figures: float) -> None:
-        self.choice_, self.reason_ = choice, _REASONS[choice].format(**figures)
+    def _say(self, choice: str, remark: str = "", pooling: float = 1) -> None:
+        self.choice_, self.reason_ = choice, _REASONS[choice].format(pooling=pooling) + remark
+
+
+def _holds_embeddings(spec: Spec) -> bool:
+    """Whether the rows were embeddings, however narrow a sketch has made them since."""
+    maps = [step for step in spec.steps if isinstance(step, MapRecord)]
+    return spec.is_embedded or any(step.n_features >= EMBEDDING_WIDTH for step in maps)
+
+
+def _naive_bayes(total: Moments, alpha: float | str) -> tuple[GaussianClasses, Scorer]:
+    target = ShrinkageTarget.of(total, "auto")
+    pooling = automatic_pooling(total, "nb", total.means.shape[1])
+    alpha = target.diagonal_intensity(total) if is_auto(alpha) else float(alpha)
+    gaussians = GaussianClasses(total, target, alpha, pooling)
+    apart, shared = gaussians.naive_bayes(), replace(gaussians, pooling=1.0).naive_bayes()
+    variances = np.where(Shapes(total).own_variances(), apart.variances, shared.variances)
+    return gaussians, StudentScorer(replace(apart, variances=variances), TAIL_DOF)
+
+
+def _nearest_mean(total: Moments) -> tuple[GaussianClasses, Scorer]:
+    # The spread between classes is the only scale there is.
+    spread = np.square(total.between).mean() * len(total.counts) / total.counts.sum()
+    total = replace(total, diag=np.full_like(total.means, spread * total.dof / len(total.counts)))
+    gaussians = GaussianClasses(total, ShrinkageTarget.of(total, "sphere"), 1.0)
+    return gaussians, gaussians.subspace.lift(gaussians.subspace.lda())
 
 
 def _with_estimated_covariance(

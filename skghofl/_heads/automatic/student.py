@@ -11,8 +11,13 @@ from sklearn.utils import gen_batches
 from skghofl._base.linalg import cholesky, whitener
 from skghofl._base.rows import EMBEDDING_WIDTH
 from skghofl._base.types import AnyArray, BoolArray, FloatArray
-from skghofl._heads.fisher import FisherSubspace
-from skghofl._heads.gaussians.classes import GaussianClasses, LeaveOneOut, noise_share, prior_share
+from skghofl._heads.classes import (
+    FisherSubspace,
+    GaussianClasses,
+    LeaveOneOut,
+    noise_share,
+    prior_share,
+)
 from skghofl._heads.scorers import (
     BlendScorer,
     MixtureScorer,
@@ -80,7 +85,7 @@ class StudentClasses:
 
     def per_class(self) -> Scorer:
         """Each class's own covariance, in as many directions as its rows allow."""
-        return self.blend() if self.has_rows_to_blend else self.in_subspace()
+        return self.blend() if self.choice == "blend" else self.in_subspace()
 
     def with_core(self) -> Scorer:
         """`per_class`, mixed with classes that all have one narrow covariance.
@@ -163,8 +168,9 @@ class StudentClasses:
         return float(self._poolings.mean())
 
     @property
-    def has_rows_to_blend(self) -> bool:
-        return 1 - self.pooling >= _LEAST_OWN_SHARE
+    def choice(self) -> str:
+        """Which model `per_class` gives."""
+        return "blend" if 1 - self.pooling >= _LEAST_OWN_SHARE else "fisher"
 
     @cached_property
     def _poolings(self) -> FloatArray:

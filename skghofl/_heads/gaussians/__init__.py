@@ -1,1 +1,1 @@
-"""Heads with Gaussian classes, and the estimates that they share."""
+"""Heads with Gaussian classes."""

@@ -12,7 +12,6 @@ from skghofl._base.labels import unite
 from skghofl._base.linalg import cholesky, oas_intensity
 from skghofl._base.params import check_count, check_number, is_auto
 from skghofl._base.types import FloatArray
-from skghofl._heads.base import BaseHead
 from skghofl._heads.gaussians.gaussian import ClassEstimates
 from skghofl._heads.scorers import LinearScorer
 from skghofl._stats.federation import Federation, Statistics, as_federation, uploads_of
@@ -53,7 +52,7 @@ class MeansEstimate:
         return cls(total, deviations.T @ deviations, weight, effective_dof)
 
 
-class FedCOFClassifier(ClassEstimates, BaseHead):
+class FedCOFClassifier(ClassEstimates):
     r"""A linear head from uploads that hold only counts and class means.
 
     A class's covariance is estimated, without bias where the class looks alike at every
@@ -167,8 +166,7 @@ class FedCOFClassifier(ClassEstimates, BaseHead):
         check_count("subsets", self.subsets)
 
     def _covariance(self, code: int | None) -> FloatArray:
-        uploads = self._statistics().summaries
-        estimate = MeansEstimate.of(uploads, only=code)
+        estimate = MeansEstimate.of(self._held().summaries, only=code)
         weight = estimate.total.dof if code is None else estimate.weight or 1
         return estimate.scatter / weight + self.gamma_ * np.eye(self.n_features_in_)
 

@@ -1,6 +1,7 @@
 """The Gaussian heads of GH-OFL (Turazza et al., 2026), and the estimates that heads show."""
 
-from dataclasses import replace
+from abc import abstractmethod
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,27 +12,28 @@ from skghofl._base.errors import InputError, listing
 from skghofl._base.labels import as_name
 from skghofl._base.params import check_choice, check_count, check_flag, check_number, is_auto
 from skghofl._base.rows import keep_clients, read_rows
-from skghofl._base.types import AnyArray, FloatArray, RowsLike
-from skghofl._heads.fisher import FisherSubspace, check_n_components
-from skghofl._heads.gaussians.classes import (
+from skghofl._base.types import FloatArray, RowsLike, State
+from skghofl._heads.base import BaseHead
+from skghofl._heads.classes import (
+    FisherSubspace,
     GaussianClasses,
     LeaveOneOut,
     automatic_pooling,
+    check_n_components,
     noise_share,
 )
 from skghofl._heads.generative import (
     LEAST_TEMPERATURE,
     GenerativeHead,
     Priors,
-    resolve_priors,
-    warn_of_thin_classes,
 )
+from skghofl._heads.head import NotStoredError
 from skghofl._heads.scorers import BlendScorer, LinearScorer, Scorer
 from skghofl._stats import covariances
 from skghofl._stats.covariances import TARGETS, ShrinkageTarget
 from skghofl._stats.denoising import denoised
 from skghofl._stats.moments import Moments
-from skghofl._stats.statistics import ClassStatistics, summary_of
+from skghofl._stats.summary import Summary
 from skghofl._stats.uploads import Uploads
 
 _MOMENTS = {"lda": "pooled", "qda": "full", "nb": "diag"}
@@ -39,33 +41,17 @@ KINDS = tuple(_MOMENTS)
 _DEBIAS_SHARE = 0.75  # with all of it, rare classes take too many of the others' rows
 
 
-class _NotHeldError(InputError, AttributeError):
-    """Also an AttributeError, so that ``hasattr`` can ask."""
-
-
-class ClassEstimates:
+class ClassEstimates(BaseHead):
     """A head's means and covariances. They are worked out when asked for, as they can be large."""
 
-    classes_: AnyArray
-    _uploads: Uploads | None
-
-    def _statistics(self) -> Uploads:
-        check_is_fitted(self)
-        if self._uploads is None:
-            raise _NotHeldError("A model file holds no statistics. Fit the head from the uploads.")
-        return self._uploads
-
-    def _moments(self) -> Moments:
-        return denoised(self._statistics().total()).moments
-
+    @abstractmethod
     def _covariance(self, code: int | None) -> FloatArray:
         """A class's, or with None the pooled one."""
-        raise NotImplementedError
 
     @property
     def means_(self) -> FloatArray:
         """The class means, of shape (n_classes, n_features)."""
-        return self._moments().means.copy()
+        return denoised(self._held().total()).moments.means.copy()
 
     @property
     def covariance_(self) -> FloatArray:
@@ -93,22 +79,22 @@ class ClassEstimates:
         return self._covariance(labels.index(as_name(label)))
 
 
-class GaussianParts(ClassEstimates, ClassNamePrefixFeaturesOutMixin, TransformerMixin):
-    def _gaussians(self) -> tuple[GaussianClasses, str]:
-        """Those of the fit, and which covariance a class has: "pooled", "diag" or "full"."""
-        raise NotImplementedError
+class GaussianParts(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClassEstimates):
+    """What a head with Gaussian classes shows of them. Its ``build`` sets these attributes."""
 
-    def _stored_subspace(self) -> FisherSubspace | None:
-        raise NotImplementedError
+    _gaussians: GaussianClasses
+    _class_spread: str  # which covariance a class has: "pooled", "diag" or "full"
+    _subspace: FisherSubspace | None = None
 
     def _fisher(self) -> FisherSubspace:
         check_is_fitted(self)
-        if (subspace := self._stored_subspace()) is None:
-            raise _NotHeldError("This model was saved without its projection. Fit it again.")
-        return subspace
+        if self._subspace is None:
+            raise NotStoredError("This model was saved without its projection. Fit it again.")
+        return self._subspace
 
     def _covariance(self, code: int | None) -> FloatArray:
-        gaussians, kind = self._gaussians()
+        self._held()  # a model file has none
+        gaussians, kind = replace(self._gaussians), self._class_spread  # the copy takes the caches
         if code is not None and kind == "full":
             return gaussians.covariance(code)
         if code is not None and kind == "diag":
@@ -140,6 +126,7 @@ class GaussianParts(ClassEstimates, ClassNamePrefixFeaturesOutMixin, Transformer
         return keep_clients((rows - subspace.centre) @ subspace.basis, X)
 
 
+@dataclass(repr=False, eq=False)
 class GaussianHeadClassifier(GaussianParts, GenerativeHead):
     r"""Model each class as a Gaussian, from class statistics alone.
 
@@ -261,34 +248,17 @@ class GaussianHeadClassifier(GaussianParts, GenerativeHead):
 
     _stored_attributes = ("alpha_", "pooling_", "target_", "n_components_")
 
-    def __init__(
-        self,
-        kind: str = "lda",
-        *,
-        alpha: float | str = "auto",
-        target: str = "auto",
-        pooling: float | str = "auto",
-        priors: Priors = None,
-        debias: bool = False,
-        temperature: float = 1.0,
-        n_components: float | None = None,
-        rank: int | None = None,
-        device: str = "cpu",
-    ) -> None:
-        self.kind = kind
-        self.alpha = alpha
-        self.target = target
-        self.pooling = pooling
-        self.priors = priors
-        self.debias = debias
-        self.temperature = temperature
-        self.n_components = n_components
-        self.rank = rank
-        self.device = device
-
-    @property
-    def _device(self) -> str:
-        return self.device
+    kind: str = "lda"
+    _: KW_ONLY
+    alpha: float | str = "auto"
+    target: str = "auto"
+    pooling: float | str = "auto"
+    priors: Priors = None
+    debias: bool = False
+    temperature: float = 1.0
+    n_components: float | None = None
+    rank: int | None = None
+    device: str = "cpu"
 
     @property
     def moments(self) -> str:
@@ -306,53 +276,27 @@ class GaussianHeadClassifier(GaussianParts, GenerativeHead):
         check_flag("debias", self.debias)
         check_number("temperature", self.temperature, LEAST_TEMPERATURE)
 
-    def build(self, stats: ClassStatistics) -> Scorer:
-        """Turn statistics into the classes' log-likelihoods; `fit_stats` calls this.
-
-        Parameters
-        ----------
-        stats : ClassStatistics
-            The sum of the clients' labelled statistics.
-
-        Returns
-        -------
-        callable
-            From rows to scores of shape (n_samples, n_classes), before temperature and priors.
-        """
-        self.temperature_, moments = float(self.temperature), summary_of(stats).moments
-        self.priors_ = resolve_priors(self.priors, stats.classes, stats.counts)
-        warn_of_thin_classes(summary_of(stats), own_covariance=self.kind != "lda")
-
+    def _likelihoods(self, total: Summary, uploads: Uploads) -> tuple[GaussianClasses, Scorer]:
+        moments = total.moments
         target = ShrinkageTarget.of(moments, self.target)
-        self.target_ = target.name
         held_out = LeaveOneOut(moments, target, moments.dof)
-        self.pooling_ = self._choose_pooling(moments, target)
+        self.target_, self.pooling_ = target.name, self._choose_pooling(moments, target)
         self.alpha_ = self._choose_alpha(held_out)
-        model = self._classes_of(moments, target)
-        self._typicality = model.typicality()
-        scorer = self._scorer_of(model)
-        return self._debiased(scorer, held_out) if self.debias else scorer
-
-    def _classes_of(self, moments: Moments, target: ShrinkageTarget) -> GaussianClasses:
         rank = self.rank if self.kind == "qda" else None
-        return GaussianClasses(moments, target, self.alpha_, self.pooling_, rank)
-
-    def _gaussians(self) -> tuple[GaussianClasses, str]:
-        moments = self._moments()
-        return self._classes_of(moments, ShrinkageTarget.of(moments, self.target_)), _MOMENTS[
-            self.kind
-        ]
-
-    def _stored_subspace(self) -> FisherSubspace | None:
-        return self._typicality.first(self.n_components_) if self._typicality else None
-
-    def _scorer_of(self, model: GaussianClasses) -> Scorer:
+        model = GaussianClasses(moments, target, self.alpha_, self.pooling_, rank)
+        self._gaussians, self._class_spread = replace(model), _MOMENTS[self.kind]  # with no caches
         if self.n_components is None:
-            self.n_components_ = None
-            return {"lda": model.lda, "qda": model.qda, "nb": model.naive_bayes}[self.kind]()
-        subspace = FisherSubspace.of(model.moments, model.pooled, self.n_components)
-        self.n_components_ = subspace.size
-        return subspace.lift(model.within(subspace, self.kind))
+            self._subspace, self.n_components_ = model.subspace, None
+            scorer = {"lda": model.lda, "qda": model.qda, "nb": model.naive_bayes}[self.kind]()
+        else:
+            subspace = FisherSubspace.of(moments, model.pooled, self.n_components)
+            self._subspace, self.n_components_ = subspace, subspace.size
+            scorer = subspace.lift(model.within(subspace, self.kind))
+        return model, self._debiased(scorer, held_out) if self.debias else scorer
+
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
+        self._subspace = self._typicality and self._typicality.first(self.n_components_)
 
     def _choose_pooling(self, moments: Moments, target: ShrinkageTarget) -> float:
         if self.kind == "lda":

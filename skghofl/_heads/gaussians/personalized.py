@@ -1,16 +1,13 @@
 """A head of its own for each client, from the same single upload."""
 
-from dataclasses import replace
-from typing import Self
+from dataclasses import KW_ONLY, dataclass
 
-import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from skghofl._base.errors import warn
 from skghofl._base.params import check_choice, check_number, is_auto
-from skghofl._base.types import FloatArray, State
-from skghofl._heads.fitted import FittedHead
-from skghofl._heads.gaussians.classes import (
+from skghofl._base.types import State
+from skghofl._heads.classes import (
     GaussianClasses,
     LeaveOneOut,
     scaled_odds,
@@ -20,21 +17,21 @@ from skghofl._heads.generative import (
     LEAST_TEMPERATURE,
     GenerativeHead,
     Priors,
-    resolve_priors,
-    warn_of_thin_classes,
 )
-from skghofl._heads.scorers import LinearScorer
+from skghofl._heads.scorers import LinearScorer, Scorer
 from skghofl._io.container import stored_array
 from skghofl._stats.covariances import TARGETS, ShrinkageTarget
-from skghofl._stats.denoising import as_fewer_rows, denoised
-from skghofl._stats.federation import Federation, uploads_of
+from skghofl._stats.denoising import as_fewer_rows
 from skghofl._stats.moments import Moments
 from skghofl._stats.site_effects import SiteModel
 from skghofl._stats.step import LOST_IDS
+from skghofl._stats.summary import Summary
+from skghofl._stats.uploads import Uploads
 
 _PRIOR_ROWS = 1  # the weight of all clients' covariance in each one's, in rows a feature
 
 
+@dataclass(repr=False, eq=False)
 class PersonalizedClassifier(GenerativeHead):
     r"""Give each client an LDA of its own, which covers classes that it never saw.
 
@@ -133,69 +130,43 @@ class PersonalizedClassifier(GenerativeHead):
     needs_clients = True
     _stored_attributes = ("alpha_", "shift_")
 
-    _mixes: dict[str, FloatArray]  # each client's priors, if it has its own
-
-    def __init__(
-        self,
-        *,
-        alpha: float | str = "auto",
-        target: str = "auto",
-        priors: Priors = "uniform",
-        temperature: float = 1.0,
-    ) -> None:
-        self.alpha = alpha
-        self.target = target
-        self.priors = priors
-        self.temperature = temperature
+    _: KW_ONLY
+    alpha: float | str = "auto"
+    target: str = "auto"
+    priors: Priors = "uniform"
+    temperature: float = 1.0
 
     def _check_params(self) -> None:
         check_number("alpha", self.alpha, 0, 1, auto=True)
         check_choice("target", self.target, TARGETS)
         check_number("temperature", self.temperature, LEAST_TEMPERATURE)
 
-    def build(self, stats: Federation) -> LinearScorer:
-        """Build each client's head, and return the global one; `fit_stats` calls this.
-
-        Parameters
-        ----------
-        stats : Federation
-            Each client's labelled statistics, with at least pooled moments.
-
-        Returns
-        -------
-        callable
-            From rows to scores of shape (n_samples, n_classes), before temperature and priors.
-        """
-        self.temperature_, uploads = float(self.temperature), uploads_of(stats)
-        total = denoised(uploads.total())
-        by_client, moments = isinstance(self.priors, str) and self.priors == "client", total.moments
-        priors = None if by_client else self.priors
-        self.priors_ = resolve_priors(priors, total.classes, moments.counts)
-        warn_of_thin_classes(total, own_covariance=False)
-        target = ShrinkageTarget.of(moments, self.target)
-        held_out = LeaveOneOut(moments, target, moments.dof)
-        self.alpha_ = held_out.alpha_for_lda() if is_auto(self.alpha) else float(self.alpha)
-        overall = GaussianClasses(moments, target, self.alpha_)
-        self._typicality = overall.typicality()
+    def _likelihoods(self, total: Summary, uploads: Uploads) -> tuple[GaussianClasses, Scorer]:
+        target = ShrinkageTarget.of(total.moments, self.target)
+        held_out = LeaveOneOut(total.moments, target, total.moments.dof)
+        if is_auto(self.alpha):
+            # A client's own estimates rest on fewer rows than the global ones.
+            alpha, client_alpha = held_out.alpha_for_lda(), scaled_odds(held_out.best_alpha, 2)
+        else:
+            alpha = client_alpha = float(self.alpha)
+        overall = GaussianClasses(total.moments, target, alpha)
 
         clients = {name: as_fewer_rows(summary) for name, summary in uploads.by_client().items()}
         if len(clients) == 1 and total.contributions[0].client is None:
             warn(f"There are no client ids, so there is only the global head. {LOST_IDS}")
         model = SiteModel.of(list(clients.values()))
         self.shift_ = model.shift
-        # A client's own estimates rest on fewer rows than the global ones.
-        alpha = scaled_odds(held_out.best_alpha, 2) if is_auto(self.alpha) else self.alpha_
-        self._personal_scorers = {
-            name: _personal_head(overall, model, site, client.moments, alpha)
-            if model.shift
-            else None
-            for site, (name, client) in enumerate(clients.items())
-        }
-        self._mixes = {}
-        if by_client:
+        self._personal_scorers = dict.fromkeys(clients)
+        if model.shift:
+            self._personal_scorers = {
+                name: _personal_head(overall, model, site, client.moments, client_alpha)
+                for site, (name, client) in enumerate(clients.items())
+            }
+        if self._wants_client_priors:
             counts = model.cells.table(model.cells.counts) + 0.5  # an unseen class stays possible
-            self._mixes = dict(zip(clients, counts / counts.sum(1, keepdims=True), strict=True))
-        return overall.lda()
+            mixes = counts / counts.sum(1, keepdims=True)
+            self._client_priors = dict(zip(clients, mixes, strict=True))
+        return overall, overall.lda()
 
     @property
     def clients_(self) -> tuple[str, ...]:
@@ -203,41 +174,17 @@ class PersonalizedClassifier(GenerativeHead):
         check_is_fitted(self)
         return tuple(self._personal_scorers)
 
-    def with_priors(self, priors: Priors) -> Self:
-        """Return a copy with these class priors at every client. Nothing is refitted.
-
-        Parameters
-        ----------
-        priors : "uniform", array-like of shape (n_classes,), mapping or ClassStatistics
-            They replace each client's own mix too. Statistics give their counts, plus half a
-            row for every class.
-
-        Returns
-        -------
-        PersonalizedClassifier
-            The fitted copy.
-        """
-        head: Self = super().with_priors(priors)
-        head._mixes = {}
-        return head
-
-    @property
-    def fitted(self) -> FittedHead:
-        fitted = super().fitted
-        return replace(fitted, personal_offsets={k: np.log(mix) for k, mix in self._mixes.items()})
-
     @property
     def reveals_clients(self) -> bool:
         scorers = self._personal_scorers
-        return len(scorers) > 1 and any([*scorers.values(), self._mixes])
+        return len(scorers) > 1 and any([*scorers.values(), self._client_priors])
 
     def _to_state(self, client: str | None) -> State:
         own_client, kept = self._clients_to_store(client)
-        scorers = {name: self._personal_scorers[name] for name in kept}
-        heads = [
-            {"client": name, "head": scorer and scorer.to_state(), "mix": self._mixes.get(name)}
-            for name, scorer in scorers.items()
-        ]
+        heads = []
+        for name in kept:
+            scorer, mix = self._personal_scorers[name], self._client_priors.get(name)
+            heads.append({"client": name, "head": scorer and scorer.to_state(), "mix": mix})
         return super()._to_state(client) | {"own_client": own_client, "heads": heads}
 
     def _restore(self, state: State) -> None:
@@ -248,7 +195,7 @@ class PersonalizedClassifier(GenerativeHead):
             entry["client"]: entry["head"] and LinearScorer.from_state(entry["head"], **sizes)
             for entry in state["heads"]
         }
-        self._mixes = {
+        self._client_priors = {
             entry["client"]: stored_array(entry, "mix", sizes["C"])
             for entry in state["heads"]
             if entry["mix"] is not None

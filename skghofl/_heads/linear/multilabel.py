@@ -95,7 +95,9 @@ class MultiLabelHeadClassifier(ClassifierMixin, Head):
         if self.alpha == 1:
             raise InputError("alpha=1 would leave nothing of the features. Give less.")
 
-    def _note_y(self, y: ArrayLike | None, classes: ArrayLike | None) -> None:
+    def _note_input(
+        self, X: ArrayLike | None, y: ArrayLike | None, classes: ArrayLike | None
+    ) -> None:
         self._exclusive = None
         shape = getattr(y, "shape", None) or np.asarray(y, dtype=object).shape
         if len(shape) == 1 or shape[1:] == (1,):

@@ -101,7 +101,9 @@ class RidgeHeadRegressor(RegressorMixin, Head):
         check_number("alpha", self.alpha, auto=True)
         check_flag("site_terms", self.site_terms)
 
-    def _note_y(self, y: ArrayLike | None, classes: ArrayLike | None) -> None:
+    def _note_input(
+        self, X: ArrayLike | None, y: ArrayLike | None, classes: ArrayLike | None
+    ) -> None:
         self._is_flat = np.asarray(y, dtype=object).ndim < 2
 
     def _checked_y(self, rows: Rows, y: ArrayLike | None, classes: ArrayLike | None) -> object:

@@ -1,12 +1,12 @@
 """FisherMix, from GH-OFL (Turazza et al., 2026)."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from skghofl._base.params import check_choice, check_number
-from skghofl._heads.fisher import FisherSubspace
-from skghofl._heads.gaussians.classes import GaussianClasses
+from skghofl._heads.classes import FisherSubspace
 from skghofl._heads.scorers import CosineScorer, Scorer
 from skghofl._heads.trained.synthesis import TrainedHead
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from skghofl._heads.trained.training import Trainer
 
 
+@dataclass(repr=False, eq=False)
 class FisherMixClassifier(TrainedHead):
     r"""Train a small head on synthetic rows drawn in the Fisher subspace.
 
@@ -106,32 +107,18 @@ class FisherMixClassifier(TrainedHead):
     ['cat', 'dog']
     """
 
-    def __init__(
-        self,
-        logits: str = "cosine",
-        *,
-        alpha: float | str = "auto",
-        tau: float = 1.0,
-        covariance: str = "pooled",
-        n_components: float | None = None,
-        margin: float = 0.1,
-        scale: float = 20.0,
-        n_steps: int = 200,
-        learning_rate: float = 0.05,
-        random_state: int | np.random.RandomState | None = 0,
-        device: str = "auto",
-    ) -> None:
-        self.logits = logits
-        self.alpha = alpha
-        self.tau = tau
-        self.covariance = covariance
-        self.n_components = n_components
-        self.margin = margin
-        self.scale = scale
-        self.n_steps = n_steps
-        self.learning_rate = learning_rate
-        self.random_state = random_state
-        self.device = device
+    logits: str = "cosine"
+    _: KW_ONLY
+    alpha: float | str = "auto"
+    tau: float = 1.0
+    covariance: str = "pooled"
+    n_components: float | None = None
+    margin: float = 0.1
+    scale: float = 20.0
+    n_steps: int = 200
+    learning_rate: float = 0.05
+    random_state: int | np.random.RandomState | None = 0
+    device: str = "auto"
 
     def _check_params(self) -> None:
         super()._check_params()
@@ -139,16 +126,12 @@ class FisherMixClassifier(TrainedHead):
         check_number("margin", self.margin, 0, 1)
         check_number("scale", self.scale, 1)
 
-    def _train(
-        self, classes: GaussianClasses, subspace: FisherSubspace, trainer: "Trainer"
-    ) -> list[Scorer]:
-        from skghofl._heads.trained.training import train_cosine, train_linear
-
+    def _train(self, trainer: "Trainer", subspace: FisherSubspace) -> list[Scorer]:
         if self.logits == "linear":
-            return [train_linear(trainer, subspace.lda())]
+            return [trainer.linear(subspace.lda())]
         means = subspace.means
         # As high as a telling coordinate is long: the fewer of those, the more it is needed.
         variances = np.square(means).mean(0)
         height = max(float(np.sqrt(2 * (variances @ variances) / (variances.sum() or 1))), 1.0)
         start = CosineScorer(np.c_[means, np.full(len(means), height)], height, float(self.scale))
-        return [train_cosine(trainer, start, self.margin)]
+        return [trainer.cosine(start, self.margin)]

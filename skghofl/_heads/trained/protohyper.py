@@ -1,15 +1,14 @@
 """Proto-Hyper, from GH-OFL (Turazza et al., 2026)."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from skghofl._base.errors import InputError
 from skghofl._base.params import check_choice, check_count, check_number, is_auto
-from skghofl._heads.fisher import FisherSubspace
-from skghofl._heads.gaussians.classes import GaussianClasses, automatic_pooling
+from skghofl._heads.classes import FisherSubspace, automatic_pooling
 from skghofl._heads.gaussians.gaussian import KINDS
 from skghofl._heads.scorers import Scorer
 from skghofl._heads.trained.synthesis import TrainedHead
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from skghofl._heads.trained.training import Trainer
 
 
+@dataclass(repr=False, eq=False)
 class ProtoHyperClassifier(TrainedHead):
     r"""Add a low-rank residual to a Gaussian head, distilled from a blend of such heads.
 
@@ -120,36 +120,20 @@ class ProtoHyperClassifier(TrainedHead):
 
     _stored_attributes = ("alpha_", "n_components_", "teacher_")
 
-    def __init__(
-        self,
-        base: str = "lda",
-        *,
-        teacher: str | Mapping[str, float] = "auto",
-        distill_temperature: float = 4.0,
-        distill_weight: float = 0.4,
-        rank: int = 128,
-        alpha: float | str = "auto",
-        tau: float = 1.0,
-        covariance: str = "pooled",
-        n_components: float | None = None,
-        n_steps: int = 200,
-        learning_rate: float = 0.01,
-        random_state: int | np.random.RandomState | None = 0,
-        device: str = "auto",
-    ) -> None:
-        self.base = base
-        self.teacher = teacher
-        self.distill_temperature = distill_temperature
-        self.distill_weight = distill_weight
-        self.rank = rank
-        self.alpha = alpha
-        self.tau = tau
-        self.covariance = covariance
-        self.n_components = n_components
-        self.n_steps = n_steps
-        self.learning_rate = learning_rate
-        self.random_state = random_state
-        self.device = device
+    base: str = "lda"
+    _: KW_ONLY
+    teacher: str | Mapping[str, float] = "auto"
+    distill_temperature: float = 4.0
+    distill_weight: float = 0.4
+    rank: int = 128
+    alpha: float | str = "auto"
+    tau: float = 1.0
+    covariance: str = "pooled"
+    n_components: float | None = None
+    n_steps: int = 200
+    learning_rate: float = 0.01
+    random_state: int | np.random.RandomState | None = 0
+    device: str = "auto"
 
     @property
     def moments(self) -> str:
@@ -181,23 +165,13 @@ class ProtoHyperClassifier(TrainedHead):
         check_number("distill_weight", self.distill_weight, 0, 1)
         check_count("rank", self.rank)
 
-    def _train(
-        self, classes: GaussianClasses, subspace: FisherSubspace, trainer: "Trainer"
-    ) -> list[Scorer]:
-        from skghofl._heads.trained.training import train_residual
-
-        self.teacher_ = self._blend()
-        heads = {}
+    def _train(self, trainer: "Trainer", subspace: FisherSubspace) -> list[Scorer]:
+        self.teacher_, heads = self._blend(), {}
         for kind in self._kinds():
-            pooling = automatic_pooling(classes.moments, kind, subspace.size)
-            heads[kind] = replace(classes, pooling=pooling).within(subspace, kind)
-        residual = train_residual(
-            trainer,
-            heads,
-            self.base,
-            self.teacher_,
-            rank=min(self.rank, subspace.size),
-            temperature=self.distill_temperature,
-            weight=self.distill_weight,
+            pooling = automatic_pooling(self._gaussians.moments, kind, subspace.size)
+            heads[kind] = replace(self._gaussians, pooling=pooling).within(subspace, kind)
+        rank = min(self.rank, subspace.size)
+        residual = trainer.residual(
+            heads, self.base, self.teacher_, rank, self.distill_temperature, self.distill_weight
         )
         return [heads[self.base], residual]

@@ -1,6 +1,7 @@
 """Heads that are trained on synthetic rows, and the Gaussians that those are drawn from."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -10,9 +11,12 @@ from skghofl._base.kernels import resolve_device
 from skghofl._base.linalg import cholesky
 from skghofl._base.params import check_choice, check_count, check_number, is_auto
 from skghofl._base.types import AnyArray, FloatArray, State
-from skghofl._heads.base import BaseHead
-from skghofl._heads.fisher import FisherSubspace, check_n_components
-from skghofl._heads.gaussians.classes import GaussianClasses, LeaveOneOut
+from skghofl._heads.classes import (
+    FisherSubspace,
+    GaussianClasses,
+    LeaveOneOut,
+    check_n_components,
+)
 from skghofl._heads.gaussians.gaussian import GaussianParts
 from skghofl._heads.generative import warn_of_thin_classes
 from skghofl._heads.scorers import Scorer
@@ -25,16 +29,7 @@ if TYPE_CHECKING:
 COVARIANCES = ("pooled", "diag", "full")
 
 
-def draw_spread(classes: GaussianClasses, subspace: FisherSubspace, covariance: str) -> FloatArray:
-    """What colours standard normal draws: deviations (C, k), or lower factors (C, k, k)."""
-    if covariance == "full":
-        return np.stack([cholesky(matrix) for matrix in classes.projected(subspace)])
-    if covariance == "diag":
-        return np.sqrt(classes.projected_variances(subspace))
-    return np.ones_like(subspace.means)
-
-
-class TrainedHead(GaussianParts, BaseHead):
+class TrainedHead(GaussianParts):
     """A head that torch trains on synthetic rows, the same number for each class."""
 
     _stored_attributes: ClassVar[tuple[str, ...]] = ("alpha_", "n_components_")
@@ -47,7 +42,6 @@ class TrainedHead(GaussianParts, BaseHead):
     learning_rate: float
     random_state: int | np.random.RandomState | None
     device: str
-    _subspace: FisherSubspace | None = None
 
     @property
     def moments(self) -> str:
@@ -67,9 +61,7 @@ class TrainedHead(GaussianParts, BaseHead):
         return self.covariance == "diag"
 
     @abstractmethod
-    def _train(
-        self, classes: GaussianClasses, subspace: FisherSubspace, trainer: "Trainer"
-    ) -> list[Scorer]:
+    def _train(self, trainer: "Trainer", subspace: FisherSubspace) -> list[Scorer]:
         """Return the scorers of subspace rows whose sum is the head."""
 
     def build(self, stats: ClassStatistics) -> Scorer:
@@ -88,25 +80,21 @@ class TrainedHead(GaussianParts, BaseHead):
         from skghofl._heads.trained.training import Trainer
 
         moments = summary_of(stats).moments
-        warn_of_thin_classes(summary_of(stats), own_covariance=self.covariance != "pooled")
+        warn_of_thin_classes(summary_of(stats))
         target = ShrinkageTarget.of(moments, "auto")
         held_out = LeaveOneOut(moments, target, moments.dof)
         self.alpha_ = held_out.best_alpha if is_auto(self.alpha) else float(self.alpha)
         classes = GaussianClasses(moments, target, self.alpha_)
         subspace = FisherSubspace.of(moments, classes.pooled, self.n_components)
         self._subspace, self.n_components_ = subspace, subspace.size
-        spread = self.tau * draw_spread(classes, subspace, self.covariance)
+        self._gaussians, self._class_spread = replace(classes), self.covariance  # with no caches
+        spread = self._spread(subspace)
 
         def trained_on(device: str) -> Scorer:
             trainer = Trainer(
-                subspace.means,
-                spread,
-                n_steps=self.n_steps,
-                learning_rate=self.learning_rate,
-                random_state=self.random_state,
-                device=device,
+                subspace.means, spread, self.n_steps, self.learning_rate, self.random_state, device
             )
-            return subspace.lift(*self._train(classes, subspace, trainer))
+            return subspace.lift(*self._train(trainer, subspace))
 
         device = resolve_device(self.device)
         try:
@@ -140,28 +128,27 @@ class TrainedHead(GaussianParts, BaseHead):
             Their classes.
         """
         check_count("n_per_class", n_per_class)
-        (classes, kind), subspace = self._gaussians(), self._fisher()
-        spread = self.tau * draw_spread(classes, subspace, kind)
+        self._held()  # a model file has none
+        subspace = self._fisher()
+        spread = self._spread(subspace)
         shape = len(subspace.means), n_per_class, subspace.size
         noise = np.random.default_rng(random_state).normal(size=shape)
         noise = noise * spread[:, None] if spread.ndim == 2 else noise @ spread.mT
         rows = subspace.means[:, None] + noise
         return rows.reshape(-1, subspace.size), self.classes_.repeat(n_per_class)
 
-    def _gaussians(self) -> tuple[GaussianClasses, str]:
-        moments = self._moments()
-        return GaussianClasses(
-            moments, ShrinkageTarget.of(moments, "auto"), self.alpha_
-        ), self.covariance
-
-    def _stored_subspace(self) -> FisherSubspace | None:
-        return self._subspace
+    def _spread(self, subspace: FisherSubspace) -> FloatArray:
+        """What colours standard normal draws: deviations (C, k), or lower factors (C, k, k)."""
+        classes = replace(self._gaussians)
+        if self._class_spread == "full":
+            return self.tau * np.stack([cholesky(each) for each in classes.projected(subspace)])
+        if self._class_spread == "diag":
+            return self.tau * np.sqrt(classes.projected_variances(subspace))
+        return self.tau * np.ones_like(subspace.means)
 
     def _to_state(self, client: str | None) -> State:
-        return {
-            **super()._to_state(client),
-            "subspace": self._subspace and self._subspace.to_state(),
-        }
+        subspace = self._subspace and self._subspace.to_state()
+        return super()._to_state(client) | {"subspace": subspace}
 
     def _restore(self, state: State) -> None:
         super()._restore(state)

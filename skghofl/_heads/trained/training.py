@@ -30,7 +30,6 @@ class Trainer:
         self,
         means: FloatArray,
         spread: FloatArray,
-        *,
         n_steps: int,
         learning_rate: float,
         random_state: object,
@@ -41,7 +40,6 @@ class Trainer:
         # Drawn on the CPU, so that every device trains on the same rows.
         self._generator = torch.Generator().manual_seed(_seed(random_state))
         self._means, self._spread = self.tensor(means), self.tensor(spread)
-        self.shape = means.shape
         self._per_class = min(max(_ROWS_PER_STEP // len(means), 4), 64)
         classes = torch.arange(len(means), device=self._device)
         self.labels = classes.repeat_interleave(self._per_class)
@@ -71,9 +69,7 @@ class Trainer:
                 optimiser.zero_grad()
                 loss(self.draw()).backward()
                 optimiser.step()
-        trained: list[FloatArray] = [
-            p.detach().cpu().numpy().astype(np.float64) for p in parameters
-        ]
+        trained = [p.detach().cpu().double().numpy() for p in parameters]
         if not all(np.isfinite(values).all() for values in trained):
             raise InputError("Training diverged. Lower learning_rate or tau, or raise alpha.")
         return trained
@@ -100,6 +96,54 @@ class Trainer:
             [quadratic(part) for part in z.split(max(2**20 // len(stacked), 1))]
         )
 
+    def linear(self, start: LinearScorer) -> LinearScorer:
+        weights, bias = self.tensor(start.weights), self.tensor(start.bias)
+
+        def loss(z: Tensor) -> Tensor:
+            return functional.cross_entropy(functional.linear(z, weights, bias), self.labels)
+
+        return LinearScorer(start.centre, *self.minimise(loss, [weights, bias]))
+
+    def cosine(self, start: CosineScorer, margin: float) -> CosineScorer:
+        weights = self.tensor(start.weights)
+        penalty = margin * functional.one_hot(self.labels)
+
+        def loss(z: Tensor) -> Tensor:
+            rows = functional.normalize(functional.pad(z, (0, 1), value=start.height))
+            cosines = functional.linear(rows, functional.normalize(weights))
+            return functional.cross_entropy(start.scale * (cosines - penalty), self.labels)
+
+        return replace(start, weights=self.minimise(loss, [weights])[0])
+
+    def residual(
+        self,
+        heads: Mapping[str, Scorer],
+        base: str,
+        teacher: Mapping[str, float],
+        rank: int,
+        temperature: float,
+        weight: float,
+    ) -> LinearScorer:
+        """Train V₂U₁z + b on top of the base's scores. It starts at zero, so at the base."""
+        n_classes, size = self._means.shape
+        functions = {kind: self.scores(head) for kind, head in heads.items()}
+        down = self.normal(rank, size) / size**0.5
+        up, bias = self.tensor(np.zeros((n_classes, rank))), self.tensor(np.zeros(n_classes))
+
+        def loss(z: Tensor) -> Tensor:
+            scores = {kind: function(z) for kind, function in functions.items()}
+            student = scores[base] + functional.linear(z, up @ down, bias)
+            taught = torch.stack([share * scores[kind] for kind, share in teacher.items()]).sum(0)
+            # This differs from the KL divergence by the teacher's entropy, which has no gradient.
+            soft = functional.cross_entropy(
+                student / temperature, (taught / temperature).softmax(1)
+            )
+            hard = functional.cross_entropy(student, self.labels)
+            return weight * temperature**2 * soft + (1 - weight) * hard
+
+        trained_down, trained_up, trained_bias = self.minimise(loss, [down, up, bias])
+        return LinearScorer(np.zeros(size), trained_up @ trained_down, trained_bias)
+
 
 def _seed(random_state: object) -> int:
     if isinstance(random_state, np.random.RandomState):
@@ -109,53 +153,3 @@ def _seed(random_state: object) -> int:
     if not isinstance(random_state, Integral) or int(random_state) < 0:
         raise InputError(f"random_state must be None or zero or more, not {random_state!r}.")
     return int(random_state)
-
-
-def train_linear(trainer: Trainer, start: LinearScorer) -> LinearScorer:
-    weights, bias = trainer.tensor(start.weights), trainer.tensor(start.bias)
-
-    def loss(z: Tensor) -> Tensor:
-        return functional.cross_entropy(functional.linear(z, weights, bias), trainer.labels)
-
-    return LinearScorer(start.centre, *trainer.minimise(loss, [weights, bias]))
-
-
-def train_cosine(trainer: Trainer, start: CosineScorer, margin: float) -> CosineScorer:
-    weights = trainer.tensor(start.weights)
-    penalty = margin * functional.one_hot(trainer.labels)
-
-    def loss(z: Tensor) -> Tensor:
-        rows = functional.normalize(functional.pad(z, (0, 1), value=start.height))
-        cosines = functional.linear(rows, functional.normalize(weights))
-        return functional.cross_entropy(start.scale * (cosines - penalty), trainer.labels)
-
-    return replace(start, weights=trainer.minimise(loss, [weights])[0])
-
-
-def train_residual(
-    trainer: Trainer,
-    heads: Mapping[str, Scorer],
-    base: str,
-    teacher: Mapping[str, float],
-    *,
-    rank: int,
-    temperature: float,
-    weight: float,
-) -> LinearScorer:
-    """Train V₂U₁z + b on top of the base's scores. It starts at zero, so at the base."""
-    n_classes, size = trainer.shape
-    functions = {kind: trainer.scores(head) for kind, head in heads.items()}
-    down = trainer.normal(rank, size) / size**0.5
-    up, bias = trainer.tensor(np.zeros((n_classes, rank))), trainer.tensor(np.zeros(n_classes))
-
-    def loss(z: Tensor) -> Tensor:
-        scores = {kind: function(z) for kind, function in functions.items()}
-        student = scores[base] + functional.linear(z, up @ down, bias)
-        taught = torch.stack([share * scores[kind] for kind, share in teacher.items()]).sum(0)
-        # This differs from the KL divergence by the teacher's entropy, which has no gradient.
-        soft = functional.cross_entropy(student / temperature, (taught / temperature).softmax(1))
-        hard = functional.cross_entropy(student, trainer.labels)
-        return weight * temperature**2 * soft + (1 - weight) * hard
-
-    trained_down, trained_up, trained_bias = trainer.minimise(loss, [down, up, bias])
-    return LinearScorer(np.zeros(size), trained_up @ trained_down, trained_bias)
