@@ -12,7 +12,7 @@ from scipy.special import expit
 from skghofl._base.errors import InputError, counted, file_size, listing
 from skghofl._cli import options as opt
 from skghofl._cli.console import fits_terminal, say, show_table
-from skghofl._evaluation.calibration import Calibration, Changes, Rates, TargetRate
+from skghofl._evaluation.calibration import Calibration, Rates, TargetRate
 from skghofl._evaluation.candidates import name_of, named_grid
 from skghofl._evaluation.evaluation import Evaluation, metric_for, read_evaluations
 from skghofl._evaluation.evaluator import SiteEvaluation
@@ -176,65 +176,53 @@ def calibrate(
     ] = None,
 ) -> None:
     """At the server: set a model's temperature, operating point and "none of the above"."""
-    found = _parse_rates("--sensitivity", sensitivity)
-    spared = _parse_rates("--specificity", specificity)
+    rate = TargetRate.of(_parse_rates(sensitivity), _parse_rates(specificity))
     opt.check_output(output, [model, *evaluations], "model")
-    evaluation, original = read_evaluations(evaluations), load_model(model)
-    calibrated = evaluation.calibrate(
-        original, reject_rate=reject_rate, sensitivity=found, specificity=spared
-    )
-    save_model(calibrated, output, client=client)
+    entries, estimator = read_evaluations(evaluations).entries_of(), load_model(model)
+    before = Chain.of(estimator).fitted_head(model)
+    calibration = Calibration(entries, before)
+    calibration.apply(reject_rate, rate)
+    save_model(estimator, output, client=client)
 
-    before, after = (Chain.of(each).fitted_head(model) for each in (original, calibrated))
-    calibration = Calibration(evaluation.entries_of(), before)
+    after = Chain.of(estimator).fitted_head(model)
+    point = after.operating_point
     say(f"Wrote {output}. On the {calibration.n_rows:,.10g} evaluated rows:")
-    point, is_probabilistic = after.operating_point, after.probabilistic
-    if is_probabilistic and (point is None or after.temperature != before.temperature):
-        changes = calibration.changes(after.temperature / before.temperature)
-        errors = changes.calibration_error
+    if after.temperature != before.temperature:
+        errors = calibration.errors_with(after.temperature / before.temperature)
         say(
             f"A temperature of {after.temperature:.3g}, in place of {before.temperature:.3g}, "
             f"takes the calibration error from {errors[0]:.3f} to {errors[1]:.3f}."
         )
         if point is None:
-            _show_changes(changes)
-    elif is_probabilistic:
+            say(
+                "With unequal priors it also moves sensitivities. Evaluate the new model for those."
+            )
+    elif after.probabilistic:
         say(f"The temperature stays at {before.temperature:.3g}.")
     if point is not None:
         least = (
             f"its probability is over {expit(point.threshold):.6g}"
-            if is_probabilistic
+            if after.probabilistic
             else f"its score less the best other's is over {point.threshold:.4g}"
         )
         say(f"{point.label!r} is predicted where {least}.")
-    if rate := TargetRate.of(found, spared):
+    if rate is not None:
         _show(calibration.scores_at(rate))
     known, unknown = calibration.reject_threshold(reject_rate)[1]
     others = "" if np.isnan(unknown) else f", and {unknown:.1%} of those of other classes"
     say(f"`predict --reject` would reject {known:.1%} of the rows of known classes{others}.")
 
 
-def _parse_rates(name: str, pairs: list[str] | None) -> Rates | None:
+def _parse_rates(pairs: list[str] | None) -> Rates | None:
     if not pairs:
         return None
     parts = [pair.rpartition("=") for pair in pairs]  # a label may itself hold "="
     with suppress(ValueError):
         if all(label for label, _, _ in parts):
             return {label: float(share) for label, _, share in parts}
-    raise InputError(f"{name} takes CLASS=SHARE, such as ill=0.9, not {listing(pairs)}.")
-
-
-def _show_changes(changes: Changes) -> None:
-    scores, table = {"Accuracy": changes.accuracy}, changes.sensitivities
-    if table is not None:
-        scores["Balanced accuracy"] = table.mean().to_numpy()
-        moved = table[~np.isclose(table["before"], table["after"])]
-        if moved.empty:
-            say("Accuracy and every class's sensitivity stay as they are.")
-            return
-        scores |= {f"Sensitivity of {label}": row.to_numpy() for label, row in moved.iterrows()}
-    rows = [(name, *(f"{value:.1%}" for value in pair)) for name, pair in scores.items()]
-    show_table(["Score", "Before", "After"], rows)
+    raise InputError(
+        f"Give an operating point as CLASS=SHARE, such as ill=0.9, not {listing(pairs)}."
+    )
 
 
 def search(

@@ -325,9 +325,8 @@ def _sorted_out(
         elif "file" in _files_in(message):
             found[client] = message
         else:
-            problems[client] = str(
-                message.content["reply"].get("problem", "it runs another version")
-            )
+            reply = message.content["reply"]
+            problems[client] = str(reply.get("problem", "it runs another version"))
     what = "answer" if wanted == "name" else wanted
     reasons = " ".join(f"No {what} from {s!r}: {problems[s]}." for s in sites if s not in found)
     if reasons and n_refusals:

@@ -1,7 +1,6 @@
 """A model's temperature, operating point and threshold for rejecting, from its evaluation."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,7 +9,7 @@ from scipy.ndimage import gaussian_filter1d
 
 from skghofl._base.errors import InputError, by_caller, counted, listing, setting, warn
 from skghofl._base.labels import as_name
-from skghofl._base.params import check_positive
+from skghofl._base.params import check_number, check_positive
 from skghofl._base.types import FloatArray
 from skghofl._evaluation.entries import Entry, require_exact
 from skghofl._evaluation.histograms import (
@@ -30,7 +29,6 @@ Rates = Mapping[Hashable, float]
 
 _LEAST_ROWS = 100  # below which a temperature or a threshold is mostly chance
 _LEAST_RATE_ROWS = 20  # and a sensitivity or a specificity
-_NOTABLE_FALL = 0.01  # in a class's sensitivity
 _NOTABLE_EXCESS = 0.02  # over a target rate
 _SURE, _RULED_OUT = 36.0, -700.0  # log-odds past which a probability is 1, or 0, in float64
 _HAIR = 1e-9  # so that a lead on a bin's very edge is over the threshold, as it was counted
@@ -61,21 +59,12 @@ class TargetRate(NamedTuple):
         return cls(score, as_name(label), float(share))
 
 
-@dataclass(frozen=True)
-class Changes:
-    """Scores on the evaluated rows, before and after a change of temperature."""
-
-    accuracy: FloatArray
-    calibration_error: FloatArray
-    sensitivities: pd.DataFrame | None  # of the classes with rows; None if an old file cannot tell
-
-
 class Calibration:
     """What the sites counted of one head."""
 
     def __init__(self, entries: Sequence[Entry], head: FittedHead) -> None:
         head.check_classes()
-        head_id = head.id
+        head_id = head.id  # a hash of all its numbers
         if not (found := [entry for entry in entries if entry.model.id == head_id]):
             raise InputError(
                 f"The sites evaluated {listing(dict.fromkeys(e.model.name for e in entries))}, but "
@@ -83,28 +72,25 @@ class Calibration:
             )
         require_exact(found, "Calibration")
         self._head, self._record = head, total(entry.record for entry in found)
-        self._confusion = self._record.table("confusion")
         self._edges = (LOG_ODDS if head.probabilistic else ANY_SCALE).edges
-        self.n_rows = self._confusion.sum()
+        self.n_rows = self._record.table("confusion").sum()
 
     def apply(self, reject_rate: float, rate: TargetRate | None) -> None:
         """Set what was found on the head's estimator."""
+        check_number("reject_rate", reject_rate, 0, 0.5)
         head, point = self._head, self._head.operating_point
-        if (n_known := self._confusion[:-1].sum()) == 0:
+        if (n_known := self._record.table("confusion")[:-1].sum()) == 0:
             raise InputError("No evaluated row is of a class that the model has. Check the labels.")
         if n_known < _LEAST_ROWS:
             warn(f"With only {n_known:g} rows, the temperature and the threshold are rough.")
         if rate is not None:
-            point = OperatingPoint(rate.label, float(self._edges[self._bin_for(rate)]) - _HAIR)
-            self._warn_if_rough(rate)
+            point = self._operating_point(rate)
         # Only then do log-odds keep their order at any temperature, so a threshold can follow.
         keeps_order = not head.personal_offsets and np.isfinite(head.offsets).tolist() == [True] * 2
         if head.probabilistic and (point is None or keeps_order):
             factor = self._best_temperature()
             head.estimator.temperature_ = head.temperature * factor
-            if point is None:
-                _warn_of_falls(self.changes(factor))
-            else:  # the same decisions, as a temperature leaves the priors alone
+            if point is not None:  # the same decisions, as a temperature leaves the priors alone
                 column = head.column_of(point.label)
                 prior = head.offsets[column] - head.offsets[1 - column]
                 point = point._replace(threshold=float((point.threshold - prior) / factor + prior))
@@ -123,16 +109,10 @@ class Calibration:
         distances = np.abs(np.log2(TEMPERATURES))
         return float(TEMPERATURES[np.argmin(errors + 0.1 / np.sqrt(self.n_rows) * distances)])
 
-    def changes(self, factor: float) -> Changes:
+    def errors_with(self, factor: float) -> FloatArray:
+        """The calibration error as it is, and at this multiple of the model's temperature."""
         steps = [AS_IT_IS, int(np.argmin(np.abs(TEMPERATURES - factor)))]
-        rows, _, hits = self._record["calibration"][:, steps].sum(2)
-        gains = np.diff(self._record["flips"].cumsum(1)[:, steps]).ravel()
-        table = None
-        if np.isclose(gains.sum(), hits[1] - hits[0], atol=1e-4):
-            before, sizes = self._confusion.diagonal(), self._confusion.sum(1)[:-1]
-            table = pd.DataFrame({"before": before, "after": before + gains}, self._head.names)
-            table = table[sizes > 0].div(sizes[sizes > 0], axis=0).clip(0, 1)
-        return Changes(hits / rows, calibration_errors(self._record["calibration"])[steps], table)
+        return calibration_errors(self._record["calibration"])[steps]
 
     def reject_threshold(self, rate: float) -> tuple[float, FloatArray]:
         """The highest that rejects at most this share of known rows, and the shares it rejects."""
@@ -141,24 +121,19 @@ class Calibration:
         with np.errstate(invalid="ignore"):
             return float(ANY_SCALE.edges[edge]), below[:, edge] / below[:, -1]
 
-    def _outcomes(self, label: str) -> FloatArray:
-        """A class's four, if it were predicted from each edge up, as (edges, 4)."""
-        if label not in (labels := self._head.names):
-            raise InputError(f"The model has no class {label!r}, only {listing(labels)}.")
-        counts = histograms_of(self._record.table("scores"), labels.index(label))
+    def _edge_for(self, rate: TargetRate) -> tuple[int, FloatArray]:
+        """The edge that meets the rate at least cost to the other, and the four outcomes there."""
+        if rate.label not in (labels := self._head.names):
+            raise InputError(f"The model has no class {rate.label!r}, only {listing(labels)}.")
+        counts = histograms_of(self._record.table("scores"), labels.index(rate.label))
         if not (counts.sum(1).all() and len(labels) > 1):
-            raise InputError(f"A threshold needs evaluated rows of {label!r} and of other classes.")
-        passes, misses = np.pad(counts.cumsum(1), ((0, 0), (1, 0)))
-        return np.c_[misses[-1] - misses, misses, passes[-1] - passes, passes]
-
-    def _reached(self, rate: TargetRate) -> tuple[FloatArray, float]:
-        """The score at each edge, and the rows that it is a share of."""
-        outcomes, (hits, rows) = self._outcomes(rate.label), OUTCOME_SHARES[rate.score]
-        return outcomes @ hits / (outcomes @ rows), outcomes[0] @ rows
-
-    def _bin_for(self, rate: TargetRate) -> int:
-        """The lowest to predict the class in: it meets the rate, at least cost to the other."""
-        is_met = self._reached(rate)[0] >= rate.share - 1e-12
+            raise InputError(
+                f"A threshold needs evaluated rows of {rate.label!r} and of other classes."
+            )
+        passes, misses = np.pad(counts.cumsum(1), ((0, 0), (1, 0)))  # the rows under each edge
+        outcomes = np.c_[misses[-1] - misses, misses, passes[-1] - passes, passes]
+        hits, rows = OUTCOME_SHARES[rate.score]
+        is_met = outcomes @ hits / (outcomes @ rows) >= rate.share - 1e-12
         if self._head.probabilistic:
             is_met &= (self._edges > _RULED_OUT) & (self._edges < _SURE)
         if not is_met.any():
@@ -167,22 +142,25 @@ class Calibration:
                 "model is wholly sure of too many mistakes. Calibrate it without one, have the "
                 "sites evaluate that model, and ask again."
             )
-        return int(np.flatnonzero(is_met)[-1 if rate.score == "sensitivity" else 0])
+        edge = int(np.flatnonzero(is_met)[-1 if rate.score == "sensitivity" else 0])
+        return edge, outcomes[edge]
 
-    def _warn_if_rough(self, rate: TargetRate) -> None:
-        reached, n_rows = self._reached(rate)
+    def _operating_point(self, rate: TargetRate) -> OperatingPoint:
+        edge, outcomes = self._edge_for(rate)
+        n_hits, n_rows = np.dot(OUTCOME_SHARES[rate.score], outcomes)
         if n_rows < _LEAST_RATE_ROWS:
             warn(f"The {rate.score} rests on only {counted(n_rows, 'row')}, so it is rough.")
-        elif (found := reached[self._bin_for(rate)]) > rate.share + _NOTABLE_EXCESS + 1 / n_rows:
+        elif n_hits - 1 > (rate.share + _NOTABLE_EXCESS) * n_rows:
             warn(
-                f"The {rate.score} is {found:.1%}, as many rows have one score. If the model is "
-                "too sure of them, calibrate it without a threshold, and evaluate that model."
+                f"The {rate.score} is {n_hits / n_rows:.1%}, as many rows have one score. If the "
+                "model is too sure of them, calibrate it without a threshold, and evaluate that."
             )
+        return OperatingPoint(rate.label, float(self._edges[edge]) - _HAIR)
 
     @np.errstate(divide="ignore", invalid="ignore")
     def scores_at(self, rate: TargetRate) -> pd.DataFrame:
         """The class's scores on the evaluated rows, at the operating point for this rate."""
-        outcomes = self._outcomes(rate.label)[self._bin_for(rate)]
+        _, outcomes = self._edge_for(rate)
         inflation = Aurocs([self._record]).inflation[self._head.column_of(rate.label)]
         intervals = {
             name: wilson(outcomes @ hits / (outcomes @ rows), outcomes @ rows / inflation)
@@ -190,20 +168,3 @@ class Calibration:
         }
         columns = Scores(outcomes[:2].sum(), intervals).columns()
         return pd.DataFrame(columns, pd.Index([rate.label], name="class"))
-
-
-def _warn_of_falls(changes: Changes) -> None:
-    found = "With unequal priors, the new temperature changes predictions"
-    accuracy = "accuracy goes from {:.1%} to {:.1%}".format(*changes.accuracy)
-    if (table := changes.sensitivities) is None:
-        warn(f"{found}: {accuracy}. The evaluation cannot tell in which classes.")
-        return
-    falls = (table["before"] - table["after"]).sort_values(ascending=False, kind="stable")
-    if fallen := list(falls.index[falls > _NOTABLE_FALL + 1e-9]):
-        before, after = table.loc[fallen[0]]
-        others = f", and it falls for {listing(fallen[1:])} too" if fallen[1:] else ""
-        warn(
-            f"{found}: the sensitivity of {fallen[0]!r} falls from {before:.1%} to {after:.1%}"
-            f"{others}, while {accuracy}. If that is too dear, use the model as it was, or one "
-            f"fitted with {setting('priors', 'uniform')}, whose predictions no temperature changes."
-        )

@@ -7,7 +7,6 @@ from skghofl._base.errors import InputError, listing
 from skghofl._base.params import check_choice
 from skghofl._evaluation.record import Layout, Record
 from skghofl._evaluation.tasks.base import Task
-from skghofl._io.targets import task_in_words
 from skghofl._stats.summary import Release
 from skghofl._study.outputs import ALL_SITES
 
@@ -61,41 +60,6 @@ class Entry:
         if self.model.id in rival.rivals and (both := rival.paired_with(self)):
             return self.task.swapped(both)
         return None
-
-
-class Register:
-    """Entries that are known to fit together. It only grows, so successive sums can share it."""
-
-    def __init__(self, entries: Iterable[Entry]) -> None:
-        self.entries: list[Entry] = []
-        self._counted: dict[tuple[str, str], Entry] = {}
-        self._tasks: dict[tuple[str, bool], Task] = {}
-        self.admit(entries)
-
-    def admit(self, entries: Iterable[Entry]) -> None:
-        for entry in entries:
-            model, first = entry.model, (self.entries or [entry])[0].model
-            if first.task.name != model.task.name:
-                raise InputError(
-                    f"{first.name} has {task_in_words(first.task.name)}, and {model.name} "
-                    f"{task_in_words(model.task.name)}, so their scores do not compare. Keep "
-                    "their evaluations apart."
-                )
-            for site in dict.fromkeys((*entry.sites, entry.site)):
-                if earlier := self._counted.get((site, model.id)):
-                    files = earlier.file and entry.file and f" ({earlier.file} and {entry.file})"
-                    raise InputError(
-                        f"{site} has evaluated {model.name} twice{files or ''}, so its rows would "
-                        "count twice. Leave one out."
-                    )
-                self._counted[site, model.id] = entry
-            known = self._tasks.setdefault((model.id, entry.release is None), model.task)
-            if (known.labels, known.ranges) != (model.task.labels, model.task.ranges):
-                raise InputError(
-                    f"{entry.file or entry.site} gives {model.name} other classes or ranges than "
-                    "the rest. It is damaged, or of another study: leave it out."
-                )
-            self.entries.append(entry)
 
 
 def task_for(entries: Sequence[Entry]) -> Task:

@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 
 from skghofl._base.errors import InputError, listing
-from skghofl._base.params import check_number
 from skghofl._base.rows import client_name
 from skghofl._base.types import PathLike
 from skghofl._evaluation.calibration import Calibration, Rates, TargetRate
-from skghofl._evaluation.entries import LOCAL, Entry, Register, chosen_metric, count_sites, task_for
+from skghofl._evaluation.entries import LOCAL, Entry, chosen_metric, count_sites, task_for
 from skghofl._evaluation.files import (
     EvaluationSums,
     are_masked,
@@ -24,8 +23,9 @@ from skghofl._evaluation.files import (
 )
 from skghofl._evaluation.intervals import UNKNOWN, Scores
 from skghofl._evaluation.record import total
-from skghofl._evaluation.tasks.base import Matched
+from skghofl._evaluation.tasks.base import Matched, Task
 from skghofl._evaluation.tasks.classes import ClassTask, NoisyClassTask
+from skghofl._io.targets import task_in_words
 from skghofl._model.chain import Chain
 from skghofl._stats.statistics import starts_sum
 from skghofl._study.exit import Exit
@@ -33,6 +33,8 @@ from skghofl._study.roster import round_of
 from skghofl._study.settings import StudySettings
 
 Estimator = TypeVar("Estimator")
+_Counted = dict[tuple[str, str], Entry]  # by the site and the model's id
+_Tasks = dict[tuple[str, bool], Task]  # by the model's id, and whether the counts are exact
 
 OTHER = "(another class)"
 _COMPARED = ("sites", "difference", "difference_low", "difference_high", "p_value", "paired")
@@ -87,14 +89,42 @@ class Evaluation:
     [0.75]
     """
 
-    def __init__(self, _entries: Iterable[Entry] | Register) -> None:
-        register = _entries if isinstance(_entries, Register) else Register(_entries)
-        self._held, self._size = register.entries, len(register.entries)
-        self._registers = [register]  # for the next sum to take over
+    def __init__(
+        self,
+        _entries: Iterable[Entry],
+        _counted: _Counted | None = None,
+        _tasks: _Tasks | None = None,
+    ) -> None:
+        # A sum starts from what is known to fit together, so that a long one stays quick.
+        self._counted, self._tasks = dict(_counted or {}), dict(_tasks or {})
+        for entry in _entries:
+            self._admit(entry)
+
+    def _admit(self, entry: Entry) -> None:
+        model, first = entry.model, next(iter(self._counted.values()), entry).model
+        if first.task.name != model.task.name:
+            raise InputError(
+                f"{first.name} has {task_in_words(first.task.name)}, and {model.name} "
+                f"{task_in_words(model.task.name)}, so their scores do not compare. Keep their "
+                "evaluations apart."
+            )
+        for site in dict.fromkeys((*entry.sites, entry.site)):
+            if earlier := self._counted.get((site, model.id)):
+                files = earlier.file and entry.file and f" ({earlier.file} and {entry.file})"
+                raise InputError(
+                    f"{site} has evaluated {model.name} twice{files or ''}, so its rows would "
+                    "count twice. Leave one out."
+                )
+            self._counted[site, model.id] = entry
+        if model.task != self._tasks.setdefault((model.id, entry.release is None), model.task):
+            raise InputError(
+                f"{entry.file or entry.site} gives {model.name} other classes or ranges than the "
+                "rest. It is damaged, or of another study: leave it out."
+            )
 
     @cached_property
     def _entries(self) -> list[Entry]:
-        return self._held[: self._size]
+        return list(dict.fromkeys(self._counted.values()))
 
     @cached_property
     def _ids(self) -> dict[str, str]:
@@ -106,9 +136,6 @@ class Evaluation:
             name if names[name] == 1 else f"{name} ({model[-6:]})": model
             for model, name in sorted(firsts.items(), key=lambda item: item[1] == LOCAL)
         }
-
-    def __reduce__(self) -> tuple[type["Evaluation"], tuple[list[Entry]]]:
-        return Evaluation, (self._entries,)  # without the entries of later sums
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -252,13 +279,11 @@ class Evaluation:
             ``operating_point_``, which ``predict`` and exports obey, the temperature stays as it
             is if there are over two classes or priors for each client.
 
-        Warns
+        Notes
         -----
-        SkghoflWarning
-            If the temperature lowers a class's sensitivity on the evaluated rows by over a point.
-            It can where the priors are unequal, as it divides the evidence and not the priors.
+        A temperature divides the evidence and not the priors. With unequal priors it changes some
+        predictions, and can lower a rare class's sensitivity. Evaluate the copy to see how far.
         """
-        check_number("reject_rate", reject_rate, 0, 0.5)
         rate, calibrated = TargetRate.of(sensitivity, specificity), copy.deepcopy(model)
         head = Chain.of(calibrated).fitted_head("The model")
         Calibration(self._entries, head).apply(reject_rate, rate)
@@ -312,6 +337,7 @@ class Evaluation:
         path : str or path-like
             The file to write.
         """
+        task_for(self._entries)  # a file that mixes noised and exact counts could not be scored
         if not any(entry.leaving for entry in self._entries):
             write_entries(self._entries, path)
             return
@@ -342,13 +368,8 @@ class Evaluation:
     def __add__(self, other: object) -> "Evaluation":
         if not isinstance(other, Evaluation):
             return NotImplemented
-        further = other.entries_of()
-        try:
-            register = self._registers.pop()
-        except IndexError:
-            register = Register(self._entries)
-        register.admit(further)
-        return Evaluation(register)
+        task_for([next(iter(self._counted.values())), *other.entries_of()])
+        return Evaluation(other.entries_of(), self._counted, self._tasks)
 
     def __radd__(self, other: object) -> "Evaluation":
         return self if starts_sum(other) else NotImplemented

@@ -262,7 +262,8 @@ class SiteEvaluation:
         chosen_metric(self.metric, first.task)
         if self.may_leave:
             named = sorted(first.run.survey.clients - {""})
-            for site in named if self.client is None and named else [self.client]:
+            sites: Sequence[Hashable] = named if self.client is None and named else [self.client]
+            for site in sites:
                 check_site(study, site)
         return evaluators
 
@@ -385,20 +386,20 @@ class SiteEvaluation:
 
     def _screen(self, run: ModelRun, rules: Rules, evaluators: Sequence[Evaluator]) -> None:
         """Map the labels and apply the guard, and look at the labels before any embedding."""
-        name, censuses = (
-            self.data.name,
-            defaultdict[str, GroupCounts](lambda: GroupCounts(rules.least)),
-        )
+        name = self.data.name
+        group_counts = defaultdict[str, GroupCounts](lambda: GroupCounts(rules.least))
 
         def count(batch: Batch, kept: IntArray) -> None:
             """Each client's counts stand apart in the file, so each must pass the guard."""
             for site, at in self._sites(batch, kept):
-                censuses[f"The client {site!r} of {name}" if site else name].add(batch, kept[at])
+                group_counts[f"The client {site!r} of {name}" if site else name].add(
+                    batch, kept[at]
+                )
 
         source = FilteredSource(run.source, rules, name, labelled=True)
         survey = FirstPass.of(source, name, count if rules.least else None)
-        for whose, census in censuses.items():
-            small = census.to_leave_out(rules, whose, "subject" if census.subjects else "row")
+        for whose, counts in group_counts.items():
+            small = counts.to_leave_out(rules, whose, "subject" if counts.subjects else "row")
             rules = replace(rules, excluded=rules.excluded | small)
         run.source = FilteredSource(run.source, rules, name, labelled=True)
         if run.options.targets is None:

@@ -91,11 +91,8 @@ def _from_version_2(old: State) -> State:
     """Versions 1 and 2 gave each task an entry of its own form."""
     cover, sums = old.get("cover", {}), old | old.get("clusters", {})
     new = old | {"id": old["model"], "sites": cover.get("sites", [old["site"]])}
-    renamed = {"familiarity": "typicality", "turns": "flips", "recalls": "recall_products"}
-    renamed |= {
-        "ranks": "influence",
-        "outcomes" if "task" in old else "products": "outcome_products",
-    }
+    renamed = {"familiarity": "typicality", "recalls": "recall_products", "ranks": "influence"}
+    renamed["outcomes" if "task" in old else "products"] = "outcome_products"
     new["sums"] = {renamed.get(name, name): sums[name] for name in sums}
     if pairs := old.get("pairs"):
         new["rivals"] = pairs["rivals"]

@@ -116,13 +116,7 @@ def calibration_sums(
     bins += N_CONFIDENCES * np.arange(len(bins))[:, None]
     values = np.tile(weights, len(bins)), weights * confidence, weights * hits
     sums = [np.bincount(bins.ravel(), each.ravel(), len(bins) * N_CONFIDENCES) for each in values]
-    steps, rows = np.nonzero(hits[1:] != hits[:-1])
-    gains = np.where(hits[steps, rows], -weights[rows], weights[rows])
-    return {
-        "calibration": np.reshape(sums, (3, len(bins), N_CONFIDENCES)),
-        "brier": brier @ weights,
-        "flips": sparse.csr_array((gains, (truth[rows], steps + 1)), (len(offsets), len(bins))),
-    }
+    return {"calibration": np.reshape(sums, (3, -1, N_CONFIDENCES)), "brier": brier @ weights}
 
 
 def calibration_errors(calibration: FloatArray) -> FloatArray:

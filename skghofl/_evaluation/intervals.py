@@ -82,7 +82,7 @@ def wilson(share: Values, n_rows: Values) -> Interval:
     return Interval(share, centre - reach, centre + reach).clipped()
 
 
-def t_test(gap: Values, variance: Values, dof: float) -> tuple[Interval, float]:
+def t_test(gap: Values, variance: Values, dof: Values) -> tuple[Interval, float]:
     """The interval of a difference, and its two-sided p-value."""
     error = np.sqrt(np.maximum(variance, 0))
     return normal(gap, variance, dof), 2 * stdtr(dof, -np.abs(gap) / error) if gap else 1.0

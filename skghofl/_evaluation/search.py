@@ -3,7 +3,6 @@
 import copy
 import os
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -188,14 +187,13 @@ class SiteSearch:
         """
         if self._fitter is None:
             raise InputError("This search is from a file, and holds no uploads. Copy the file.")
-        names = {SERVER_FILE: None} | {name: site for site, name in self.file_names().items()}
+        # The server's comes last, so a search that fails half way leaves none to select from.
+        names = {name: site for site, name in self.file_names().items()} | {SERVER_FILE: None}
         check_folder(folder)
         for name in names:
             check_replaceable(Path(folder, name), "search", strict=True)
-        with (
-            TemporaryDirectory(dir=Path(folder).absolute().parent, prefix=".") as drafts,
-            progress_bar(len(names), "file", "auto") as advance,
-        ):
+        Path(folder).mkdir(exist_ok=True)
+        with progress_bar(len(names), "file", "auto") as advance:
             for name, site in names.items():
                 candidates = self._candidates if site is None else self._for_site(site)
                 state = {
@@ -205,11 +203,8 @@ class SiteSearch:
                     "sites": self._sites if site is None else [site],
                     "candidates": [candidate.to_state() for candidate in candidates],
                 }
-                write_file(Path(drafts, name), "search", state)
+                write_file(Path(folder, name), "search", state)
                 advance(1)
-            Path(folder).mkdir(exist_ok=True)
-            for name in names:
-                shutil.move(Path(drafts, name), Path(folder, name))
 
     @classmethod
     def load(cls, path: PathLike, **machine: object) -> "SiteSearch":

@@ -61,10 +61,10 @@ def scores_in(table: pd.DataFrame) -> list[str]:
     return known + [name for name in table if f"{name}_low" in table and name not in known]
 
 
-def as_text(table: pd.DataFrame, scores: list[str] | None = None) -> Table:
+def as_text(table: pd.DataFrame) -> Table:
     """One of an evaluation's tables, with intervals in brackets."""
     counts = ["sites", "rows"] if table.index.names == ["model"] else ["rows"]
-    scores = scores or scores_in(table)
+    scores = scores_in(table)
     header = [name.capitalize() for name in (*table.index.names, *counts)]
     rows = [
         [
@@ -105,7 +105,7 @@ def coefficients_text(table: pd.DataFrame) -> tuple[list[str], list[list[str]], 
 
     def cells(row: pd.Series) -> list[str]:
         if np.isnan(row.standard_error):
-            return ["-"] * 4
+            return [f"{row.estimate:.4g}", "-", "-", "-"]
         interval = f"{row.low:.4g} to {row.high:.4g}"
         return [f"{row.estimate:.4g}", f"{row.standard_error:.4g}", interval, _p_value(row.p_value)]
 

@@ -291,7 +291,9 @@ def _curves(
     trace: Callable[[IntArray, IntArray, FloatArray, FloatArray], _Curve],
 ) -> list[_Curve]:
     curves: list[_Curve] = []
-    for name in [model] if model else evaluation.models[: 1 if label is None else None]:
+    by_default = evaluation.models[:1] if label is None else evaluation.models
+    names = [model] if model else by_default
+    for name in names:
         require_exact(entries := evaluation.entries_of(name), "A curve")
         if not isinstance(task := entries[0].task, ClassTask | LabelTask):
             raise InputError("Numbers to predict have no such curve. See per_class.")

@@ -7,12 +7,12 @@ import pandas as pd
 from skghofl._base.errors import counted
 from skghofl._evaluation.entries import LOCAL
 from skghofl._evaluation.evaluation import Evaluation, leader
-from skghofl._evaluation.intervals import OUTCOME_SHARES
+from skghofl._evaluation.tasks.classes import ClassTask
+from skghofl._evaluation.tasks.labels import LabelTask
 from skghofl._evaluation.text import (
     as_text,
     comparison_text,
     describe_protection,
-    scores_in,
     style_of,
     verdict,
 )
@@ -37,13 +37,14 @@ def evaluation_sections(evaluation: Evaluation, metric: str) -> list[Section]:
         sections.append(_comparison(evaluation, metric, first))
     if not all(entry.sites[1:] for entry in entries):
         sections.append(_sites(evaluation.scores(by_site=True), metric, first, chosen))
-    if entries[0].task.name is not None:
-        return sections + _targets(evaluation, first)
-    sections.append(_classes(evaluation, first))
-    if not any(entry.release for entry in entries):
+    task, table = entries[0].task, evaluation.per_class(first)
+    if len(table) > 1 or "ppv" in table:  # else it repeats the overall scores
+        sections.append(_labels(evaluation, first, table))
+    if isinstance(task, ClassTask):
         advice = "Below the diagonal a model is overconfident; skghofl calibrate helps."
         sections[0].plot(f"Reliability. {advice}", plots.plot_reliability, drawn)
-        sections.append(_thresholds(drawn, evaluation, first))
+    if isinstance(task, ClassTask | LabelTask):
+        sections.append(_thresholds(evaluation, drawn, first, table["rows"]))
     return sections
 
 
@@ -56,18 +57,10 @@ def _overall(evaluation: Evaluation, scores: pd.DataFrame, first: str) -> Sectio
     where = f"{counted(row.rows, 'row')} at {counted(row.sites, 'site')}"
     section.say(f"On {where}, {first} has {found or 'no known score'}.", verdict=True)
     section.table(*as_text(scores))
-    with_subjects = [e for e in evaluation.entries_of() if e.task.allows_for_subjects(e.record)]
-    grouped = {site for entry in with_subjects for site in entry.sites}
-    if not grouped:
-        basis = "take the rows to be independent"
-    elif len(grouped) == len(evaluation.sites):
-        basis = "allow for rows that share a subject"
-    else:
-        basis = (
-            f"allow for rows that share a subject at {counted(len(grouped), 'site')}, and take the "
-            "others' rows to be independent"
-        )
-    section.say(f"The brackets are 95% intervals, which {basis}.")
+    section.say(
+        "The brackets are 95% intervals. They allow for rows that share a subject where a site "
+        "named its subjects, and elsewhere take the rows to be independent."
+    )
     for sentence in describe_protection(evaluation):
         section.say(sentence)
     if (scores["sites"] < len(evaluation.sites)).any():
@@ -114,55 +107,37 @@ def _sites(by_site: pd.DataFrame, metric: str, first: str, drawn: set[str]) -> S
     return section
 
 
-def _classes(evaluation: Evaluation, first: str) -> Section:
-    section, table = Section("On which classes?"), evaluation.per_class(first)
-    plot = plots.plot_confusion
-    section.plot(f"Confusion of {first}.", plot, evaluation, first, height=plot_height(len(table)))
+def _labels(evaluation: Evaluation, first: str, table: pd.DataFrame) -> Section:
+    if table.index.name == "class":
+        section, height = Section("On which classes?"), plot_height(len(table))
+        section.plot(
+            f"Confusion of {first}.", plots.plot_confusion, evaluation, first, height=height
+        )
+    else:
+        section = Section(f"On which {table.index.name}s?")
     section.table(*as_text(table))
-    section.say(
-        "PPV is the share of rows that are of a class among those taken for it, and NPV the share "
-        "that are not among the rest. Both hold for the class mix of the evaluated rows alone."
-    )
+    if "ppv" in table:
+        section.say(
+            "PPV is the share of the rows taken for it that are of it, and NPV the share of the "
+            "rest that are not. Both hold for the mix of the evaluated rows alone."
+        )
     return section
 
 
-def _targets(evaluation: Evaluation, first: str) -> list[Section]:
-    table, entry = evaluation.per_class(first), evaluation.entries_of(first)[0]
-    section, shares = Section(f"On which {table.index.name}s?"), [*OUTCOME_SHARES]
-    if "sensitivity" not in table:
-        section.table(*as_text(table))
-        return [section] if len(table) > 1 else []
-    if entry.release is None:
-        section.table(*as_text(table, [name for name in scores_in(table) if name not in shares]))
-    section.table(*as_text(table, shares))
-    section.say("A label is predicted where its probability is over a half.")
-    if entry.release is None:
-        section.say(
-            "That is each curve's dot. The means leave out a label that no row has, or every row."
+def _thresholds(evaluation: Evaluation, drawn: Evaluation, first: str, sizes: pd.Series) -> Section:
+    section = Section("At other thresholds?")
+    section.say("Each curve is of one against the rest, with a dot where the model predicts now.")
+    if sizes.index.name == "class":
+        section.say("skghofl calibrate --sensitivity or --specificity moves it along the curve.")
+    if sizes.index.name == "class" and len(sizes) == 2:  # so there is room for every model
+        rarer = sizes.idxmin()  # the other class's ROC is its mirror image
+        section.plot(f"ROC for {rarer}.", partial(plots.plot_roc, label=rarer), drawn)
+        for label in sizes.index:
+            of_label = partial(plots.plot_precision_recall, label=label)
+            section.plot(f"Precision and recall for {label}.", of_label, drawn)
+    else:
+        section.plot(f"ROC of {first}.", plots.plot_roc, evaluation, first)
+        section.plot(
+            f"Precision and recall of {first}.", plots.plot_precision_recall, evaluation, first
         )
-        _add_curves(section, evaluation, first)
-    return [section]
-
-
-def _add_curves(section: Section, evaluation: Evaluation, first: str) -> None:
-    section.plot(f"ROC of {first}.", plots.plot_roc, evaluation, first)
-    section.plot(
-        f"Precision and recall of {first}.", plots.plot_precision_recall, evaluation, first
-    )
-
-
-def _thresholds(drawn: Evaluation, evaluation: Evaluation, first: str) -> Section:
-    section, sizes = Section("At other thresholds?"), evaluation.per_class(first)["rows"]
-    section.say(
-        "Each curve is of one class against the rest, and its dot is where the model predicts now. "
-        "skghofl calibrate --sensitivity or --specificity moves it along the curve."
-    )
-    if len(sizes) != 2:
-        _add_curves(section, evaluation, first)
-        return section
-    rarer = sizes.idxmin()  # the other class's ROC is its mirror image
-    section.plot(f"ROC for {rarer}.", partial(plots.plot_roc, label=rarer), drawn)
-    for label in sizes.index:
-        plot = partial(plots.plot_precision_recall, label=label)
-        section.plot(f"Precision and recall for {label}.", plot, drawn)
     return section

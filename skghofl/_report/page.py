@@ -121,7 +121,10 @@ def read_sites(
             if study is not None:
                 admit(study, summary)
             name = client or (summary.name if summary.clients[1:] else summary.clients[0])
-            diagonals.append(Upload(client, plain.add(name, summary)))
+            diagonals.append(
+                Upload(client, replace(summary, moments=summary.moments.reduced("diag")))
+            )
+            plain.add(name, summary)
             to_compare.add(name, as_fewer_rows(summary))
     return plain.joined(), to_compare.joined(), Screen([Uploads(diagonals)]).findings()
 
@@ -130,37 +133,27 @@ class _Sites:
     """Keeps each site's counts, means and variances, but only the sum of their pooled scatters."""
 
     def __init__(self) -> None:
-        self._parts: dict[str, list[tuple[Summary, bool]]] = defaultdict(list)
+        self._sites: dict[str, Summary] = {}
         self._scatter: FloatArray | float = 0.0
-        self._n_pooled = 0
 
-    def add(self, name: str, summary: Summary) -> Summary:
-        """Return what is kept of it."""
-        if is_pooled := covers(summary.moments.level, "pooled"):
-            self._scatter += summary.moments.triangles("pooled")
-            self._n_pooled += 1
-        kept = replace(summary, moments=summary.moments.reduced("diag"))
-        self._parts[name].append((kept, is_pooled))
-        return kept
+    def add(self, name: str, summary: Summary) -> None:
+        if name in self._sites:  # a further part
+            summary = add([self._sites[name], summary])
+        if covers(summary.moments.level, "pooled"):
+            scatter = summary.moments.triangles("pooled")
+            self._scatter += scatter
+            summary = _with_pooled(summary, Triangles(np.broadcast_to(0.0, scatter.shape)))
+        self._sites[name] = summary
 
     def joined(self) -> dict[str, Summary]:
         """Each site holds an equal share of the pooled scatter, which is right only in sum."""
-        share = Triangles(np.divide(self._scatter, max(self._n_pooled, 1)))
+        pooled = [name for name, site in self._sites.items() if site.moments.level == "pooled"]
+        share = Triangles(np.divide(self._scatter, max(len(pooled), 1)))
+        return self._sites | {name: _with_pooled(self._sites[name], share) for name in pooled}
 
-        def total(parts: list[tuple[Summary, bool]]) -> Summary:
-            return add(
-                [
-                    replace(part, moments=part.moments.but(pooled=share)) if is_pooled else part
-                    for part, is_pooled in parts
-                ]
-            )
 
-        if all(len(parts) == 1 for parts in self._parts.values()):
-            return {name: total(parts) for name, parts in self._parts.items()}
-        sites = _Sites()  # adding a site's parts gives it a matrix of its own again
-        for name, parts in self._parts.items():
-            sites.add(name, total(parts))
-        return sites.joined()
+def _with_pooled(site: Summary, scatter: Triangles) -> Summary:
+    return replace(site, moments=site.moments.reduced("diag").but(pooled=scatter))
 
 
 def _federation(sites: Mapping[str, Summary]) -> Federation:

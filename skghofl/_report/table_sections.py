@@ -4,22 +4,21 @@ import warnings
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-import pandas as pd
 
 from skghofl._base.errors import SkghoflWarning
-from skghofl._base.types import FloatArray
 from skghofl._evaluation.text import coefficients_text
-from skghofl._heads.linear.least_squares import LeastSquares, t_tests
+from skghofl._heads.linear.ridge import RidgeHeadRegressor
 from skghofl._model.chain import Chain
+from skghofl._model.fit import fit_chain
 from skghofl._model.table_encoder import TableEncoder
 from skghofl._report.section import Section
 from skghofl._stats.coding import Coding
 from skghofl._stats.maps import features_of
-from skghofl._stats.moments import Moments, covers
+from skghofl._stats.moments import covers
 from skghofl._stats.summary import Summary, add
 from skghofl._stats.uploads import Upload, Uploads
 
-_MOST_SITES, _MOST_LINES = 12, 2000
+_MOST_SITES = 12  # to describe side by side
 
 
 def imputed(sites: Mapping[str, Summary]) -> dict[str, Summary]:
@@ -53,8 +52,9 @@ def table_sections(sites: Mapping[str, Summary]) -> list[Section]:
         "A number has its mean, with the standard deviation in brackets. Both, and a category's "
         "share, are of the rows that have a value."
     )
-    filled = imputed({"": total})[""]
-    return [section, *(_coefficients(filled) if is_table else ())]
+    if is_table and first.spec.task == "regression" and covers(total.moments.level, "pooled"):
+        return [section, _coefficients(imputed({"": total})[""])]
+    return [section]
 
 
 def _described(
@@ -77,11 +77,12 @@ def _described(
         return f"{mean[at] / known:.4g}" + (f" ({spread:.3g})" if is_known else "")
 
     yield "Rows", f"{n_rows:,.0f}"
-    for at, name in enumerate(targets.names if targets else (), width):
-        is_label = targets is not None and targets.are_labels
-        yield f"Target {name}", f"{mean[at]:.1%}" if is_label else number(at)
+    if targets is not None:
+        for at, name in enumerate(targets.names, width):
+            yield f"Target {name}", f"{mean[at]:.1%}" if targets.are_labels else number(at)
     if coding is None:
-        yield from ((f"{name} ", number(at)) for at, name in enumerate(names or ()) if is_table)
+        if is_table and names is not None:
+            yield from ((f"{name} ", number(at)) for at, name in enumerate(names))
         return
     values, gaps = coding.parts(mean)
     for at, name in enumerate(coding.names[: coding.n_values]):
@@ -95,48 +96,19 @@ def _described(
             yield f"{coding.schema.names[owner]} is missing", f"{abs(gaps[at]):.1%}"
 
 
-def _coefficients(total: Summary) -> list[Section]:
-    moments, targets = total.moments, total.spec.targets
-    (width, terms), n_rows = features_of(total), moments.counts.sum()
-    outcomes = list(targets.names if targets else map(str, total.classes))
-    if not (terms and covers(moments.level, "pooled") and (targets or len(outcomes) > 1)):
-        return []
-    if len(outcomes) * width > _MOST_LINES:
-        return []
-    fit = LeastSquares.of([moments if targets else _with_classes(moments)], width, standardize=True)
-    if (dof := fit.dof - fit.rank) < 1:
-        return []
-    slopes, residuals = fit.coefficients(np.zeros(len(outcomes))), fit.residuals(0)
-    errors = np.sqrt(np.outer(residuals / dof, fit.leverages(np.eye(width))))
-    if total.spec.repeats_subjects:  # rows are not independent
-        errors[:] = np.nan
-    is_numbers = targets is not None and not targets.are_labels
-    # A discriminant's weights are this multiple of those of least squares on 0 and 1.
-    gains = 1 if is_numbers else n_rows / np.where(residuals > 0, residuals, np.nan)[:, None]
-    index = pd.MultiIndex.from_product([outcomes, terms], names=["of", "term"])
-    table = t_tests((gains * slopes).ravel(), (gains * errors).ravel(), dof).set_axis(index)
-    if not targets and len(outcomes) == 2:  # the other's are these, negated
-        table = table.loc[[outcomes[np.argmin(moments.counts)]]]
+def _coefficients(total: Summary) -> Section:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SkghoflWarning)  # the section explains missing errors
+        fit_chain(Chain(None, [], head := RidgeHeadRegressor(alpha=0)), Uploads.of([total]))
     section = Section("Which columns matter?")
-    section.table(*coefficients_text(table))
+    section.table(*coefficients_text(head.summary()))
     section.say(
-        "Each is the change in the number, by least squares, for one unit more in a column."
-        if is_numbers
-        else "Each is the change in the log-odds against the rest, by a linear discriminant, for "
-        "one unit more in a column."
+        "Each is the change in the number, by least squares, for one unit more in a column. They "
+        "come from all sites' uploads, with no shrinkage and no term for the site, and so differ "
+        "from a tuned model's. A category is set against its column's first."
     )
     section.say(
-        "They come from all sites' uploads, with no shrinkage and no term for the site, and so "
-        "differ from a tuned model's. A category is set against its column's first. The errors "
-        "take rows to be independent, and imputed values to be known. A dash marks a column that "
-        "follows from the others."
+        "The errors take imputed values to be known. There are none if subjects have several "
+        "rows, or for a column that follows from the others, whose estimate is then arbitrary."
     )
-    return [section]
-
-
-def _with_classes(moments: Moments) -> Moments:
-    """As one group, with a column of 0 and 1 for each class."""
-    counts, means = moments.counts, np.c_[moments.means, np.eye(len(moments.counts))]
-    gaps: FloatArray = means - (mean := counts @ means / counts.sum())
-    scatter = np.pad(moments.scatter("pooled"), (0, len(counts))) + gaps.T * counts @ gaps
-    return Moments.from_pooled(counts.sum(keepdims=True), mean[None], scatter)
+    return section

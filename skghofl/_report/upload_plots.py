@@ -105,19 +105,15 @@ def plot_fisher_plane(stats: ClassStatistics | Federation, *, ax: "Axes | None" 
     if len(total.classes) < 2:
         raise InputError("The Fisher plane needs two classes or more. Give labelled statistics.")
     ax = axes(ax)
-    subspace = GaussianClasses(
-        total.moments, ShrinkageTarget.of(total.moments, "auto"), _ALPHA
-    ).subspace
     from matplotlib import colormaps, patches
 
+    moments, n_classes = total.moments, len(total.classes)
+    subspace = GaussianClasses(moments, ShrinkageTarget.of(moments, "auto"), _ALPHA).subspace
     basis = subspace.basis[:, :2]
-    deviations = np.sqrt(
-        np.diag(basis.T @ total.moments.scatter("pooled") @ basis) / total.moments.dof
-    )
-    basis = np.pad(
-        basis / np.where(deviations > 0, deviations, 1), ((0, 0), (0, 2 - basis.shape[1]))
-    )
-    means, n_classes = (total.moments.means - subspace.centre) @ basis, len(total.classes)
+    deviations = np.sqrt(np.diag(basis.T @ moments.scatter("pooled") @ basis) / moments.dof)
+    basis = basis / np.where(deviations > 0, deviations, 1)
+    basis = np.pad(basis, ((0, 0), (0, 2 - basis.shape[1])))  # two classes have one direction
+    means = (moments.means - subspace.centre) @ basis
     colours = colormaps["tab10" if n_classes <= 10 else "tab20"](np.arange(n_classes) % 20)
     is_crowded = n_classes > MOST_NAMES
     for c in evenly(n_classes, MOST_DRAWN):  # more circles would hide the dots

@@ -11,7 +11,6 @@ from scipy.stats import norm, t
 from sklearn import metrics
 
 from skghofl import Evaluation, GaussianHeadClassifier, evaluate
-from skghofl._evaluation import entries
 from skghofl._evaluation.tasks import class_scores
 from tests.helpers import sites_with
 
@@ -86,8 +85,10 @@ def test_sparse_tables_give_what_full_ones_do(monkeypatch):
 def test_a_sum_looks_at_each_entry_once_and_leaves_its_terms_alone(monkeypatch):
     (entry,) = evaluate(MODELS["lda"], X, Y, client="one").entries_of()
     parts = [Evaluation([replace(entry, sites=(str(n),))]) for n in range(50)]
-    seen, admit = [], entries.Register.admit
-    monkeypatch.setattr(entries.Register, "admit", lambda r, new: admit(r, seen.extend(new) or new))
+    seen, admit = [], Evaluation._admit
+    monkeypatch.setattr(
+        Evaluation, "_admit", lambda sum_, new: seen.append(new) or admit(sum_, new)
+    )
     assert (len(sum(parts).sites), len(seen)) == (50, 49)
     assert pickle.loads(pickle.dumps(parts[0])).sites == parts[0].sites == ("0",)
     assert (parts[0] + parts[7]).sites == ("0", "7")

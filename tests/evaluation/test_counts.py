@@ -19,7 +19,7 @@ def test_every_temperature_is_counted_as_its_own_softmax_gives(scale, n_classes,
     offsets[1] = -np.inf if rules_one_out else offsets[1]
     weights = rng.integers(0, 4, 600) / 2
     truth = rng.integers(0, n_classes + 1, 600)  # the last is a class that the model lacks
-    sums, first = calibration_sums(evidence, offsets, truth, weights), None
+    sums = calibration_sums(evidence, offsets, truth, weights)
     assert TEMPERATURES[AS_IT_IS] == 1
     for step, temperature in enumerate(TEMPERATURES):
         chances = softmax(evidence / temperature + offsets, axis=1)
@@ -29,9 +29,6 @@ def test_every_temperature_is_counted_as_its_own_softmax_gives(scale, n_classes,
         assert_allclose(sums["calibration"][:, step], expected, atol=1e-7)
         errors = chances - np.eye(n_classes + 1, n_classes)[truth]
         assert sums["brier"][step] == pytest.approx(weights @ np.square(errors).sum(1), rel=1e-9)
-        class_hits = np.bincount(truth, weights * hits)[:-1]
-        first = class_hits if first is None else first
-        assert_allclose(sums["flips"][:, : step + 1].sum(1), class_hits - first)
 
 
 def test_many_rows_at_once_count_as_a_few_at_a_time(monkeypatch):

@@ -149,7 +149,6 @@ def test_calibrating_sets_the_temperature_and_a_threshold(head, tmp_path):
 
 
 @pytest.mark.parametrize("shares", [(0.4, 0.3, 0.3), (0.97, 0.03)])
-@pytest.mark.filterwarnings("ignore:With unequal priors")
 def test_calibrating_never_leaves_only_the_priors(shares):
     """Always saying the commonest class, as sure as it is common, has no calibration error."""
     rng = np.random.default_rng(0)

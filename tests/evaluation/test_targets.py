@@ -142,7 +142,8 @@ def test_a_study_runs_by_the_commands(cli, task):
     assert "fever" in cli("inspect", "oslo.eval")
     cli("report", *Path().glob("*.stats"), *Path().glob("*.eval"), "-o", "page.html")
     page = Path("page.html").read_text()
-    assert all(title in page for title in ("sites hold?", "columns matter?", "Is one model"))
+    assert all(title in page for title in ("sites hold?", "Is one model"))
+    assert ("columns matter?" in page) == (task == "regression")
     assert "Not drawn" not in page
 
 

@@ -208,7 +208,14 @@ def test_targets_under_shared_noise_differ_from_exact_ones_by_the_noise_alone(
     write_report("page.html", evaluation=noised)
     assert "noise, for epsilon 900" in Path("page.html").read_text()
     with pytest.raises(ValueError, match="have no noise, and the others have"):
-        (noised + exact).scores()
+        noised + exact
+
+
+def test_merge_writes_no_mix_of_noised_and_exact_counts(cli, scales):
+    at("oslo", Study(labels=range(3), epsilon=1))
+    at("lima", Study(labels=range(3)))
+    assert "'lima' have no noise" in cli("merge", "oslo", "lima", "-o", "total", status=1)
+    assert not Path("total").exists()
 
 
 @pytest.mark.parametrize("task", ["multilabel", "regression"])

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from skghofl import TableEncoder
+from skghofl import TableEncoder, collect_stats
 from skghofl._report.table_sections import table_sections
 from skghofl._stats.federation import uploads_of
 from tests.model.test_columns import COLUMNS, SITES, by_hand, federation, patients
@@ -20,7 +19,7 @@ def study():
 
 
 def test_each_sites_description_is_that_of_its_rows(study):
-    table, _, (block, _) = study
+    table, _, (block,) = study
     found = {
         name.strip(): dict(zip(block["header"][1:], own, strict=True))
         for name, *own in block["rows"]
@@ -33,12 +32,19 @@ def test_each_sites_description_is_that_of_its_rows(study):
     assert (found["heat"]["lima"], found["heat is missing"]["lima"]) == ("-", "100.0%")
 
 
-def test_the_coefficients_are_the_discriminants_with_the_t_tests_of_least_squares(study):
+@pytest.mark.parametrize("rows_a_subject", [1, 2])
+def test_the_coefficients_of_numbers_are_those_of_least_squares(rows_a_subject):
     OLS = pytest.importorskip("statsmodels.regression.linear_model").OLS
-    table, y, (_, block) = study
-    X, is_own = by_hand(table), y == block["rows"][0][0]
-    estimates, errors = np.array([row[2:4] for row in block["rows"]], float).T
-    expected = LinearDiscriminantAnalysis(solver="lsqr").fit(X, is_own).coef_[0]
-    assert_allclose(estimates, expected, rtol=1e-3)
-    tests = OLS(is_own * 1.0, np.c_[X, np.ones(len(X))]).fit().tvalues[:-1]
-    assert_allclose(estimates / errors, tests, rtol=2e-3)
+    table, _ = patients()
+    X, subjects = by_hand(table), np.arange(len(table)) // rows_a_subject
+    y = X[:, 0] + np.random.default_rng(0).normal(size=len(X))
+    encoder = TableEncoder(COLUMNS)
+    stats = collect_stats(encoder, table, y, task="regression", subjects=subjects, exact=True)
+    rows = table_sections({"oslo": uploads_of(stats).first})[1].blocks[0]["rows"]
+    _, estimates, errors, *_ = np.transpose(rows)
+    expected = OLS(y, np.c_[np.ones(len(X)), X]).fit()
+    assert_allclose(estimates.astype(float), expected.params, rtol=1e-3)
+    if rows_a_subject == 1:
+        assert_allclose(errors.astype(float), expected.bse, rtol=1e-3)
+    else:
+        assert set(errors) == {"-"}

@@ -1,7 +1,7 @@
 """What a task gives to the evaluator: the sums to take of its predictions, and their scores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr
 
 from skghofl._base.types import FloatArray
-from skghofl._evaluation.intervals import Difference, Interval, Scores, Z, t_test
+from skghofl._evaluation.intervals import Difference, Interval, Scores, Values, Z, t_test
 from skghofl._evaluation.predictions import Grouping, Predictions
 from skghofl._evaluation.record import Array, Field, Layout, Record, total
 from skghofl._heads.fitted import FittedHead
@@ -78,10 +78,6 @@ class Task(ABC, Generic[P]):
     def difference(self, rival: "Task", sites: Sequence[Matched], metric: str) -> Difference:
         """The lead over a rival. With no paired sums, their errors count as independent."""
 
-    @abstractmethod
-    def allows_for_subjects(self, record: Record) -> bool:
-        """Whether the intervals take some rows to share a subject."""
-
 
 class ExactTask(Task[P]):
     most_labels: ClassVar[int]
@@ -110,9 +106,6 @@ class NoisyTask(Task[P]):
         p_value = 2 * ndtr(-Z * np.abs(gap) / (below if gap > 0 else above))
         return Difference(Interval(gap, gap - below, gap + above), p_value, is_paired=False)
 
-    def allows_for_subjects(self, record: Record) -> bool:
-        return record.cap > 1
-
 
 @dataclass(frozen=True, eq=False)
 class Terms(Predictions, ABC):
@@ -132,14 +125,21 @@ class Smooth(NamedTuple):
     values: FloatArray  # (labels,)
     slopes: FloatArray  # (terms, labels)
     dof: FloatArray  # (labels,)
+    shape: Callable[[Values, Values, Values], Interval]  # from a value, its variance and the dof
 
     @property
     def mean(self) -> "Smooth":
-        """Over the labels that have a value."""
+        """Over the labels that have a value. Its arrays lack the labels' axis."""
         known = np.isfinite(self.values)
-        weights = np.ones((known.sum(), 1)) / known.sum()
-        value = self.values[known] @ weights if known.any() else np.array([np.nan])
-        return Smooth(value, self.slopes[:, known] @ weights, 1 / (1 / self.dof[known] @ weights))
+        value, slopes = self.values[known].sum(), self.slopes[:, known].sum(1)
+        dof = known.sum() / np.sum(1 / self.dof[known])
+        return Smooth(value / known.sum(), slopes / known.sum(), dof, self.shape)
+
+    def variance(self, products: FloatArray) -> FloatArray:
+        return (products @ self.slopes * self.slopes).sum(0)
+
+    def interval(self, products: FloatArray) -> Interval:
+        return self.shape(self.values, self.variance(products), self.dof)
 
 
 class DeltaTask(ExactTask[T]):
@@ -155,12 +155,6 @@ class DeltaTask(ExactTask[T]):
 
     @abstractmethod
     def smooth_scores(self, record: Record) -> dict[str, Smooth]: ...
-
-    @abstractmethod
-    def interval(
-        self, name: str, values: FloatArray, variances: FloatArray, dof: FloatArray
-    ) -> Interval:
-        """In the shape that suits this score."""
 
     @property
     def layout(self) -> Layout:
@@ -181,39 +175,25 @@ class DeltaTask(ExactTask[T]):
     def count_pairs(self, rows: T, rivals: Sequence[T]) -> dict[str, Array]:
         return {"products": np.vstack([rows.products(rows.terms, r.terms) for r in rivals])}
 
-    def allows_for_subjects(self, record: Record) -> bool:
-        _, n_rows, squares = record["sizes"]
-        return bool(squares > n_rows * (1 + 1e-6))
-
     def products(self, record: Record) -> FloatArray:
         return record["products"]
 
-    def _with_interval(self, name: str, score: Smooth, record: Record) -> Interval:
-        variances = (self.products(record) @ score.slopes * score.slopes).sum(0)
-        return self.interval(name, score.values, variances, score.dof)
-
     def overall(self, sites: Sequence[Record]) -> Scores:
-        record, intervals = total(sites), {}
-        for name, score in self.smooth_scores(record).items():
-            intervals[name] = Interval(
-                *np.array(self._with_interval(name, score.mean, record))[:, 0]
-            )
-        return Scores(record["sizes"][1], intervals)
+        record = total(sites)
+        scores, products = self.smooth_scores(record), self.products(record)
+        return Scores(record["sizes"][1], {n: scores[n].mean.interval(products) for n in scores})
 
     def per_label(self, sites: Sequence[Record]) -> Scores:
         record = total(sites)
-        scores = self.smooth_scores(record)
-        intervals = {name: self._with_interval(name, scores[name], record) for name in scores}
-        return Scores(record["sizes"][1], intervals)
+        scores, products = self.smooth_scores(record), self.products(record)
+        return Scores(record["sizes"][1], {n: scores[n].interval(products) for n in scores})
 
     def difference(self, rival: Task, sites: Sequence[Matched], metric: str) -> Difference:
         records = total(site.ours for site in sites), total(site.theirs for site in sites)
         ours, theirs = (self.smooth_scores(record)[metric].mean for record in records)
-        left, right = ours.slopes[:, 0], theirs.slopes[:, 0]
-        variance = left @ self.products(records[0]) @ left
-        variance += right @ self.products(records[1]) @ right
+        variance = ours.variance(self.products(records[0]))
+        variance += theirs.variance(self.products(records[1]))
         paired = [site.both for site in sites if site.both is not None]
         if is_paired := len(paired) == len(sites):
-            variance -= 2 * left @ total(paired)["products"] @ right
-        gap = ours.values[0] - theirs.values[0]
-        return Difference(*t_test(gap, variance, ours.dof[0]), is_paired)
+            variance -= 2 * ours.slopes @ total(paired)["products"] @ theirs.slopes
+        return Difference(*t_test(ours.values - theirs.values, variance, ours.dof), is_paired)

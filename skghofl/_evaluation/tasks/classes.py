@@ -124,11 +124,10 @@ class ClassTask(ExactTask[ClassPredictions]):
             "scores": Field((2 * size, N_BINS), is_sparse=True, counts_rows=True),
             # Of the rows of known classes, and then of the rest.
             "typicality": Field((2, N_BINS), is_sparse=True, counts_rows=True),
-            # With probabilities: the rows, confidence and hits of each bin; the Brier scores; and
-            # each class's rows that turn right at a temperature, less those that turn wrong.
+            # With probabilities: the rows, confidence and hits of each bin, and the Brier scores.
             "calibration": Field((3, n_steps, N_CONFIDENCES)),
             "brier": Field((n_steps,)),
-            "flips": Field((size, n_steps), is_sparse=True),
+            "flips": Field((size, n_steps), is_sparse=True),  # unused, but masked files hold it
             # With subjects: sums over the pairs of different rows that share one; and the squared
             # influence values by subject and by row, with the number of rows. See `Aurocs`.
             "outcome_products": Field((size, 4, 4)),
@@ -203,9 +202,6 @@ class ClassTask(ExactTask[ClassPredictions]):
 
     def difference(self, rival: Task, sites: Sequence[Matched], metric: str) -> Difference:
         return class_scores.difference(sites, metric)
-
-    def allows_for_subjects(self, record: Record) -> bool:
-        return "influence" in record
 
     def outcomes(self, record: Record) -> FloatArray:
         return class_scores.outcomes(record.table("confusion"))

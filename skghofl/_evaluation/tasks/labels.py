@@ -113,17 +113,12 @@ class LabelTask(DeltaTask[LabelPredictions]):
         def smooth(values: FloatArray, row_variances: FloatArray) -> Smooth:
             slopes = np.diag(np.nan_to_num(np.sqrt(row_variances * inflation / by_subject)))
             values = np.where(np.isfinite(aurocs), values, np.nan)
-            return Smooth(values, slopes, np.fmax(subjects - 1, 1))
+            return Smooth(values, slopes, np.fmax(subjects - 1, 1), skewed)
 
         return {
             "auroc": smooth(aurocs, variances),
             "average_precision": smooth(precisions, tempered * (1 - tempered) / n_positives),
         }
-
-    def interval(
-        self, name: str, values: FloatArray, variances: FloatArray, dof: FloatArray
-    ) -> Interval:
-        return skewed(values, variances, dof)
 
     def per_label(self, sites: Sequence[Record]) -> Scores:
         record = total(sites)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from skghofl._base.errors import InputError, listing
 from skghofl._base.types import FloatArray
-from skghofl._evaluation.intervals import Interval, NoisySum, Scores, noisy_mean, normal
+from skghofl._evaluation.intervals import Interval, NoisySum, Scores, Values, noisy_mean, normal
 from skghofl._evaluation.predictions import FOR_ALL_ROWS, Grouping, row_columns
 from skghofl._evaluation.record import Array, Field, Layout, Record, total
 from skghofl._evaluation.tasks.base import DeltaTask, NoisyTask, Smooth, Terms
@@ -79,31 +79,33 @@ class NumberTask(DeltaTask[NumberPredictions]):
         stepped = terms + 1j * _STEP * np.eye(len(terms))
         bias, absolute, squared, mean, second = np.split(stepped[:, 1:] / stepped[:, :1], 5, axis=1)
         variance = second - mean**2
+        r2 = np.where(variance.real > 1e-9 * second.real, 1 - squared / variance, np.nan)
         scores = {
-            "rmse": units * np.sqrt(squared),
-            "mae": units * absolute,
-            "bias": units * bias,
-            "r2": np.where(variance.real > 1e-9 * second.real, 1 - squared / variance, np.nan),
+            "rmse": (units * np.sqrt(squared), _logarithmic),
+            "mae": (units * absolute, _logarithmic),
+            "bias": (units * bias, normal),
+            "r2": (r2, _logarithmic_from_one),
         }
         growth = np.sqrt(subjects / (subjects - 1)) if subjects > 1 + 1e-9 else np.nan
         dof = np.full(len(units), max(subjects - 1, 1))
-        return {name: Smooth(s[0].real, growth * s.imag / _STEP, dof) for name, s in scores.items()}
-
-    def interval(
-        self, name: str, values: FloatArray, variances: FloatArray, dof: FloatArray
-    ) -> Interval:
-        """That of an error is even in its logarithm."""
-        plain = normal(values, variances, dof)
-        if name == "bias":
-            return plain
-        errors = 1 - values if name == "r2" else values
-        factor = np.where(errors > 0, np.exp(plain.reach / errors), 1)
-        if name == "r2":
-            return Interval(values, 1 - errors * factor, 1 - errors / factor)
-        return Interval(values, errors / factor, errors * factor)
+        return {
+            name: Smooth(values[0].real, growth * values.imag / _STEP, dof, shape)
+            for name, (values, shape) in scores.items()
+        }
 
     def overall(self, sites: Sequence[Record]) -> Scores:
         return _comparable(super().overall(sites), len(self.labels))
+
+
+def _logarithmic(error: Values, variance: Values, dof: Values) -> Interval:
+    """An interval that is even in the logarithm of the error."""
+    factor = np.where(error > 0, np.exp(normal(error, variance, dof).reach / error), 1)
+    return Interval(error, error / factor, error * factor)
+
+
+def _logarithmic_from_one(r2: Values, variance: Values, dof: Values) -> Interval:
+    _, low, high = _logarithmic(1 - r2, variance, dof)
+    return Interval(r2, 1 - high, 1 - low)
 
 
 def _comparable(means: Scores, n_targets: int) -> Scores:
