@@ -8,13 +8,14 @@ import typer
 from skghofl._base.errors import InputError, listing, setting, warn
 from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
-from skghofl._cli.privacy import parse_sites, show_roster
+from skghofl._cli.privacy import Sites, parse_sites, show_roster
 from skghofl._features.embedders import EMBEDDER_OF_KIND
 from skghofl._features.encoder_names import check_encoder_name
 from skghofl._io.atomic import check_destination
 from skghofl._io.draft import draft_columns
 from skghofl._io.schema import Schema
 from skghofl._io.source import ReadOptions
+from skghofl._study.server import served_heads
 from skghofl._study.settings import StudySettings, names_encoder
 from skghofl._study.study import Study
 
@@ -24,10 +25,7 @@ _NOT_FOR_DRAFTS = ("skip_unreadable", "drop_incomplete", "holdout", "decimal")
 def init(
     output: opt.Output = Path("study.toml"),
     name: Annotated[str | None, typer.Option(help="By default, the file's.")] = None,
-    site: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME[=KEY]", help="A site, with its public key's file. Repeatable."),
-    ] = None,
+    site: Sites = None,
     classes: opt.Classes = None,
     alias: Annotated[
         list[str] | None,
@@ -87,13 +85,11 @@ def init(
     say(f"Wrote {output}. Hand it to every site, for `skghofl stats --study {output}`.")
     show_roster(study)
     if columns_from is not None:
-        _show_draft(Schema(study.columns), columns_from, output)
-
-
-def _show_draft(schema: Schema, example: Path, output: Path) -> None:
-    show_table(["Column", "Drafted as"], [(c.name, c) for c in schema.columns], n_text=2)
-    warn(
-        f"The draft shows the categories that three subjects of {example} share, and roughly its "
-        f"ranges, to all who get {output}. Read it first: add what other sites may have, and "
-        "make a category of any number that is a code."
-    )
+        rows = [(column.name, column) for column in Schema(study.columns).columns]
+        show_table(["Column", "Drafted as"], rows, n_text=2)
+        warn(
+            f"The draft shows the categories that three subjects of {columns_from} share, and "
+            f"roughly its ranges, to all who get {output}. Read it first: add what other sites may "
+            "have, and make a category of any number that is a code."
+        )
+    say(f"Its uploads will serve these heads: {', '.join(served_heads(study))}.")

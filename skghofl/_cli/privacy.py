@@ -12,7 +12,7 @@ from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
 from skghofl._io.atomic import locked, replacing
 from skghofl._privacy.disclosure.sum_guard import Merge, listing_of
-from skghofl._privacy.masking.masks import create_key, fingerprint
+from skghofl._privacy.masking.masks import KEY_PREFIX, create_key, fingerprint
 from skghofl._privacy.masking.recovery import RollCall
 from skghofl._privacy.noise.ledger import PrivacyLedger
 from skghofl._report.privacy_page import write_privacy_page
@@ -20,6 +20,10 @@ from skghofl._study.study import Study
 from skghofl._study.study_file import write_roster
 
 _Study = Annotated[Path, typer.Option(help="The study's file, from `init`.")]
+Sites = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME[=KEY]", help="A site, with its public key's file. Repeatable."),
+]
 
 
 def keygen(output: opt.Output) -> None:
@@ -36,10 +40,7 @@ def keygen(output: opt.Output) -> None:
 
 def roster(
     study: Annotated[Path, typer.Argument(help="The study's file, from `init`.")],
-    add: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME[=KEY]", help="A site, with its public key's file. Repeatable."),
-    ] = None,
+    add: Sites = None,
     remove: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable.")] = None,
     next_round: Annotated[
         bool, typer.Option("--next-round", help="New masks for the same sites.")
@@ -49,15 +50,15 @@ def roster(
     ] = None,
 ) -> None:
     """Show a study's sites and their keys' fingerprints, or change them, which starts a round."""
-    plan = before = Study.load(study)
+    plan = Study.load(study)
     if add or remove or next_round or counts:
         files = sorted(path for path in counts.iterdir() if path.name[0] != ".") if counts else []
         if counts and not files:
             raise InputError(f"{counts} is empty. Put every site's masked counts in it.")
         with locked(study):
-            before = Study.load(study)  # another command may have changed it meanwhile
-            plan = before.next_round(add=parse_sites(add), remove=remove or (), counts=files)
-            write_roster(study, plan.sites, plan.round, plan.rare)
+            plan = Study.load(study)  # another command may have changed it meanwhile
+            plan = plan.next_round(add=parse_sites(add), remove=remove or (), counts=files)
+            write_roster(study, plan)
         again = " All sites must mask again with it." if plan.secure_sum else ""
         say(f"Changed {study}.{again}")
     if counts:
@@ -66,8 +67,8 @@ def roster(
     show_roster(plan)
     if remove and plan.secure_sum and plan.noise != "shared":
         say(
-            f"{listing(remove)} must never send its file of round {before.round}. Whoever has the "
-            "sums of both rounds can subtract them, and so learn its statistics.",
+            f"{listing(remove)} must never send its file of round {plan.round - 1}. Whoever has "
+            "the sums of both rounds can subtract them, and so learn its statistics.",
             "yellow",
         )
 
@@ -78,14 +79,12 @@ def parse_sites(entries: Sequence[str] | None) -> dict[str, str]:
         name, _, key = entry.partition("=")
         if name in sites:
             raise InputError(f"{name!r} is given twice. Give each site once.")
-        if key and not key.startswith("x25519:"):
-            with open(key, encoding="utf-8-sig", errors="replace") as file:
-                if not (line := file.read(100).strip()).startswith("x25519:"):
-                    raise InputError(
-                        f"{key} holds no public key. Give the .pub file from `keygen`."
-                    )
-            key = line
         sites[name] = key
+        if key and not key.startswith(KEY_PREFIX):
+            with open(key, encoding="utf-8-sig", errors="replace") as file:
+                sites[name] = file.read(100).strip()
+            if not sites[name].startswith(KEY_PREFIX):
+                raise InputError(f"{key} holds no public key. Give the .pub file from `keygen`.")
     return sites
 
 

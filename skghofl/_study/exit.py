@@ -11,8 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
 
-from skghofl._base.errors import InputError, setting
-from skghofl._base.labels import as_name
+from skghofl._base.errors import InputError, require_extra, setting
 from skghofl._base.rows import client_name
 from skghofl._base.termination import tidy_on_termination
 from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, State
@@ -20,8 +19,7 @@ from skghofl._io.atomic import check_destination, locked, replacing
 from skghofl._io.container import write_file
 from skghofl._io.kinds import check_replaceable
 from skghofl._privacy.masking.masks import Round, Spending
-from skghofl._privacy.masking.recovery import RollCall
-from skghofl._privacy.masking.rounds import answer_call, check_unspent, mask_words, site_key
+from skghofl._privacy.masking.rounds import mask_words, site_key
 from skghofl._privacy.noise.ledger import LedgerEntry, check_affordable, ledger_path, record
 from skghofl._privacy.noise.shared_noise import SharedNoise
 from skghofl._study.outputs import check_own_file, check_repeatable
@@ -65,13 +63,16 @@ class Exit:
     ledger: PathLike | None = None
     topic: str = ""  # each has masks of its own
     models: tuple[str, ...] = ()  # the ids of those that it evaluates
+    counts: State | None = None  # of an exact upload's rows, for the ledger
 
     @property
     def _round(self) -> Round:
         return replace(round_of(self.study), topic=self.topic)
 
-    def line(self, counts: State | None = None) -> LedgerEntry:
+    def _ledger_entry(self) -> LedgerEntry:
         study = self.study
+        # An answer holds nothing of the rows, and all else without noise has no epsilon.
+        bare_epsilon = 0.0 if self.kind == "answer" else None
         return LedgerEntry(
             what=self.what + (", with noise" if self.is_noised else ""),
             study=study.name if study.id else "",
@@ -79,38 +80,36 @@ class Exit:
             round=int(study.round) if study.secure_sum else None,
             client="" if self.client is None else client_name(self.client),
             file="" if self.path is None else os.path.abspath(self.path),
-            epsilon=float(study.epsilon or 0) if self.is_noised else None,
+            epsilon=float(study.epsilon or 0) if self.is_noised else bare_epsilon,
             delta=float(study.delta or 0) if self.is_noised else 0.0,
-            counts=counts,
+            counts=self.counts,
         )
 
     def check(self) -> None:
         """Refuse before the work."""
-        is_masked = self.study.secure_sum
-        if self.path is not None and (self.key is not None) != is_masked:
+        path, key, is_masked = self.path, self.key, self.study.secure_sum
+        if path is not None and (key is not None) != is_masked:
             raise InputError(
                 f"This study uses a secure sum. Give the site's private key, with {setting('key')}."
                 if is_masked
                 else f"{setting('key')} masks under a study with a secure sum. Leave it out."
             )
-        if self.key is not None:
+        if key is not None:
             if self.client is None:
                 raise InputError(f"A masked file is one site's. Give {setting('client')}.")
-            check = check_unspent if self.is_noised else site_key
-            check(self._round, client_name(self.client), self.key)
-        if self.path is not None:
-            self._check_path(self.path)
-        check_affordable(self.ledger, self.line())
+            site_key(self._round, client_name(self.client), key, is_noised=self.is_noised)
+        if path is not None:
+            if check_destination(path) == (key and check_destination(key)):
+                raise InputError(f"{path} is the private key, and would be lost. Use another name.")
+            check_replaceable(path, self.kind, strict=False)
+            if self.kind != "answer":  # which holds nothing that cannot be made again
+                check_own_file(path, self.client, self.part)
+                check_repeatable(path, self._round if is_masked else None)
+        if self.is_noised:
+            require_extra("privacy", "Differential privacy")
+        check_affordable(self.ledger, self._ledger_entry())
 
-    def _check_path(self, path: PathLike) -> None:
-        if check_destination(path) == (self.key and check_destination(self.key)):
-            raise InputError(f"{path} is the private key, and would be lost. Give another name.")
-        check_replaceable(path, self.kind, strict=False)
-        if self.kind != "answer":  # which holds nothing that cannot be made again
-            check_own_file(path, self.client, None if self.part is None else as_name(self.part))
-            check_repeatable(path, self._round if self.study.secure_sum else None)
-
-    def release(self, sums: S, counts: State | None = None) -> S:
+    def release(self, sums: S) -> S:
         """Return what left, but for any masks."""
         self.check()
         noise = numbers = None
@@ -121,7 +120,7 @@ class Exit:
         if self.key is None:
             if noise is not None and numbers is not None:
                 sums = sums.with_noise(numbers, noise)
-            self._leave(self.line(counts), sums.save)
+            self.leave(sums.save)
             return sums
         round_, n_sites = self._round, len(self.study.sites)
         # Noise hides a site in the difference of two sums, so only exact ones need one list.
@@ -130,17 +129,15 @@ class Exit:
         state, spending = mask_words(words, round_, client, self.key, models)
         state |= sums.masked_state(state["masked"], n_sites, is_noised=self.is_noised)
         state |= {"noise": noise.to_state()} if noise else {}
-        self._leave(self.line(), partial(write_file, kind=self.kind, state=state), spending)
+        self.leave(partial(write_file, kind=self.kind, state=state), spending)
         return sums
 
-    def _leave(
-        self, line: LedgerEntry, write: Callable[[PathLike], None], spending: Spending | None = None
-    ) -> None:
+    def leave(self, write: Callable[[PathLike], None], spending: Spending | None = None) -> None:
         """The costs are on disk before the file is, so a crash can only count too much."""
         with tidy_on_termination(), ExitStack() as stack:
             if ledger := ledger_path(self.ledger):
                 stack.enter_context(self._refundable(ledger, private=False))
-                record(ledger, line)
+                record(ledger, self._ledger_entry())
             if spending:
                 stack.enter_context(self._refundable(spending.path, private=True))
                 spending.pay()
@@ -159,27 +156,6 @@ class Exit:
                     with replacing(account, private=private) as file:
                         file.write(content)
                 raise
-
-    @classmethod
-    def answer(
-        cls,
-        study: StudySettings,
-        roll_call: PathLike,
-        path: PathLike,
-        key: PathLike,
-        ledger: PathLike | None,
-    ) -> RollCall:
-        call = RollCall.load(roll_call)
-        answer, spending = answer_call(call, round_of(study), key)
-        what, client = f"an answer to a roll call of {len(call.present)} sites", answer.client
-        way = cls(
-            study=study, what=what, kind="answer", client=client, path=path, key=key, ledger=ledger
-        )
-        line = replace(way.line(), epsilon=0.0)
-        way._check_path(path)
-        check_affordable(ledger, line)
-        way._leave(line, answer.save, spending)
-        return call
 
 
 def _identity(path: PathLike | None) -> tuple[int, int] | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from skghofl._base.errors import InputError, counted, listing, setting
+from skghofl._base.labels import as_name
 from skghofl._base.rows import client_name
 from skghofl._base.types import PathLike, State
 from skghofl._io.container import MALFORMED, Header
@@ -23,7 +24,7 @@ ALL_SITES = "all sites"  # whose entries an opened sum of evaluations has
 _RANDOM_ID = re.compile(r"[0-9a-f]{16}")
 
 
-def check_own_file(output: PathLike, client: object, part: str | None = None) -> None:
+def check_own_file(output: PathLike, client: object, part: object) -> None:
     """At a site. A server may hold the only copy of another's file."""
     header = Header.of(output)
     if client is None and header.kind == "evaluation":
@@ -31,7 +32,7 @@ def check_own_file(output: PathLike, client: object, part: str | None = None) ->
     owners, site = _owners(header), None if client is None else client_name(client)
     if len(sites := {name for name, _ in owners}) > 1:
         raise _lost(output, f"the merged files of {listing(sorted(sites))}")
-    for name, its_part in owners - {(site, part)}:
+    for name, its_part in owners - {(site, None if part is None else as_name(part))}:
         if not _RANDOM_ID.fullmatch(name):
             whose = repr(name) if its_part is None else f"{name!r} (part {its_part})"
             raise _lost(output, f"the file of the site {whose}")

@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from sklearn.base import BaseEstimator
 
 from skghofl._base.errors import ArgumentError, InputError, by_caller, listing, setting
 from skghofl._base.labels import check_relabelling
 from skghofl._base.types import PathLike
-from skghofl._heads.registry import default_head
+from skghofl._heads.head import Head
+from skghofl._heads.registry import HEADS, default_head
 from skghofl._io.container import MALFORMED, Header, kind_of
 from skghofl._io.schema import Schema
 from skghofl._model.chain import Chain
@@ -21,12 +21,11 @@ from skghofl._model.model_file import aligned_chain, load_model
 from skghofl._privacy.disclosure.rules import FEWEST_SUBJECTS
 from skghofl._privacy.disclosure.sum_guard import COUNTS, Merge, guarded_sum, rare_in
 from skghofl._privacy.masking.uploads import unmask
-from skghofl._privacy.noise.noising import add_noise
+from skghofl._privacy.noise.noising import noised
 from skghofl._spec.spec import Spec
-from skghofl._stats.federation import read_uploads, uploads_of
-from skghofl._stats.moments import LEVELS
+from skghofl._stats.federation import read_uploads
+from skghofl._stats.moments import LEVELS, covers
 from skghofl._stats.screening import Screen, check_sites
-from skghofl._stats.statistics import ClassStatistics
 from skghofl._stats.summary import Summary, add
 from skghofl._stats.uploads import Needs, SumChecks, Uploads
 from skghofl._study.roster import admit, round_of, warn_of_absent
@@ -65,7 +64,15 @@ def gather(
     is_masked = study.secure_sum if study else "masked" in map(kind_of, files)
     if is_masked or (study and study.noise == "server"):
         if apart and not allow_sums:
-            raise _only_the_sum()
+            cure = by_caller(
+                python="Study.total, another head, or alignment in two rounds",
+                command="`merge --sum`, another head, or the two rounds of `skghofl align`",
+            )
+            raise InputError(
+                "These uploads open only as their sum, since they are masked or await the server's "
+                "noise. That rules out a federation file, FedCOF, personalized heads and alignment "
+                f"in one upload. Use {cure}."
+            )
         is_sealed = is_masked and not _is_sum(files)
         total = _opened(files, study) if is_sealed else _added(each_file(files, study=study), keep)
         check_relabelling(relabel or {}, set(total.labels))
@@ -89,7 +96,7 @@ def each_file(
     study: StudySettings | None = None,
 ) -> Iterator[Uploads]:
     """Each file's uploads, checked against the earlier ones' and put in their order of columns."""
-    ledger = SumChecks()
+    checks = SumChecks()
     labels: set[str] = set()
     for path in paths:
         uploads = read_uploads(path)
@@ -101,21 +108,9 @@ def each_file(
             uploads = uploads.require(needs)
         if relabel:
             uploads = uploads.map(lambda summary: summary.relabelled(relabel))
-        yield ledger.admit_uploads(uploads)
+        yield checks.admit_uploads(uploads)
     check_relabelling(relabel or {}, labels)
-    ledger.check_labels()
-
-
-def _only_the_sum() -> InputError:
-    cure = by_caller(
-        python="Study.total, another head, or alignment in two rounds",
-        command="`merge --sum`, another head, or the two rounds of `skghofl align`",
-    )
-    return InputError(
-        "These uploads open only as their sum, since they are masked or await the server's "
-        "noise. That rules out a federation file, FedCOF, personalized heads and alignment in "
-        f"one upload. Use {cure}."
-    )
+    checks.check_labels()
 
 
 def _added(files: Iterable[Uploads], keep: Iterable[object]) -> Summary:
@@ -131,14 +126,12 @@ def _added(files: Iterable[Uploads], keep: Iterable[object]) -> Summary:
 def _with_noise(total: Summary, study: StudySettings) -> Summary:
     if all(c.release for c in total.contributions):
         return total
-    if noised := sorted({c.name for c in total.contributions if c.release}):
+    if early := sorted({c.name for c in total.contributions if c.release}):
         raise InputError(
-            f"The upload of {listing(noised)} has noise already and the others' have none, so the "
+            f"The upload of {listing(early)} has noise already and the others' have none, so the "
             "server cannot add the study's. Have it collected again, without noise."
         )
-    budget: dict[str, Any] = {"epsilon": study.epsilon, "delta": study.delta}
-    stats = add_noise(ClassStatistics(total), classes=public_classes(study), **budget)
-    return uploads_of(stats).first
+    return noised(total, public_classes(study), study.epsilon or 0, study.delta or 0)
 
 
 def _opened(files: Sequence[PathLike], study: StudySettings | None) -> Summary:
@@ -180,6 +173,20 @@ def head_name(name: str, files: Sequence[PathLike]) -> str:
         if name == "auto":
             return default_head(Spec.stored(next(stated, {})["provenance"]).task)
     return name
+
+
+def served_heads(study: StudySettings) -> list[str]:
+    """The names of those that the study's uploads will serve, by what each declares."""
+    is_sum = study.secure_sum or study.noise == "server"
+    held = "full" if study.moments == "compact" else study.moments  # which they stand in for
+
+    def is_served(head: Head) -> bool:
+        if head.task != study.task or (study.epsilon and not head.allows_noise):
+            return False
+        needs = head.needs(study.moments)
+        return covers(held, needs.level) and not (is_sum and needs.apart and not needs.allow_sums)
+
+    return [name for name, head in HEADS.items() if is_served(head)]
 
 
 def fit_files(

@@ -22,9 +22,8 @@ from skghofl._base.params import (
 from skghofl._base.rows import client_name
 from skghofl._features.base import Embedder, pixel_range_option
 from skghofl._features.embedders import EMBEDDER_OF_KIND
-from skghofl._features.feature_map import FeatureMap, linear_map
+from skghofl._features.feature_map import FeatureMap, linear_map, public_centre
 from skghofl._features.images.pixels import as_pixel_range
-from skghofl._features.row_map import RowMap
 from skghofl._io.schema import Schema
 from skghofl._io.targets import ALL_ROWS, MOST_TARGETS, TaskName, as_targets
 from skghofl._model.table_encoder import TableEncoder
@@ -33,7 +32,6 @@ from skghofl._privacy.masking.masks import fingerprint
 from skghofl._privacy.masking.rounds import Trust
 from skghofl._privacy.noise.noising import USUAL_DELTA
 from skghofl._spec.combinations import Feature, check_combination, in_use
-from skghofl._spec.spec import Protection
 from skghofl._stats.moments import Level
 from skghofl._stats.step import Transformer
 from skghofl._stats.summarise import checked_rank
@@ -55,48 +53,6 @@ _MAP_PARAMS = {"random_features": "n_random_features", "sketch": "n_components"}
 
 def names_encoder(preset: str | None, kind: str | None) -> bool:
     return (preset, kind) in _FOR_INPUTS
-
-
-@dataclass(frozen=True)
-class Preset:
-    """A study's preset, or None, with the protections that decide what it may take."""
-
-    name: str | None
-    is_noised: bool
-    is_masked: bool
-
-    def _for_inputs(self, kind: str) -> dict[str, object]:
-        settings = _FOR_INPUTS.get((self.name, kind), {})
-        return settings | (_UNDER_NOISE if settings and kind == "image" and self.is_noised else {})
-
-    def for_kind(self, kind: str, given: Mapping[str, object]) -> dict[str, object]:
-        """A study of no stated kind holds the settings for pictures; swap in this kind's."""
-        spare, wanted = {} if kind == "image" else self._for_inputs("image"), self._for_inputs(kind)
-        kept = {name: value for name, value in given.items() if value != spare.get(name)}
-        return {name: wanted[name] for name in given if name in wanted} | kept
-
-    def additions(self, given: Mapping[str, object]) -> dict[str, object]:
-        """What it adds to a study's settings, of which those that were left out are None."""
-        if self.name is None:
-            return {}
-        is_protected = self.is_masked or self.is_noised
-        moments = given["moments"] or ("pooled" if is_protected else "compact")
-        settings = {"moments": moments, "rank": _RANK if moments == "compact" else None}
-        settings |= self._for_inputs(str(given["kind"] or "image"))
-        if given["encoder"] not in (None, settings.get("encoder")):
-            settings.pop("input_size", None)  # another encoder has a size of its own
-        added = {name: value for name, value in settings.items() if given[name] is None}
-        if is_protected and "moments" in added:
-            self._say_what_is_allowed(added)
-        return added
-
-    def _say_what_is_allowed(self, added: Mapping[str, object]) -> None:
-        protection = "differential privacy" if self.is_noised else "a secure sum"
-        taken = setting("moments", "pooled")
-        further = [setting(name, added[name]) for name in _UNDER_NOISE if name in added]
-        if further and self.is_noised:
-            taken += f", and for pictures {' and '.join(further)}"
-        warn(f"Under {protection}, the preset {self.name!r} takes {taken}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,7 +145,7 @@ class StudySettings:
     labels: Any = ()
     sites: Any = ()
     round: int = 1
-    rare: Any = None  # what that exchange has settled
+    rare: Any = None  # what an exchange of counts has settled
     min_count: int | None = option(
         None, "The fewest subjects of a class, or of a value in it.", "privacy", show_default="3"
     )
@@ -223,48 +179,47 @@ class StudySettings:
 
     def __post_init__(self) -> None:
         check_options(self, StudySettings)
-        if self.noise == "shared" or self.quorum is not None or self.count_first:
-            self.__dict__["secure_sum"] = True
-        self._settle_table()
-        self.__dict__.update(_preset_of(self).additions(vars(self)))
-        settled: dict[str, object] = {
-            "labels": _labels(self.labels),
-            "sites": as_roster(self.sites),
-        }
-        settled["moments"] = "pooled" if self.moments is None else self.moments
-        if (pixel_range := as_pixel_range(self.pixel_range)) is not None:
-            settled["pixel_range"] = pixel_range
-        if self.center is not None and not isinstance(self.center, str):
-            settled["center"] = RowMap(
-                FeatureMap(center=self.center).checked_params(), np.size(self.center)
-            ).centre.tolist()
-        if self.rare is not None:
-            settled["rare"] = _merges(self.rare)
-        if self.epsilon is not None:
-            noise = "server" if self.secure_sum else "site"
-            usual = {"delta": USUAL_DELTA, "max_norm": 1.0, "noise": noise}
-            settled |= {name: value for name, value in usual.items() if getattr(self, name) is None}
-        self.__dict__.update(settled)
         for name in ("name", "id"):
             if not isinstance(getattr(self, name), str | None):
                 raise InputError(f"{name} must be text, not {getattr(self, name)!r}.")
         check_count("round", self.round)
         if self.holdout is not None:
             check_positive(setting("holdout"), self.holdout, 1)
-        FeatureMap(**_map_params(settings_for(self, "feature_map", "image"))).checked_params()
+        self._set(labels=_labels(self.labels), sites=as_roster(self.sites))
+        self._set(pixel_range=as_pixel_range(self.pixel_range), rare=_merges(self.rare))
+        if self.noise == "shared" or self.quorum is not None or self.count_first:
+            self._set(secure_sum=True)
+        if self.epsilon is not None:
+            noise = "server" if self.secure_sum else "site"
+            self._fill(delta=USUAL_DELTA, max_norm=1.0, noise=noise)
+        self._settle_table()
+        if self.preset is not None:
+            self._apply_preset()
+        self._fill(moments="pooled")
+        if self.center is not None and not isinstance(self.center, str):
+            centre = public_centre(self.center, np.size(self.center))
+            self._set(center=np.asarray(centre).tolist())
+        FeatureMap(**_map_params(settings_for(self, "feature_map", "image"))).check_params()
         if self.kind is not None:
             embedder_of(self, self.kind, {})
             maps_of(self, self.kind)
         self._check_privacy()
 
+    def _set(self, **settings: object) -> None:
+        for name, value in settings.items():
+            object.__setattr__(self, name, value)
+
+    def _fill(self, **settings: object) -> None:
+        """Set those that were left out."""
+        self._set(**{name: new for name, new in settings.items() if getattr(self, name) is None})
+
     def _settle_table(self) -> None:
-        settled: dict[str, object] = {}
-        labels = list(_labels(self.labels))
+        labels = list(self.labels)
         targets = as_targets(self.task, self.targets or (self.task and labels), self.target_range)
         if targets is not None:
-            settled["targets"] = list(targets.names) or None
-            settled["target_range"] = targets.ranges and [list(ends) for ends in targets.ranges]
-            settled |= {"moments": targets.level_for(self.moments or "pooled"), "rank": None}
+            ranges = targets.ranges and [list(ends) for ends in targets.ranges]
+            self._set(targets=list(targets.names) or None, target_range=ranges)
+            self._set(moments=targets.level_for(self.moments or "pooled"), rank=None)
             if len(targets.names) > (most := MOST_TARGETS.get(targets.task, np.inf)):
                 raise InputError(
                     f"{setting('targets')} lists {len(targets.names):,}, but an evaluation serves "
@@ -274,17 +229,42 @@ class StudySettings:
                 raise InputError(f"The label {listing(strays)} is not among {setting('targets')}.")
         if self.columns is not None:
             schema = Schema(self.columns)
+            self._set(columns=schema.settings)
             kind = next(filter(schema.role, ("image", "text")), "features")
-            settled |= {"columns": schema.settings, "kind": self.kind or kind}
-            settled.setdefault("moments", self.moments or "pooled")  # and not a preset's
-            target_names = {folded(name) for name in targets.names} if targets else set()
+            self._fill(kind=kind, moments="pooled")  # and not a preset's moments
+            target_names = {folded(name) for name in self.targets or ()}
             if leaks := [name for name in schema.names if folded(name) in target_names]:
                 raise InputError(f"{listing(leaks)} is a target, so take it out of the columns.")
-        self.__dict__.update(settled)
+
+    def _apply_preset(self) -> None:
+        settings = _preset_for(self, self.kind or "image")
+        if self.encoder not in (None, settings.get("encoder")):
+            settings.pop("input_size", None)  # another encoder has a size of its own
+        if self.moments is None and (self.secure_sum or self.max_norm):
+            protection = "differential privacy" if self.max_norm else "a secure sum"
+            taken = setting("moments", "pooled")
+            further = [
+                setting(name, value)
+                for name, value in _UNDER_NOISE.items()
+                if settings.get(name) == value and getattr(self, name) is None
+            ]
+            if further:
+                taken += f", and for pictures {' and '.join(further)}"
+            warn(f"Under {protection}, the preset {self.preset!r} takes {taken}.")
+            self._set(moments="pooled")
+        self._fill(**settings, moments="compact")
+        if self.moments == "compact":
+            self._fill(rank=_RANK)
 
     def _check_privacy(self) -> None:
         checked_rank(self.moments, self.rank)
         check_combination(features_of_study(self))
+        if self.max_norm is not None:
+            check_positive("max_norm", self.max_norm)
+        elif self.max_rows_per_subject is not None:
+            raise InputError(
+                f"A cap on rows serves differential privacy. Give {setting('max_norm')} too."
+            )
         rules_of(self)
         Trust(len(self.sites), self.quorum, self.honest_sites, self.noise)
         if (self.secure_sum or self.epsilon is not None) and not public_classes(self):
@@ -322,21 +302,27 @@ class StudySettings:
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _preset_of(study: StudySettings) -> Preset:
-    is_noised = study.epsilon is not None or study.max_norm is not None
-    return Preset(study.preset, is_noised, study.secure_sum)
+def _preset_for(study: StudySettings, kind: str) -> dict[str, object]:
+    settings = dict(_FOR_INPUTS.get((study.preset, kind), {}))
+    if settings and kind == "image" and study.max_norm:
+        settings |= _UNDER_NOISE
+    return settings
 
 
 def section(group: str | None) -> list[str]:
-    return [
-        name for name, own in options_of(StudySettings).items() if own.metadata["group"] == group
-    ]
+    options = options_of(StudySettings)
+    return [name for name in options if options[name].metadata["group"] == group]
 
 
 def settings_for(study: StudySettings, group: str, kind: str) -> dict[str, Any]:
-    """Those of a section that are set, with a preset's as they are for this kind of input."""
+    """Those of a section that are set.
+
+    A study of no stated kind holds its preset's settings for pictures, so swap in this kind's.
+    """
     given = {name: value for name in section(group) if (value := getattr(study, name)) is not None}
-    return _preset_of(study).for_kind(kind, given)
+    unwanted = {} if kind == "image" else _preset_for(study, "image")
+    kept = {name: value for name, value in given.items() if value != unwanted.get(name)}
+    return {name: value for name, value in _preset_for(study, kind).items() if name in given} | kept
 
 
 def features_of_study(study: StudySettings) -> set[Feature]:
@@ -359,7 +345,7 @@ def public_classes(study: StudySettings) -> list[str]:
 
 
 def rules_of(study: StudySettings, relabel: object = None) -> Rules:
-    public = {own: label for label, aliases in study.labels.items() for own in (label, *aliases)}
+    public = {name: label for label, aliases in study.labels.items() for name in (label, *aliases)}
     mapping = as_relabelling(relabel)
     return Rules(
         relabel={} if study.task else mapping,
@@ -380,19 +366,12 @@ def awaits_counts(study: StudySettings) -> bool:
     return bool(study.count_first) and study.rare is None
 
 
-def protection_of(study: StudySettings, *, exact: bool) -> Protection:
-    return Protection(
-        secure_sum=study.secure_sum,
-        guarded=study.secure_sum and not exact,
-        noise=study.noise,
-        min_count=study.min_count and int(study.min_count),
-    )
-
-
-def _merges(rare: object) -> list[list[object]]:
+def _merges(rare: object) -> list[list[object]] | None:
     def is_merge(entry: object) -> bool:
         return isinstance(entry, list | tuple) and len(entry) == 3 and all(map(np.isscalar, entry))
 
+    if rare is None:
+        return None
     if not (isinstance(rare, list) and all(map(is_merge, rare))):
         raise InputError("rare must list a column, a value and what that becomes, for each merge.")
     return [list(entry) for entry in rare]
@@ -409,13 +388,11 @@ def maps_of(study: StudySettings, kind: str) -> list[Transformer]:
     steps: list[Transformer] = [linear_map(**params)] if params else []
     if kind == "image":
         steps = [FeatureMap(**params)]
-    return steps if study.columns is None else [*steps, _columns_of(study, kind, list(given))]
-
-
-def _columns_of(study: StudySettings, kind: str, mapping: list[str]) -> Transformer:
-    if kind == "features" and mapping:
-        raise InputError(f"{setting(mapping[0])} does not apply to listed columns. Leave it out.")
-    return TableEncoder(study.columns, max_norm=study.max_norm).at_site()
+    if study.columns is None:
+        return steps
+    if kind == "features" and given:
+        raise InputError(f"{setting(min(given))} does not apply to listed columns. Leave it out.")
+    return [*steps, TableEncoder(study.columns, max_norm=study.max_norm).at_site()]
 
 
 def embedder_of(study: StudySettings, kind: str, machine: Mapping[str, object]) -> Embedder | None:

@@ -2,24 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from skghofl._base.errors import InputError, setting
+from skghofl._base.errors import InputError, require_extra, setting
 from skghofl._base.types import PathLike, Relabelling
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.model_file import aligned_chain, open_model
 from skghofl._privacy.disclosure.sum_guard import COUNTS, Merge, as_counts, merged
 from skghofl._privacy.masking.masks import WORDS
-from skghofl._privacy.masking.raw_sums import WINDOW_BYTES
-from skghofl._privacy.masking.uploads import UploadSums
+from skghofl._privacy.masking.uploads import WINDOW_BYTES, UploadSums
 from skghofl._privacy.noise.ledger import lines_of
-from skghofl._privacy.noise.noising import check_budget, checked_for_noise
+from skghofl._privacy.noise.noising import has_subjects
 from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Bound, Protection, Spec
 from skghofl._stats.moments import check_size
-from skghofl._stats.summary import Contribution, Summary
+from skghofl._stats.summary import Contribution
 from skghofl._stats.uploads import Uploads
 from skghofl._study.exit import Exit
 from skghofl._study.outputs import check_difference, counts_of
@@ -30,7 +28,6 @@ from skghofl._study.settings import (
     embedder_of,
     features_of_study,
     maps_of,
-    protection_of,
     public_classes,
     rules_of,
     settings_for,
@@ -66,10 +63,10 @@ class Site:
         chosen = in_use({Feature.LABEL_FREE: not labelled, Feature.ALIGNER: self.aligner})
         check_combination(features_of_study(study) | self.upload.features | chosen)
         if study.noise in ("site", "shared"):
-            check_budget(public_classes(study), study.epsilon, study.delta)
+            require_extra("privacy", "Differential privacy")
 
     @property
-    def is_masked(self) -> bool:
+    def is_masked(self) -> bool:  # TRANSITIONAL
         return self.study.secure_sum
 
     @property
@@ -78,22 +75,8 @@ class Site:
         return WINDOW_BYTES if self.study.max_norm and not self.study.task else 4 * WORDS
 
     def collect(self) -> Uploads:
-        """What leaves as it is, or else what `mask` takes."""
-        if self.is_masked:
-            return self._gathered(None)
-        options = self.upload
-        way = upload_exit(
-            self.study, options, labelled=self.data.options.labelled, ledger=self.ledger
-        )
-        way.check()
-        return release(way, self._gathered(None), exact=options.exact, classes=self.classes)
-
-    def _gathered(self, announce: Callable[[SiteRun], None] | None) -> Uploads:
-        """FirstPass the inputs, show that to ``announce``, and gather them."""
-        run = self._surveyed()
-        if announce is not None:
-            announce(run)
-        return run.run()
+        """What leaves as a value in Python, or else what `mask` takes."""
+        return self._surveyed().run() if self.study.secure_sum else self.write(None)
 
     def check(self) -> SiteRun:
         """Raise and warn as `collect` would, short of embedding. Nothing leaves the site."""
@@ -104,8 +87,15 @@ class Site:
 
     def _surveyed(self) -> SiteRun:
         study, chain = self.study, self.steps or self._chain()
-        declared, rules = Spec.declared(self.provenance), rules_of(study, self.relabel)
-        facts, protection = dict(declared.facts), protection_of(study, exact=self.upload.exact)
+        declared = Spec.declared(self.provenance)
+        rules = replace(rules_of(study, self.relabel), is_aligned=bool(chain.after_site()))
+        facts = dict(declared.facts)
+        protection = Protection(
+            secure_sum=study.secure_sum,
+            guarded=study.secure_sum and not self.upload.exact,
+            noise=study.noise,
+            min_count=study.min_count and int(study.min_count),
+        )
         if self.steps is not None:
             rules, protection = replace(rules, public_labels=None), Protection()
         elif chain.embedder is None:  # an embedder would record how the rows were made
@@ -123,7 +113,7 @@ class Site:
             rules=rules,
             declared=replace(declared, facts=facts, protection=protection),
         )
-        if self.is_masked:
+        if study.secure_sum:
             shape = len(public_classes(study)), run.n_features
             check_size(study.moments, *shape, self.upload.max_bytes, masked_itemsize=4 * WORDS)
         return run
@@ -145,88 +135,67 @@ class Site:
 
     def write(
         self,
-        path: PathLike,
+        path: PathLike | None,
         *,
         key: PathLike | None = None,
         dtype: str | None = None,
         warn_small_classes: bool = True,
-        announce: Callable[[SiteRun], None] | None = None,
+        announce: Callable[[SiteRun], None] = lambda run: None,
     ) -> Uploads:
-        """Collect and write the file that leaves the site, which is checked before the work."""
-        study, leave_dtype = self.study, f"Leave {setting('dtype')} out."
-        if dtype not in (None, "float64") and study.max_norm and study.noise != "site":
-            raise InputError(
-                f"Rounding would break the bound that the noise relies on. {leave_dtype}"
-            )
-        if dtype not in (None, "float64") and self.is_masked:
-            raise InputError(f"A masked upload is whole numbers of a fixed size. {leave_dtype}")
-        labelled = self.data.options.labelled
-        way = upload_exit(
-            study, self.upload, labelled=labelled, path=path, key=key, ledger=self.ledger
-        )
+        """Check the exit, show the first pass to ``announce``, collect, and write any file."""
+        study = self.study
+        if dtype not in (None, "float64"):
+            cure = f"Leave {setting('dtype')} out."
+            if study.max_norm and study.noise != "site":
+                raise InputError(f"Rounding would break the bound that the noise relies on. {cure}")
+            if study.secure_sum:
+                raise InputError(f"A masked upload is whole numbers of a fixed size. {cure}")
+        way = _upload_exit(study, self.upload, path, key, self.ledger)
+        if not self.data.options.labelled:
+            way = replace(way, what="label-free statistics")
         way.check()
-        uploads, exact = self._gathered(announce), self.upload.exact
-        return release(
-            way, uploads, exact=exact, dtype=dtype, warn_small_classes=warn_small_classes
-        )
+        announce(run := self._surveyed())
+        uploads = run.run()
+        if study.secure_sum:
+            return mask(study, uploads, path, key, self.ledger)
+        if not way.is_noised:
+            way = replace(way, counts=counts_of(total := uploads.total()))
+            if not (self.upload.exact or total.spec.bound):
+                check_difference(total, path, lines_of(self.ledger))
+        classes = self.classes or public_classes(study)
+        return way.release(UploadSums(uploads, classes, dtype, warn_small_classes)).uploads
 
 
-def upload_exit(
-    study: StudySettings, origin: UploadOptions | Contribution, *, labelled: bool, **where: Any
+def _upload_exit(
+    study: StudySettings,
+    origin: UploadOptions | Contribution,
+    path: PathLike | None,
+    key: PathLike | None,
+    ledger: PathLike | None,
 ) -> Exit:
-    what = "masked " if study.secure_sum else "" if labelled else "label-free "
     return Exit(
         study=study,
-        what=what + "statistics",
+        what="masked statistics" if study.secure_sum else "statistics",
         kind="masked" if study.secure_sum else "statistics",
         client=origin.client,
         part=origin.part,
         is_noised=study.noise in ("site", "shared"),
-        **where,
+        path=path,
+        key=key,
+        ledger=ledger,
     )
-
-
-def release(
-    way: Exit,
-    uploads: Uploads,
-    *,
-    exact: bool,
-    classes: Sequence[object] | None = None,
-    **storing: Any,
-) -> Uploads:
-    study, counts = way.study, None
-    if study.secure_sum:
-        summary = merged(
-            _checked_for_masks(study, uploads), [Merge(*own) for own in study.rare or ()]
-        )
-        if awaits_counts(study):
-            summary, classes = as_counts(summary), sorted([COUNTS, *public_classes(study)])
-        uploads = Uploads.of([summary])
-    elif not way.is_noised:
-        counts = counts_of(total := uploads.total())
-        if not (exact or total.spec.bound):
-            check_difference(total, way.path, lines_of(way.ledger))
-    sums = UploadSums(
-        uploads,
-        public_classes(study) if classes is None else classes,
-        is_masked=study.secure_sum,
-        awaits_noise=study.noise == "server",
-        **storing,
-    )
-    return way.release(sums, counts).uploads
 
 
 def mask(
-    study: StudySettings, uploads: Uploads, path: PathLike, key: PathLike, ledger: PathLike | None
-) -> None:
+    study: StudySettings,
+    uploads: Uploads,
+    path: PathLike | None,
+    key: PathLike | None,
+    ledger: PathLike | None,
+) -> Uploads:
+    """Check a site's statistics against the study, and write them under its masks."""
     if not study.secure_sum or len(uploads.contributors) > 1 or not uploads.first.labelled:
         raise InputError("Only one site's labelled statistics, in a secure sum, are masked.")
-    origin = uploads.contributions[0]
-    way = upload_exit(study, origin, labelled=True, path=path, key=key, ledger=ledger)
-    release(way, uploads, exact=True)
-
-
-def _checked_for_masks(study: StudySettings, uploads: Uploads) -> Summary:
     admit(study, summary := uploads.total())
     if summary.moments.noise is not None:
         raise InputError(
@@ -235,15 +204,17 @@ def _checked_for_masks(study: StudySettings, uploads: Uploads) -> Summary:
         )
     check_combination({Feature.MASKS, Feature.of_moments(summary.moments.level)})
     summary = summary.require(study.moments, "The study")
-    if study.noise != "shared":
-        return summary
-    check_budget(public_classes(study), study.epsilon, study.delta)
-    cap = study.max_rows_per_subject
-    if checked_for_noise(summary).spec.bound != Bound(study.max_norm or 1, cap):
-        raise InputError(f"{summary.name} has other bounds than the study. Collect it again.")
-    if cap and len(summary.contributions) > 1:
-        raise InputError(
-            f"{summary.name} has several parts, in each of which a subject may have its cap of "
-            "rows, and the other sites' noise does not cover that. Collect all rows at once."
-        )
-    return summary
+    if study.noise == "shared":
+        if summary.spec.bound != Bound(study.max_norm or 1, study.max_rows_per_subject):
+            raise InputError(f"{summary.name} has other bounds than the study. Collect it again.")
+        if has_subjects(summary.spec) and len(summary.contributions) > 1:
+            raise InputError(
+                f"{summary.name} has several parts, in each of which a subject may have its cap of "
+                "rows, and the other sites' noise does not cover that. Collect all rows at once."
+            )
+    merges = [Merge(*entry) for entry in study.rare or ()]
+    summary, classes = merged(summary, merges), public_classes(study)
+    if awaits_counts(study):
+        summary, classes = as_counts(summary), sorted([COUNTS, *classes])
+    way = _upload_exit(study, summary.contributions[0], path, key, ledger)
+    return way.release(UploadSums(Uploads.of([summary]), classes, is_masked=True)).uploads

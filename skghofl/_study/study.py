@@ -17,7 +17,8 @@ from skghofl._heads.registry import named_head
 from skghofl._io.source import ReadOptions
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
-from skghofl._privacy.masking.rounds import LEAST_SITES, call_roll
+from skghofl._privacy.masking.recovery import RollCall
+from skghofl._privacy.masking.rounds import LEAST_SITES, answer_call, call_roll
 from skghofl._site.run import UploadOptions
 from skghofl._stats.federation import Federation, as_stats, uploads_of
 from skghofl._stats.moments import MAX_BYTES
@@ -176,7 +177,7 @@ class Study(StudySettings):
         path : str or path-like
             The file to write.
         """
-        study_file.write_settings(path, vars(self))
+        study_file.write_settings(path, self)
 
     def next_round(
         self,
@@ -411,7 +412,15 @@ class Study(StudySettings):
         list of str
             The sites that the call has as absent.
         """
-        return Exit.answer(self, roll_call, path, key, ledger).absent
+        call = RollCall.load(roll_call)
+        answer, spending = answer_call(call, round_of(self), key)
+        what, client = f"an answer to a roll call of {len(call.present)} sites", answer.client
+        way = Exit(
+            study=self, what=what, kind="answer", client=client, path=path, key=key, ledger=ledger
+        )
+        way.check()
+        way.leave(answer.save, spending)
+        return call.absent
 
     def total(self, paths: Sequence[PathLike], *, keep: Sequence[str] = ()) -> ClassStatistics:
         """At the server: check and add up files, unmasking and adding noise as the study says.
@@ -487,6 +496,7 @@ class Study(StudySettings):
                 "Give a head or its name, or a Pipeline of the server's own steps that ends in a "
                 "head. The sites' embedder and map follow from the uploads."
             )
-        return fit_files(files, at_server, study=self, relabel=mapping, aligner=aligner, keep=keep)[
-            0
-        ]
+        model, _ = fit_files(
+            files, at_server, study=self, relabel=mapping, aligner=aligner, keep=keep
+        )
+        return model

@@ -10,19 +10,24 @@ import tomlkit
 from skghofl._base.errors import InputError, by_caller, listing
 from skghofl._base.types import PathLike
 from skghofl._io.atomic import replacing
-from skghofl._study.settings import section
+from skghofl._study.settings import StudySettings, section
 
 _VERSION = 1
 _MAX_BYTES = 2**22
 _TITLE = "A skghofl study. Every site needs the same copy of this file."
 _TOP = ("name", "id", "round", "rare", "holdout", *section(None))
 _SECTIONS = {name: section(name) for name in ("encoder", "feature_map", "privacy")}
-_COLUMNS_HELP = (
-    "A type is number, category, label, subject, image, text or ignore.",
-    'A number may have range = [0, 120], unit = "mg/dL" and missing = ["-9"].',
-    'Categories may have aliases, as in categories = {F = ["female"], M = []}, and missing too.',
-)
-_LISTS = {"labels": "Each label, with its aliases.", "sites": "Each site, with its public key."}
+# Each list, and the comments at its head.
+_LISTS = {
+    "labels": ["Each label, with its aliases."],
+    "sites": ["Each site, with its public key."],
+    "columns": [
+        "A type is number, category, label, subject, image, text or ignore.",
+        'A number may have range = [0, 120], unit = "mg/dL" and missing = ["-9"].',
+        'Categories may have aliases, as in categories = {F = ["female"], M = []}, '
+        "and missing too.",
+    ],
+}
 
 
 def read_settings(path: PathLike) -> dict[str, Any]:
@@ -46,7 +51,7 @@ def read_settings(path: PathLike) -> dict[str, Any]:
             f"{path} lacks [privacy], or the [labels] and [sites] after it, so it may have been "
             "cut short and lost its protections. Get a whole copy, or put those headings back."
         )
-    _check_keys(path, "the top", document, (*_TOP, *_SECTIONS, *_LISTS, "columns"))
+    _check_keys(path, "the top", document, (*_TOP, *_SECTIONS, *_LISTS))
     for group, keys in _SECTIONS.items():
         _check_keys(path, f"[{group}]", table := document.pop(group, {}), keys)
         document |= table
@@ -54,57 +59,49 @@ def read_settings(path: PathLike) -> dict[str, Any]:
 
 
 def _check_keys(path: PathLike, where: str, table: Any, known: Sequence[str]) -> None:
-    if strays := [key for key in table if key not in known] if isinstance(table, dict) else [table]:
+    strays = [key for key in table if key not in known] if isinstance(table, dict) else [table]
+    if strays:
         raise InputError(
             f"{path} has {listing(strays)} at {where}, which takes {', '.join(known)}."
         )
 
 
-def write_settings(path: PathLike, settings: Mapping[str, Any]) -> None:
+def write_settings(path: PathLike, study: StudySettings) -> None:
+    def given(names: Sequence[str]) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(study, name)) is not None}
+
     document = tomlkit.document()
     document.add(tomlkit.comment(_TITLE))
-    document.update({"format": _VERSION} | _given(settings, _TOP))
-    for group, keys in _SECTIONS.items():
-        document[group] = _given(settings, keys)
-    for group, meaning in _LISTS.items():
+    document.update({"format": _VERSION} | given(_TOP))
+    for group, names in _SECTIONS.items():
+        document[group] = given(names)
+    for group, entries in given(list(_LISTS)).items():
         table = tomlkit.table()
-        table.add(tomlkit.comment(meaning))
-        table.update(settings[group])
+        for line in _LISTS[group]:
+            table.add(tomlkit.comment(line))
+        table.update({name: _inline(entry) for name, entry in entries.items()})
         document[group] = table
-    if settings["columns"] is not None:
-        document["columns"] = _columns_table(settings["columns"])
     _write(path, document)
 
 
-def _columns_table(columns: Mapping[str, Any]) -> Any:
-    table = tomlkit.table()
-    for line in _COLUMNS_HELP:
-        table.add(tomlkit.comment(line))
-    for name, settings in columns.items():
-        table[name] = _inline(settings)
-    return table
-
-
-def _inline(settings: Mapping[str, Any]) -> Any:
+def _inline(value: object) -> object:
+    if not isinstance(value, Mapping):
+        return value
     table = tomlkit.inline_table()
-    table.update({k: _inline(v) if isinstance(v, Mapping) else v for k, v in settings.items()})
+    table.update({name: _inline(entry) for name, entry in value.items()})
     return table
 
 
-def write_roster(path: PathLike, sites: Mapping[str, str], round_: int, rare: Any) -> None:
-    """Change these alone, so that the coordinator's comments stay."""
+def write_roster(path: PathLike, study: StudySettings) -> None:
+    """Change the round, the sites and what is rare alone, so that any comments stay."""
     document = tomlkit.parse(Path(path).read_text("utf-8-sig"))
-    document["round"], table = round_, document.setdefault("sites", {})
-    if rare is not None:
-        document["rare"] = rare
-    for site in [site for site in table if site not in sites]:
+    document["round"], table = study.round, document.setdefault("sites", {})
+    if study.rare is not None:
+        document["rare"] = study.rare
+    for site in set(table) - set(study.sites):
         del table[site]
-    table.update({site: key for site, key in sites.items() if table.get(site) != key})
+    table.update({site: key for site, key in study.sites.items() if table.get(site) != key})
     _write(path, document)
-
-
-def _given(settings: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
-    return {key: settings[key] for key in keys if settings[key] is not None}
 
 
 def _write(path: PathLike, document: tomlkit.TOMLDocument) -> None:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.pipeline import make_pipeline
 
 import skghofl as sk
 from skghofl import ClassStatistics, Evaluation, SkghoflWarning, Study, collect_stats, evaluate
@@ -253,6 +255,41 @@ def test_a_secure_sum_merges_what_is_rare_in_it_and_keeps_what_sites_share(cli, 
     assert_allclose(total.means, expected.means, atol=1e-7)
     for kind in ("pooled", "diag"):
         assert_allclose(total.covariance(kind), expected.covariance(kind), atol=1e-6)
+
+
+def save_aligner(tables):
+    first_round = sk.Federation(
+        collect_stats(sk.TableEncoder(COLUMNS), table, client=site, exact=True)
+        for site, table in zip(SITES, tables, strict=True)
+    )
+    steps = make_pipeline(sk.TableEncoder(COLUMNS), sk.OTAligner(0.4, method="marginal"))
+    sk.save_model(sk.fit_from_stats(steps, first_round), "aligner")
+
+
+@quietly
+@pytest.mark.parametrize(("n_severe", "min_count"), [(2, None), (6, 10)])
+def test_a_masked_site_evens_its_rare_values_before_alignment_hides_them(cli, n_severe, min_count):
+    table, y = patients(60)
+    usual = table.assign(pain=["none"] * 40 + ["mild"] * 20)
+    table["pain"] = usual["pain"].mask(usual.index < n_severe, "severe")
+    save_aligner([table, patients(60, 1)[0], patients(60, 2)[0]])
+    keys = {site: sk.create_key(f"{site}.key") for site in SITES}
+    study = Study(
+        columns=COLUMNS, labels=["ill", "well"], sites=keys, secure_sum=True, min_count=min_count
+    )
+    assert_same_stats(
+        *(study.collect(X, y, client="lima", aligner="aligner") for X in (table, usual))
+    )
+
+
+@quietly
+def test_a_second_round_changes_no_cell_that_the_first_showed(cli):
+    """The difference of the two uploads would be that cell's row."""
+    table, y = patients(80)[0], np.arange(80) % 2
+    table.loc[[0, 1, 3, 5, 7, 9], "pain"] = "severe"
+    save_aligner([table, patients(60, 1)[0], patients(60, 2)[0]])
+    collect = partial(Study(columns=COLUMNS).collect, table, y, client="lima", aligner="aligner")
+    assert_same_stats(collect(), collect(exact=True))
 
 
 def test_a_secure_sum_keeps_a_sites_small_classes_but_not_the_sums(cli):

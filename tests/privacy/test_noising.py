@@ -219,3 +219,20 @@ def test_the_commands_add_noise_at_the_sites_or_once_at_the_server(cli):
     flags = ["--epsilon", 1, "--min-count", 5, *classes, "-o", "refused"]
     assert "disclosure guard" in cli("stats", "oslo.csv", *flags, status=1)
     assert not Path("refused").exists()
+
+
+def test_a_subject_may_have_a_row_in_each_part_so_the_noise_grows_with_them():
+    def noise(**named):
+        parts = (
+            collect_stats(None, *unit_rows(4, 4), client="oslo", part=part, max_norm=1, **named)
+            for part in "ab"
+        )
+        return add_noise(sum(parts), **BUDGET)._summary.moments.noise.sums
+
+    assert_allclose(noise(subjects=[*"wxyz"]) / noise(), 4, rtol=1e-3)
+
+
+def test_no_row_decides_how_the_others_labels_are_spelled():
+    y = ["Cat"] * 5 + ["cat"] * 6
+    with pytest.raises(ValueError, match="would count as different classes"):
+        private_stats(np.ones((11, 1)), y, classes=["Cat", "cat"], epsilon=1, delta=1e-5)

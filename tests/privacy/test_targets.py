@@ -32,7 +32,7 @@ from skghofl._privacy.noise.noising import SENSITIVITY, Layout
 from skghofl._stats.coding import Coding
 from skghofl._stats.denoising import CLASS_SHARES, TARGET_SHARES, denoised
 from skghofl._stats.federation import uploads_of
-from tests.helpers import picture
+from tests.helpers import TINY, picture
 
 pytest.importorskip("opendp")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(were scaled down|clipped)")
@@ -146,6 +146,31 @@ def test_statistics_that_are_mostly_noise_are_made_sound(task):
     assert np.linalg.eigvalsh(moments.pooled)[0] > 0
 
 
+def test_one_subject_with_targets_moves_the_release_by_at_most_its_cap():
+    X, y = patients(NUMBERS, 60)
+    X[:5], y[:5], subjects = 9.0, 999, np.r_[[0] * 5, 1:56]
+    study = Study(epsilon=1, noise="server", max_rows_per_subject=3, **NUMBERS)
+    with pytest.warns(SkghoflWarning, match="Left out 2 rows"):
+        whole = study.collect(X, y, subjects=subjects, client="oslo")
+    without = study.collect(X[5:], y[5:], subjects=subjects[5:], client="oslo")
+    assert whole.provenance == without.provenance
+    assert np.linalg.norm(released(whole) - released(without)) == pytest.approx(3)
+
+
+def test_the_commands_take_a_range_and_add_the_noise_at_a_site_or_to_the_sum(cli):
+    X, y = patients(NUMBERS, 6000)
+    X.assign(bp=y - 120).to_csv("rows.csv", index=False)
+    task = ["--task", "regression", "--targets", "bp", "--target-range", -60, 60]
+    cli("init", *task, "--epsilon", 8)
+    assert Study.load("study.toml").target_range == [[-60, 60]]
+    cli("stats", "rows.csv", "--study", "study.toml", "-o", "noised")
+    cli("stats", "rows.csv", *task, "--max-norm", 1, "-o", "bounded")
+    cli("merge", "bounded", "--sum", "--epsilon", 8, "-o", "total")
+    for file in ("noised", "total"):
+        assert "with epsilon 8" in cli("fit", file, "-o", "model")
+        assert np.abs(load_model("model").predict(X) - X @ SLOPES).mean() < 2
+
+
 def test_a_number_without_a_sound_range_is_refused():
     X, y = patients(NUMBERS, 30)
     with pytest.raises(ValueError, match="target_range"):
@@ -198,3 +223,21 @@ def test_a_row_with_a_picture_moves_the_release_by_at_most_the_sensitivity(embed
         released(collect_stats(encoder, table[n:], y[n:], max_norm=1), [0, 1]) for n in (0, 1)
     )
     assert 0.5 < np.linalg.norm(whole - without) <= SENSITIVITY
+
+
+def test_a_study_bounds_pictures_beside_columns_and_its_model_treats_rows_alike(cli, weights):
+    paths = [f"{row}.png" for row in range(6)]
+    for row, path in enumerate(paths):
+        picture(row).save(path)
+    table = pd.DataFrame({"age": [100, 3, None, 50, 7, 9], "pain": "mild", "path": paths})
+    columns, y = COLUMNS | {"path": "image"}, [0, 1] * 3
+    study = Study(columns=columns, encoder=TINY, labels=[0, 1], epsilon=1, noise="server")
+    whole, without = (study.collect(table[n:], y[n:], client="a", weights=weights) for n in (0, 1))
+    assert whole.provenance == without.provenance
+    assert 0.5 < np.linalg.norm(released(whole, [0, 1]) - released(without, [0, 1])) <= SENSITIVITY
+    whole.save("upload", warn_small_classes=False)
+    study.save("study.toml")
+    cli("fit", "upload", "--study", "study.toml", "-o", "model")
+    rows = load_model("model", weights=weights)[:-1].transform(table)
+    n_embedded = whole.n_features - 5
+    assert_allclose(rows[::2, :n_embedded].mean(0), whole.means[0, :n_embedded], atol=1e-4)

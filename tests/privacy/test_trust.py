@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 from skghofl import ClassStatistics, GaussianHeadClassifier, SkghoflWarning, Study, create_key
-from skghofl._privacy.masking import raw_sums, shamir
+from skghofl._privacy.masking import shamir, uploads
 from skghofl._privacy.masking.masks import Key, Secrets, from_pairs, mask_of, ring_sum
 from skghofl._privacy.masking.recovery import Answers, RollCall
 from skghofl._privacy.masking.uploads import MaskedUpload
@@ -187,10 +187,11 @@ def test_the_honest_sites_in_the_sum_add_the_whole_noise(settings, n_present, sh
         five.mask(["s0"])
 
 
-def test_a_subjects_cap_scales_the_share_and_parts_are_refused(monkeypatch):
+@pytest.mark.parametrize("cap", [None, 2])
+def test_a_subjects_cap_scales_the_share_and_parts_are_refused(cap, monkeypatch):
     scales = []
     monkeypatch.setattr(shared_noise, "discrete_gaussian", lambda x, s: scales.append(s) or x)
-    three = Consortium(3, noise="shared", epsilon=1, max_rows_per_subject=2)
+    three = Consortium(3, noise="shared", epsilon=1, max_rows_per_subject=cap)
     one, other = (
         three.study.collect(*three.rows(["s0"]), subjects=range(12), client="s0", part=part)
         for part in "ab"
@@ -198,7 +199,7 @@ def test_a_subjects_cap_scales_the_share_and_parts_are_refused(monkeypatch):
     with pytest.raises(ValueError, match="several parts"):
         three.study.mask(one + other, "s0", key="s0.key")
     three.study.mask(one, "s0", key="s0.key")
-    assert scales == [pytest.approx(2 * 1.001 * 3.73063 * UNIT / np.sqrt(2), rel=1e-5)]
+    assert scales == [pytest.approx((cap or 1) * 1.001 * 3.73063 * UNIT / np.sqrt(2), rel=1e-5)]
     assert np.abs(from_pairs(MaskedUpload.load("s0").segments[0])).min() > 2**32
 
 
@@ -213,7 +214,7 @@ def test_bounded_rows_make_small_files_that_add_to_whole_ones(level, bound, monk
         *four.rows(["s1"]), client="s1"
     ).save("plain")
     with monkeypatch.context() as whole:  # as a stored file of 0.1 may be
-        whole.setattr(raw_sums, "windows_of", lambda *_: [])
+        whole.setattr(uploads, "windows_of", lambda *_: [])
         four.mask(["s0"])
     if level in ("pooled", "full"):
         sizes = [Path(name).stat().st_size for name in ("s1", "plain", "s0")]

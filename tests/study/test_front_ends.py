@@ -10,7 +10,6 @@ from sklearn.pipeline import make_pipeline
 from skghofl import (
     ClassStatistics,
     FeatureMap,
-    Federation,
     GaussianHeadClassifier,
     OTAligner,
     SkghoflWarning,
@@ -24,6 +23,7 @@ from skghofl import (
     private_stats,
     with_clients,
 )
+from skghofl._stats.federation import read_uploads
 from skghofl._study.roster import binding_of
 from tests.helpers import TINY, assert_same_stats
 
@@ -206,7 +206,7 @@ def test_two_rounds_of_alignment_and_subsets_work_in_python(cli, data):
 
     uploads_under(Study(moments="means"), data, subsets=3)
     cli("stats", "oslo.npz", *flags(client="oslo", study="study.toml", subsets=3), "-o", "s")
-    ours, theirs = (Federation.load(path)._uploads().summaries for path in ("oslo", "s"))
+    ours, theirs = (read_uploads(path).summaries for path in ("oslo", "s"))
     assert len(ours) > 1
     assert min(own.moments.counts.min() for own in ours) >= 3
     assert_array_equal(*([s.moments.means.sum() for s in own] for own in (ours, theirs)))

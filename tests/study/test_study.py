@@ -1,11 +1,14 @@
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from skghofl import ClassStatistics, FeatureMap, Study, evaluate, load_model
+from skghofl import ClassStatistics, FeatureMap, Study, create_key, evaluate, load_model
+from skghofl._heads.registry import HEADS, named_head
 from tests.helpers import TINY, write_images
 
 
@@ -118,3 +121,35 @@ def test_a_site_checks_its_rows_and_releases_nothing(data, tmp_path, monkeypatch
     with pytest.raises(ValueError, match="public labels"):
         Study(labels=["other"]).check(X, y, client="oslo")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::skghofl.SkghoflWarning")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(f"--moments {level}" for level in ("means", "diag", "pooled", "compact", "full")),
+        *(f"--secure-sum --moments {level}" for level in ("means", "diag", "full")),
+        *(f"--epsilon 50 --noise {who}" for who in ("site", "server", "shared")),
+        *(f"--columns-from a.csv --moments {level}" for level in ("means", "diag", "pooled")),
+        "--task regression --targets label",
+        "--task multilabel --targets 0,1 --secure-sum",
+    ],
+)
+def test_init_names_just_the_heads_that_fit(cli, flags):
+    rng, y = np.random.default_rng(0), np.arange(90) % 2
+    for site in "abc":
+        table = pd.DataFrame(0.1 * rng.normal(size=(90, 3)) + 0.3 * y[:, None], columns=[*"uvw"])
+        table.assign(label=y).to_csv(f"{site}.csv", index=False)
+    roster = [f"--site={site}={create_key(f'{site}.key')}" for site in "abc"]
+    classes = [] if "--task" in flags else ["--classes", "0,1"]
+    named = cli("init", *flags.split(), *classes, *roster).split("will serve these heads: ")[1]
+    study, fitted = Study.load("study.toml"), []
+    for site in "abc":
+        stats = study.collect(f"{site}.csv", client=site)
+        study.mask(stats, site, key=f"{site}.key") if study.secure_sum else stats.save(site)
+    for name in HEADS:
+        head = named_head(name)
+        with suppress(ValueError):
+            study.fit([*"abc"], head.set_params(n_steps=1) if hasattr(head, "n_steps") else head)
+            fitted.append(name)
+    assert named.strip() == ", ".join(fitted) + "."

@@ -10,8 +10,7 @@ from skghofl._base.rows import Sample
 from skghofl._base.types import IntArray
 from skghofl._privacy.disclosure.cells import Cells, Variable, Waiting, columns_of
 from skghofl._privacy.disclosure.rules import FEWEST_SUBJECTS, Rules
-from skghofl._privacy.disclosure.scatters import ScatterCut
-from skghofl._privacy.disclosure.subjects import SubjectSums
+from skghofl._privacy.disclosure.scatters import ScatterCut, SubjectSums
 from skghofl._stats.moments import covers
 from skghofl._stats.summary import Summary
 
@@ -29,6 +28,8 @@ class Guard:
         self._least = rules.least
         if rules.is_masked and not (rules.exact or rules.max_norm):
             self._least = FEWEST_SUBJECTS  # as if no other site had the like
+        if rules.is_aligned:
+            self._least = max(self._least, rules.min_count or 0)
         self._n_embedded = n_features - len(columns_of(variables))
         self.subjects = SubjectSums(level if rules.cuts_scatters else "means", rank, n_features)
         self.waiting = Waiting(self._n_embedded, max(8, 2 * self._least))
@@ -63,7 +64,7 @@ class Guard:
     def report(self, name: str) -> None:
         if self._done:
             text = f"Rare values or gaps would single out subjects of {name}, so {self._done}."
-            if self.rules.is_masked and not self.rules.is_counted:
+            if self.rules.is_masked and not (self.rules.is_counted or self.rules.is_aligned):
                 text += f" A study with {setting('count_first', True)} keeps what sites share."
             warn(text)
 
@@ -71,6 +72,8 @@ class Guard:
         rules, least, labels = self.rules, self._least, np.unique(cells.sample.labels)
         is_by_class = covers(self.level, "compact")
         if rules.is_masked:
+            if rules.is_aligned:
+                cells.even_rare_values(cells.rows_of(), least)
             # Counts are of rows, and so miss a value that one subject has in many.
             if not rules.is_counted or cells.n_subjects(cells.rows_of()) < len(cells.rows_of()):
                 cells.even_lone_rows(cells.rows_of(), self.variables)
@@ -105,6 +108,6 @@ class Guard:
         for variable in self.variables:
             groups[variable.columns] = variable.columns[0]
         classes = labels if self._cleared_classes is None else self._cleared_classes
-        cleared = columns_of(self._cleared), classes
-        cut = ScatterCut(summary.moments, labels, self.subjects, self._n_embedded, groups, *cleared)
+        moments, cleared = summary.moments, columns_of(self._cleared)
+        cut = ScatterCut(moments, labels, self.subjects, self._n_embedded, groups, cleared, classes)
         return replace(summary, moments=cut.shown())

@@ -8,7 +8,6 @@ import numpy as np
 
 from skghofl._base.errors import InputError, counted, listing, setting, warn
 from skghofl._base.labels import as_labels, folded, meant_by, renamed
-from skghofl._base.params import check_choice, check_count, check_flag, check_positive
 from skghofl._base.types import AnyArray, IntArray
 from skghofl._io.source import Batch, Source
 from skghofl._io.targets import Targets
@@ -18,6 +17,8 @@ FEWEST_SUBJECTS = 3  # the mean and the variance of two give both
 
 @dataclass(frozen=True)
 class Rules:
+    """What a study and a site have settled, which both have checked."""
+
     relabel: Mapping[str, str] = field(default_factory=dict)
     public_labels: Mapping[str, str] | None = None  # by each spelling; None allows any label
     min_count: int | None = None
@@ -29,19 +30,10 @@ class Rules:
     exact: bool = False  # the site trusts its server, so the guard does only what min_count asks
     is_masked: bool = False  # so the rule is on the sum
     is_counted: bool = False  # and a first exchange of counts settles what is rare in it
+    is_aligned: bool = False  # after the guard, so that no value can be counted in the sum
     is_noised: bool = False  # now or later
 
     def __post_init__(self) -> None:
-        check_count("min_count", self.min_count, optional=True)
-        check_choice("small_classes", self.small_classes, ("refuse", "drop"))
-        check_count("max_rows_per_subject", self.max_rows_per_subject, optional=True)
-        check_flag("exact", self.exact)
-        if self.max_norm is not None:
-            check_positive("max_norm", self.max_norm)
-        elif self.max_rows_per_subject is not None:
-            raise InputError(
-                f"A cap on rows serves differential privacy. Give {setting('max_norm')} too."
-            )
         if self.is_noised:
             check_ranges(self.targets)
 

@@ -4,16 +4,16 @@ The scatter of fewer rows than features fixes those rows up to a rotation, which
 features can undo. So it is cut to a few directions, none of them one subject's, and the diagonal.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from skghofl._base.errors import counted
 from skghofl._base.linalg import Triangles, pack_triangle, unpack_triangle
-from skghofl._base.rows import EMBEDDING_WIDTH
-from skghofl._base.types import AnyArray, FloatArray, IntArray
-from skghofl._privacy.disclosure.subjects import Block, SubjectSums
+from skghofl._base.rows import EMBEDDING_WIDTH, Sample
+from skghofl._base.types import AnyArray, BoolArray, FloatArray, IntArray
+from skghofl._privacy.disclosure.subjects import NO_ONE, row_numbers
 from skghofl._stats.directions import (
     USUAL_RANK,
     Directions,
@@ -28,6 +28,101 @@ from skghofl._stats.summary import Summary
 
 _LEAST_HIDDEN = 0.3  # of a subject's distance from its class mean, outside all directions
 _OWN_VARIANCE = 1 / 3  # the share of a direction's that makes it one subject's
+_SPARE_SUBJECTS, _SUBJECTS_A_DIRECTION = 10, 4
+_Classes = IntArray | list[int]
+
+
+def allowed_directions(n_subjects: int) -> int:
+    return max(n_subjects - _SPARE_SUBJECTS, 0) // _SUBJECTS_A_DIRECTION
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The subjects behind the joint scatter of some classes."""
+
+    sums: list[dict[int, AnyArray]]  # of each class, by subject; each ends in its weight
+    means: FloatArray
+
+    @property
+    def n_directions(self) -> int:
+        """That may be shown."""
+        return allowed_directions(len(set().union(*self.sums)))
+
+    @property
+    def is_large(self) -> bool:
+        """With no fewer rows than features, their span no longer tells who is among them."""
+        return len(set().union(*self.sums)) - len(self.sums) >= self.means.shape[1]
+
+    @property
+    def points(self) -> FloatArray:
+        """Each subject's part of the scatter, as a row."""
+        points = []
+        for by_subject, mean in zip(self.sums, self.means, strict=True):
+            sums, weights = np.hsplit(np.array([*by_subject.values()], float), [-1])
+            points.append((sums / weights - mean) * np.sqrt(weights))
+        return np.concatenate(points)
+
+
+@dataclass
+class SubjectSums:
+    """The sum of each subject's rows in each class, until there are enough to hide among."""
+
+    level: str
+    rank: int
+    n_features: int
+    sums: dict[str, dict[int, AnyArray]] = field(default_factory=dict)
+    everyone: set[int] = field(default_factory=set)
+    # The least and the greatest subject whose value in each column is not zero: in each class for
+    # full moments, and else in all, under the name "".
+    holders: dict[str, IntArray] = field(default_factory=dict)
+
+    def add(self, sample: Sample, subjects: IntArray | None) -> None:
+        if not covers(self.level, "pooled"):
+            return
+        values = sample.values
+
+        def owners(at: IntArray) -> IntArray:
+            return row_numbers(values[at]) if subjects is None else subjects[at]
+
+        for label in np.unique(sample.labels).tolist():
+            at = np.flatnonzero(sample.labels == label)
+            least, greatest = self.holders_in(str(label))
+            unshared = np.flatnonzero(least >= greatest)
+            rows, columns = np.nonzero(values[np.ix_(at, unshared)])
+            rows, inverse = np.unique(rows, return_inverse=True)
+            found = owners(at[rows])[inverse]
+            np.minimum.at(least, unshared[columns], found)
+            np.maximum.at(greatest, unshared[columns], found)
+            if not self._has_enough(str(label)):
+                points = np.c_[values[at], np.ones(len(at))] * sample.weights[at, None]
+                self._take(str(label), zip(owners(at).tolist(), points, strict=True))
+
+    def absorb(self, other: "SubjectSums") -> None:
+        for label, by_subject in other.sums.items():
+            self._take(label, by_subject.items())
+        for label, (their_least, their_greatest) in other.holders.items():
+            least, greatest = self.holders_in(label)
+            np.minimum(least, their_least, out=least)
+            np.maximum(greatest, their_greatest, out=greatest)
+
+    def _take(self, label: str, points: Iterable[tuple[int, AnyArray]]) -> None:
+        sums = self.sums.setdefault(label, {})
+        for subject, point in points:
+            if subject in sums or not self._has_enough(label):
+                sums[subject] = sums.get(subject, 0) + point.astype(np.float32)
+                self.everyone.add(subject)
+
+    def _has_enough(self, label: str) -> bool:
+        n_subjects, width = len(self.sums.setdefault(label, {})), self.n_features
+        width *= _SUBJECTS_A_DIRECTION if width < EMBEDDING_WIDTH else 1
+        if self.level == "full" or (self.level == "compact" and self.rank >= width):
+            return n_subjects > width + _SPARE_SUBJECTS
+        is_large = len(self.everyone) > width + 2 * len(self.sums) + _SPARE_SUBJECTS
+        return is_large and (self.level == "pooled" or allowed_directions(n_subjects) >= self.rank)
+
+    def holders_in(self, label: str) -> IntArray:
+        no_one = np.repeat([[NO_ONE], [-1]], self.n_features, 1)
+        return self.holders.setdefault(label if self.level == "full" else "", no_one)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +148,7 @@ class ScatterCut:
             return self._compact(moments.compact)
         return self._with_pooled(moments, np.arange(len(self.labels)), [])
 
-    def _block(self, classes: AnyArray | list[int]) -> Block:
+    def _block(self, classes: _Classes) -> Block:
         sums = [self.subjects.sums[self.labels[c]] for c in classes]
         return Block(sums, self.moments.means[classes])
 
@@ -95,14 +190,14 @@ class ScatterCut:
         rest, withheld = self._cut(rest, classes, spent)
         return moments.but(pooled=Triangles(packed + pack_triangle(rest)), withheld=withheld)
 
-    def _lone_columns(self, classes: AnyArray | list[int]) -> AnyArray:
-        is_lone = self.subjects.lone_columns([self.labels[c] for c in classes])
+    def _lone_columns(self, classes: _Classes) -> BoolArray:
+        """Those that one subject alone fills. Their products with the others are its row."""
+        ends = np.array([self.subjects.holders_in(self.labels[c]) for c in classes])
+        is_lone = ends[:, 0].min(0) == ends[:, 1].max(0)
         is_lone[self.n_embedded :] = False
         return is_lone
 
-    def _without_lone_columns(
-        self, scatter: FloatArray, classes: AnyArray | list[int]
-    ) -> FloatArray:
+    def _without_lone_columns(self, scatter: FloatArray, classes: _Classes) -> FloatArray:
         is_lone = self._lone_columns(classes)
         is_hidden = (is_lone[:, None] | is_lone) & ~np.eye(len(scatter), dtype=bool)
         return np.where(is_hidden, 0, scatter)

@@ -14,8 +14,7 @@ from skghofl._base.errors import InputError, warn
 from skghofl._base.types import BoolArray, FloatArray
 from skghofl._privacy.disclosure.cells import Variable, variables_of
 from skghofl._privacy.disclosure.rules import FEWEST_SUBJECTS
-from skghofl._privacy.disclosure.scatters import cut_without_rows
-from skghofl._privacy.disclosure.subjects import allowed_directions
+from skghofl._privacy.disclosure.scatters import allowed_directions, cut_without_rows
 from skghofl._stats.coding import Coding
 from skghofl._stats.maps import AffineMap
 from skghofl._stats.moments import Moments, merge
@@ -177,12 +176,12 @@ def _of_classes(summary: Summary, is_kept: BoolArray) -> Summary:
     if is_kept.all():
         return summary
     moments = summary.moments
-    first = moments.counts[is_kept], moments.n_rows[is_kept], moments.means[is_kept]
+    counts, n_rows, means = moments.counts[is_kept], moments.n_rows[is_kept], moments.means[is_kept]
     if moments.level == "full":
-        kept = Moments.from_triangles(*first, moments.triangles("full", is_kept))
+        kept = Moments.from_triangles(counts, n_rows, means, moments.triangles("full", is_kept))
     else:
-        kept = moments.but(counts=first[0], n_rows=first[1], means=first[2])
+        kept = moments.but(counts=counts, n_rows=n_rows, means=means)
         if (diag := moments.diag) is not None:
-            shares = first[0] / first[0].sum() * (moments.level == "pooled")
+            shares = counts / counts.sum() * (moments.level == "pooled")
             kept = kept.but(diag=diag[is_kept] + np.outer(shares, diag[~is_kept].sum(0)))
     return replace(summary, classes=summary.classes[is_kept], moments=kept)

@@ -26,7 +26,7 @@ from skghofl._privacy.masking import shamir
 from skghofl._privacy.noise.shared_noise import UNIT
 
 _VERSION = 1
-_PREFIX = "x25519:"
+KEY_PREFIX = "x25519:"
 WORDS = 6  # in a number of the exact sums, the lowest first
 _BYTES = 4 * WORDS
 Stream = tuple[int, bytes]  # a mask's sign and key
@@ -62,9 +62,9 @@ def create_key(path: PathLike) -> str:
 
 def parse_public_key(text: str) -> X25519PublicKey:
     try:
-        if not text.startswith(_PREFIX):
+        if not text.startswith(KEY_PREFIX):
             raise ValueError
-        raw = base64.b64decode(text.removeprefix(_PREFIX), validate=True)
+        raw = base64.b64decode(text.removeprefix(KEY_PREFIX), validate=True)
         return X25519PublicKey.from_public_bytes(raw)
     except ValueError:
         tool = by_caller(python="create_key", command="`skghofl keygen`")
@@ -84,20 +84,19 @@ class Key:
 
     @property
     def public(self) -> str:
-        return _PREFIX + base64.b64encode(self.private.public_key().public_bytes_raw()).decode()
+        return KEY_PREFIX + base64.b64encode(self.private.public_key().public_bytes_raw()).decode()
 
     @classmethod
     def load(cls, path: PathLike) -> "Key":
-        key = read_file(path, {"key": cls._from_state})
+        def build(state: State) -> "Key":
+            check_version(state["version"], _VERSION)
+            private = X25519PrivateKey.from_private_bytes(bytes.fromhex(state["private"]))
+            return cls(private, dict(state["masked"]))
+
+        key = read_file(path, {"key": build})
         if os.name == "posix" and os.stat(path).st_mode & 0o077:
             raise InputError(f"Other users can open the private key {path}. Run: chmod 600 {path}")
         return key
-
-    @classmethod
-    def _from_state(cls, state: State) -> "Key":
-        check_version(state["version"], _VERSION)
-        private = X25519PrivateKey.from_private_bytes(bytes.fromhex(state["private"]))
-        return cls(private, dict(state["masked"]))
 
     def save(self, path: PathLike) -> None:
         private = self.private.private_bytes_raw().hex()
@@ -234,9 +233,7 @@ class Secrets:
             try:
                 self._shared[other] = key.private.exchange(parse_public_key(round_.roster[other]))
             except ValueError:
-                raise InputError(
-                    f"The public key of {other!r} is unsafe. Ask for a new one."
-                ) from None
+                raise InputError(f"The key of {other!r} is unsafe. Ask for a new one.") from None
 
     def key(self, other: str, *purpose: object, size: int = 32) -> bytes:
         pair = sorted([self.client, other])

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
@@ -24,6 +24,7 @@ from skghofl._privacy.masking.masks import Round, Secrets, Stream, derive, seede
 
 _VERSION = 1
 _NONCE, _SEAL, _TAG = 12, 16, 16  # bytes
+_ANSWERED = "roll call has answers from"
 
 
 def sealed_shares(keys: Secrets) -> AnyArray:
@@ -106,24 +107,23 @@ class Answer:
     def load(cls, path: PathLike) -> "Answer":
         def build(state: State) -> "Answer":
             check_version(state["version"], _VERSION)
-            names = str(state["client"]), str(state["call"])
-            absent = [int(position) for position in state["absent"]]
-            return cls(*names, absent, bool(state["is_second"]), state["content"].tobytes())
+            absent, content = list(state["absent"]), state["content"].tobytes()
+            return cls(state["client"], state["call"], absent, bool(state["is_second"]), content)
 
         return read_file(path, {"answer": build})
 
 
-def check_quorum(call: RollCall) -> None:
-    if len(call.present) < (call.round.quorum or 0):
+def check_quorum(round_: Round, sites: Collection[str], of: Sequence[str], found: str) -> None:
+    if len(sites) < (round_.quorum or 0):
         raise InputError(
-            f"Nothing opens below the study's quorum of {call.round.quorum} sites, and only "
-            f"{len(call.present)} are present. Wait for {listing(call.absent)}."
+            f"Nothing opens below the study's quorum of {round_.quorum} sites, and {found} "
+            f"{len(sites)}. Wait for {listing(site for site in of if site not in sites)}."
         )
 
 
 def answer_to(call: RollCall, keys: Secrets) -> Answer:
     """The caller must see to it that a site answers for one list alone in a round."""
-    check_quorum(call)
+    check_quorum(call.round, call.present, call.round.sites, "this roll call lists")
     if keys.client not in call.present:
         raise InputError(
             f"This roll call has {keys.client!r} as absent, so there is nothing to answer. Its "
@@ -187,12 +187,8 @@ class Answers:
                 raise InputError(f"{path} answers another roll call than {than}. Leave it out.")
             (self._second if answer.is_second else self._first)[answer.client] = answer.content
 
-    @property
-    def silent(self) -> list[str]:
-        return [site for site in self.call.present if site not in self._first]
-
     def second_call(self, shares: Mapping[str, AnyArray]) -> RollCall:
-        self._check_enough(self._first, "")
+        check_quorum(self.call.round, self._first, self.call.present, f"the {_ANSWERED}")
         size = _TAG * len(self.call.present)
         endorsements = {site: content[:size] for site, content in self._first.items()}
         return RollCall(self.call.round, self.call.present, endorsements, shares)
@@ -200,30 +196,22 @@ class Answers:
     def streams(self) -> list[Stream]:
         """The masks that are left in the sum of the present sites' files."""
         call = self.call
-        if not self.silent:
+        if not (silent := [site for site in call.present if site not in self._first]):
             seeds = [seed for site in call.present for seed in self._unlocked(site)]
         elif self._second:
-            self._check_enough(self._second, " second")
+            check_quorum(call.round, self._second, call.present, f"the second {_ANSWERED}")
             at = call.round.sites.index
             shares = {at(site): shamir.from_bytes(raw) for site, raw in self._second.items()}
             seeds = shamir.combine(shares)
         else:
-            self._check_enough(self._first, "")
+            check_quorum(call.round, self._first, call.present, f"the {_ANSWERED}")
             tool = by_caller(python="Study.roll_call", command="`skghofl rollcall`")
             raise InputError(
-                f"{listing(self.silent)} is in the sum, but has not answered. Add its answer; or, "
+                f"{listing(silent)} is in the sum, but has not answered. Add its answer; or, "
                 f"if none will come, give these same files to {tool} for a second call."
             )
         pairs = [(site, other) for site in call.present for other in call.seeds_of(site)]
         return [seeded_stream(*pair, seed) for pair, seed in zip(pairs, seeds, strict=True)]
-
-    def _check_enough(self, answered: Mapping[str, bytes], which: str) -> None:
-        if len(answered) < (quorum := self.call.round.quorum or 0):
-            raise InputError(
-                f"Nothing opens below the study's quorum of {quorum} sites, and the{which} roll "
-                f"call has answers from {len(answered)}. Wait for "
-                f"{listing(site for site in self.call.present if site not in answered)}."
-            )
 
     def _unlocked(self, site: str) -> list[int]:
         present = self.call.present

@@ -31,7 +31,7 @@ F = TypeVar("F", bound="MaskedFile")
 _MOST_WITH_QUORUM = 100  # the shares grow with the cube of the sites
 
 
-def site_key(round_: Round, client: str, path: PathLike) -> Key:
+def site_key(round_: Round, client: str, path: PathLike, *, is_noised: bool = False) -> Key:
     """Open a site's key, and check that the round can go ahead with it."""
     n_sites, quorum = len(round_.roster), round_.quorum
     if keyless := [site for site, public in round_.roster.items() if not public]:
@@ -52,13 +52,9 @@ def site_key(round_: Round, client: str, path: PathLike) -> Key:
             f"{path} is not the key that the roster has for {client!r}. Give this site's own key, "
             "or have the roster mended."
         )
-    return key
-
-
-def check_unspent(round_: Round, client: str, key_path: PathLike) -> None:
-    """New noise is other data, so that refusal need not wait for the work."""
-    if round_.binding in site_key(round_, client, key_path).masked:
+    if is_noised and round_.binding in key.masked:  # new noise is sure to be other data
         raise _spent(round_, client, "has masked its share of the noise")
+    return key
 
 
 def mask_words(
@@ -74,12 +70,13 @@ def mask_words(
     for number, words in enumerate(segments):
         digest.update(words.tobytes())
         masked.append(ring_sum([(1, words), (1, mask_of(keys.streams, words, number))]))
-    shares = {"shares": sealed_shares(keys)} if round_.quorum else {}
+    state = {"version": _VERSION, **round_.to_state(), "masked": masked}
     entries = {round_.binding: digest.hexdigest()}
-    if round_.quorum and models:
-        entries[round_.binding + _MODELS] = json.dumps(sorted(models))
-    spending = Spending(key_path, entries, _spent(round_, client, "has masked other data"))
-    return {"version": _VERSION, **round_.to_state(), "masked": masked, **shares}, spending
+    if round_.quorum:
+        state["shares"] = sealed_shares(keys)
+        if models:
+            entries[round_.binding + _MODELS] = json.dumps(sorted(models))
+    return state, Spending(key_path, entries, _spent(round_, client, "has masked other data"))
 
 
 def _spent(round_: Round, client: str, what: str) -> InputError:
@@ -159,7 +156,7 @@ class MaskedSum:
             left = self.answers.streams()
             return [ring_sum([(1, s), (-1, mask_of(left, s, n))]) for n, s in enumerate(total)]
         if self.round.quorum:
-            check_quorum(RollCall(self.round, sorted(self.sites)))
+            check_quorum(self.round, self.sites, self.round.sites, "there are files from")
             steps = by_caller(
                 python="Study.roll_call, have each site run Study.answer",
                 command="`skghofl rollcall`, have each site run `skghofl answer`",
@@ -211,8 +208,8 @@ def call_roll(paths: Sequence[PathLike], expected: Round) -> RollCall:
     shares = {f.client: f.shares for f in files.read(MaskedFile) if f.shares is not None}
     if files.answers:
         return files.answers.second_call(shares)
-    check_quorum(call := RollCall(files.round, sorted(shares)))
-    return call
+    check_quorum(expected, shares, expected.sites, "there are files from")
+    return RollCall(files.round, sorted(shares))
 
 
 class AnotherListError(InputError):
@@ -281,22 +278,17 @@ class Trust:
     noise: str | None  # who adds it
 
     def __post_init__(self) -> None:
-        n_sites, quorum = self.n_sites, self.quorum
+        n_sites, n_honest, quorum = self.n_sites, self.n_honest, self.quorum
         if self.honest_sites is not None and self.noise != "shared":
-            raise InputError(
-                f"{setting('honest_sites')} serves {setting('noise', 'shared')} alone."
-            )
+            raise InputError(f"{setting('honest_sites')} serves {setting('noise', 'shared')} only.")
         for name, number in (("quorum", quorum), ("honest_sites", self.honest_sites)):
             if 0 < n_sites < (number or 0):
                 raise InputError(
                     f"{setting(name, number)} is more than the roster's {n_sites} sites. "
                     "Name all the sites at once; their keys may follow."
                 )
-        if quorum is not None:
-            self._check_quorum(quorum)
-
-    def _check_quorum(self, quorum: int) -> None:
-        n_sites, n_honest = self.n_sites, self.n_honest
+        if quorum is None:
+            return
         if quorum < LEAST_SITES:
             raise InputError(
                 f"{setting('quorum')} must be {LEAST_SITES} or more, since of two sites each could "

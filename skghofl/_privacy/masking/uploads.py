@@ -1,5 +1,12 @@
-"""Masked uploads, of which the server learns only the sum."""
+"""Masked uploads, of which the server learns only the sum.
 
+Moments travel as raw sums in exact integers. Counts, means and scatters are rounded first, and the
+products are then exact. So centring again cancels without error, however large an offset the
+features have. Bounded rows need only a window of 7 of each number's 24 bytes, which is cut from it
+after masking.
+"""
+
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,11 +14,11 @@ from typing import Self
 
 import numpy as np
 
-from skghofl._base.errors import InputError, by_caller, listing
+from skghofl._base.errors import InputError, by_caller, listing, setting
 from skghofl._base.labels import folded
-from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, State
+from skghofl._base.linalg import triangle_size, unpack_triangle
+from skghofl._base.types import AnyArray, BoolArray, FloatArray, IntArray, PathLike, State
 from skghofl._io.container import kind_of
-from skghofl._privacy.masking import raw_sums
 from skghofl._privacy.masking.masks import (
     WORDS,
     Round,
@@ -25,10 +32,9 @@ from skghofl._privacy.masking.rounds import MaskedFile, MaskedSum
 from skghofl._privacy.noise.noising import (
     Layout,
     bound_of,
-    checked_for_noise,
+    bounded_vector,
     noised_summary,
     public_positions,
-    sensitivity_of,
 )
 from skghofl._privacy.noise.shared_noise import SharedNoise
 from skghofl._spec.spec import Spec
@@ -43,6 +49,188 @@ from skghofl._stats.state import (
 from skghofl._stats.summary import Summary, add
 from skghofl._stats.uploads import SumChecks, Uploads
 
+# The bits after the point. With the limits below, a sum of products fits in 191 bits.
+_COUNT, _MEAN = 20, 38
+_PRODUCT = _COUNT + 2 * _MEAN
+_MOST_ROWS, _LARGEST = 2.0**32, 2.0**31
+_LEAST_SPREAD = 2.0 ** (12 - _MEAN)
+
+WINDOW_BYTES = 7
+_WINDOW_BITS, _ROW_BITS = 8 * WINDOW_BYTES, 26
+_MOST_ROUNDING = 5e-4  # of one row's sensitivity: half of the room that noise leaves for it
+
+
+def segment_sizes(level: str, n_classes: int, n_features: int) -> list[int]:
+    """Counts and a check digit, class sums, and then the level's sums of products."""
+    table, triangle = n_classes * n_features, triangle_size(n_features)
+    products = {"diag": [table], "pooled": [table, triangle], "full": [triangle] * n_classes}
+    return [n_classes + 1, table, *products.get(level, [])]
+
+
+def check_rows(counts: FloatArray, n_sites: int) -> None:
+    rounding = np.abs(np.ldexp(np.rint(np.ldexp(counts, _COUNT)), -_COUNT) / counts - 1).max()
+    if counts.sum() >= _MOST_ROWS / n_sites or rounding > 1e-5:
+        raise InputError(
+            f"Class counts from {counts.min():.3g} to {counts.max():.3g} are out of the secure "
+            f"sum's range, which is from 0.1 to {_MOST_ROWS / n_sites:.3g} in all. "
+            "Scale the sample weights."
+        )
+
+
+def to_segments(moments: Moments, positions: Sequence[int], n_classes: int) -> Iterator[AnyArray]:
+    """A class that the site lacks has zeros, so masks hide which ones it holds."""
+
+    def placed(by_class: AnyArray) -> AnyArray:
+        table = np.zeros((n_classes, *by_class.shape[1:]), dtype=object)
+        table[list(positions)] = by_class
+        return table
+
+    counts, means = _whole(moments.counts, _COUNT), _whole(moments.means, _MEAN)
+    sums = counts[:, None] * means
+    yield np.append(placed(counts), np.zeros(1, dtype=object))
+    yield placed(sums)
+    if moments.level in ("diag", "pooled"):
+        yield placed(_whole(moments.scatter("diag"), _PRODUCT) + sums * means)
+    if moments.level == "pooled":
+        yield _whole(moments.triangles("pooled"), _PRODUCT) + _products(sums, means)
+    if moments.level != "full":
+        return
+    for position in range(n_classes):
+        if position in positions:
+            c = positions.index(position)
+            scatter = _whole(moments.triangles("full", c), _PRODUCT)
+            yield scatter + _products(sums[c : c + 1], means[c : c + 1])
+        else:
+            yield np.zeros(triangle_size(means.shape[1]), dtype=object)
+
+
+def from_segments(segments: Iterator[AnyArray], level: str) -> tuple[BoolArray, Moments]:
+    """Return which classes any site holds, and their moments.
+
+    A window's rounding can take a variance of zero below it, which is mended. The pooled scatter
+    stays as it is, since any noise is scaled to that.
+    """
+    *numbers, check = next(segments)
+    check_digit(check or min(numbers) < 0 or not any(numbers))
+    held = np.array([number > 0 for number in numbers])
+    counts, sums = np.array(numbers, dtype=object)[held, None], next(segments)
+    sums = sums.reshape(len(held), -1)[held]
+    means = (2 * sums + counts) // (2 * counts)
+    rests = sums - counts * means
+    weights = _real(counts[:, 0], _COUNT)
+    first = Moments(weights, weights, _real(sums / counts, _MEAN))
+
+    def centred(raw: AnyArray, rows: slice) -> FloatArray:
+        about_means = raw - _products(means[rows], sums[rows]) - _products(rests[rows], means[rows])
+        return unpack_triangle(_real(about_means, _PRODUCT), symmetric=True)
+
+    if level == "means":
+        return held, first
+    if level == "full":
+        raws = (raw for raw, is_held in zip(segments, held, strict=True) if is_held)
+        full = np.array([centred(raw, slice(c, c + 1)) for c, raw in enumerate(raws)])
+        moments = Moments.from_full(weights, weights, first.means, full)
+        for scatter in full:
+            np.fill_diagonal(scatter, np.diag(scatter).clip(0))
+        return held, moments.but(diag=moments.scatter("diag").clip(0))
+    squares = next(segments).reshape(len(held), -1)[held]
+    diag = np.maximum(_real(squares - means * (sums + rests), _PRODUCT), 0)
+    pooled = centred(next(segments), slice(None)) if level == "pooled" else None
+    return held, first.but(diag=diag, pooled=pooled)
+
+
+def _whole(values: FloatArray, bits: int) -> AnyArray:
+    return np.asarray(np.frompyfunc(int, 1, 1)(np.rint(np.ldexp(values, bits))))
+
+
+def _real(numbers: AnyArray, bits: int) -> FloatArray:
+    return np.ldexp(numbers.astype(np.float64), -bits)
+
+
+def _products(left: AnyArray, right: AnyArray) -> AnyArray:
+    """The lower triangle of leftᵀ right, by rows."""
+    return np.concatenate([left[:, i] @ right[:, : i + 1] for i in range(left.shape[1])])
+
+
+@dataclass(frozen=True)
+class Window:
+    """The lowest bits that are sent only take up the carries that cutting loses."""
+
+    low: int
+    unit: int  # the lowest bit that counts
+
+    def rounded(self, numbers: AnyArray) -> AnyArray:
+        return (numbers + (1 << self.unit >> 1)) >> self.unit << self.unit
+
+    def cut(self, words: AnyArray) -> AnyArray:
+        bits = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little")
+        return np.packbits(bits[:, self.low :][:, :_WINDOW_BITS], axis=1, bitorder="little")
+
+    def widened(self, cut: AnyArray) -> AnyArray:
+        room = (0, 0), (self.low, 32 * WORDS - _WINDOW_BITS - self.low)
+        bits = np.pad(np.unpackbits(cut, axis=1, bitorder="little"), room)
+        return np.packbits(bits, axis=1, bitorder="little").view("<u4")
+
+    def mended(self, total: AnyArray) -> AnyArray:
+        """Cutting took less than a unit off the sum, and all that lay above the window."""
+        half = 1 << (self.low + _WINDOW_BITS - 1)
+        return (-(-total >> self.unit << self.unit) + half) % (2 * half) - half
+
+
+def windows_of(header: Summary, level: str, n_classes: int, n_sites: int) -> list[Window]:
+    """One for each segment, from public facts alone; none where the numbers must stay whole."""
+    spec = header.spec
+    # Targets have units of their own, and so no bound.
+    if spec.bound is None or spec.longest_row > spec.bound.max_norm or spec.targets:
+        return []
+    bound, sizes = spec.bound.max_norm, segment_sizes(level, n_classes, header.n_features)
+    n_carries, windows = (n_sites - 1).bit_length(), [Window(0, 0)]
+    for power, point in ((1, _COUNT + _MEAN), (2, _PRODUCT)):  # for sums, and for products
+        top = point + math.ceil(power * math.log2(bound)) + _ROW_BITS + 2
+        window = Window(top - _WINDOW_BITS, top - _WINDOW_BITS + n_carries)
+        # With whole files among the cut ones, a row can move a rounded sum by up to three units.
+        rounding = 3 * 2.0 ** (window.unit - point) / bound**power * math.sqrt(sum(sizes))
+        if not _WINDOW_BITS <= top <= 32 * WORDS or rounding > _MOST_ROUNDING:
+            return []
+        windows.append(window)
+    return [windows[min(number, 2)] for number in range(len(sizes))]
+
+
+def check_range(summary: Summary, windows: Sequence[Window]) -> None:
+    """Refuse what the integers cannot hold, since clipping it would change the head silently."""
+    moments, names = summary.moments, summary.feature_names
+
+    def first_column(is_chosen: BoolArray) -> str:
+        column = int(is_chosen.argmax())
+        return f"Column {column if names is None else repr(names[column])}"
+
+    scatters = np.zeros_like(moments.means) if moments.diag is None else moments.diag
+    # Each column's greatest root mean square in any class, and its deviation over all.
+    sizes = np.hypot(moments.means, np.sqrt(scatters / moments.counts[:, None])).max(0)
+    spreads = np.sqrt((scatters + np.square(moments.between)).sum(0) / moments.counts.sum())
+    is_tiny = (spreads > 0) & (spreads < _LEAST_SPREAD)
+    # An encoder's nearly dead feature is no loss, but a column of a table may be.
+    is_tiny &= summary.is_table or names is not None or np.median(spreads) < _LEAST_SPREAD
+    for is_wrong, found in ((sizes >= _LARGEST, sizes), (is_tiny, spreads)):
+        if is_wrong.any():
+            raise InputError(
+                f"{first_column(is_wrong)} has a size of {found[is_wrong][0]:.3g}, out of the "
+                f"secure sum's range of {_LEAST_SPREAD:.2g} to {_LARGEST:.2g}. Have every site "
+                "give it in another unit."
+            )
+    if not windows:
+        return
+    if sizes.max() ** 2 > 1.001 * (bound := bound_of(summary).max_norm) ** 2:
+        raise InputError(f"{summary.name} passes its bound of {bound:g}. Collect it again.")
+    in_units = np.ldexp(scatters.sum(0), _PRODUCT - windows[-1].unit)
+    is_lost = (in_units > 1e-9) & (in_units < 100)
+    if is_lost.any() and summary.is_table and not summary.spec.protection.noise:  # which drowns it
+        raise InputError(
+            f"{first_column(is_lost)} is so small beside {setting('max_norm', bound)} that masking "
+            "rounds its variance by 1% or more. Scale the columns alike, or have the study lower "
+            "the bound or leave it out."
+        )
+
 
 @dataclass(frozen=True)
 class UploadSums:
@@ -53,7 +241,6 @@ class UploadSums:
     dtype: str | None = None
     warn_small_classes: bool = True
     is_masked: bool = False
-    awaits_noise: bool = False  # from the server
 
     @cached_property
     def _summary(self) -> Summary:
@@ -62,32 +249,27 @@ class UploadSums:
         return replace(total, moments=total.moments.reordered(order))
 
     def bounded(self) -> tuple[FloatArray, float]:
-        summary = checked_for_noise(self._summary)
-        return Layout.of(summary, self.classes).vector(summary), sensitivity_of(summary)
+        return bounded_vector(self._summary, self.classes)
 
     def with_noise(self, numbers: IntArray, noise: SharedNoise) -> Self:
         summary = noised_summary(self._summary, self.classes, numbers, noise)
         return replace(self, uploads=Uploads.of([summary]))
 
     def words(self, n_sites: int, noised: IntArray | None) -> Iterable[AnyArray]:
-        summary = self._summary
-        raw_sums.check_rows(summary.moments.counts, n_sites)
+        summary, n_classes = self._summary, len(self.classes)
+        check_rows(summary.moments.counts, n_sites)
         if noised is not None:
             return [to_pairs(np.append(noised, 0))]
-        raw_sums.check_range(self.uploads.total())
-        positions = public_positions(summary, self.classes)
-        segments = raw_sums.to_segments(summary.moments, positions, len(self.classes))
-        if windows := _windows(summary, summary.moments.level, len(self.classes), n_sites):
-            bound, is_noised = bound_of(summary).max_norm, self.awaits_noise
-            raw_sums.check_window(self.uploads.total(), bound, windows[-1], is_noised=is_noised)
-            segments = map(raw_sums.Window.rounded, windows, segments)
-        return map(to_words, segments)
+        windows = windows_of(summary, summary.moments.level, n_classes, n_sites)
+        check_range(self.uploads.total(), windows)
+        segments = to_segments(summary.moments, public_positions(summary, self.classes), n_classes)
+        return map(to_words, map(Window.rounded, windows, segments) if windows else segments)
 
     def masked_state(self, masked: list[AnyArray], n_sites: int, *, is_noised: bool) -> State:
         summary = self._summary
-        windows = _windows(summary, summary.moments.level, len(self.classes), n_sites)
+        windows = windows_of(summary, summary.moments.level, len(self.classes), n_sites)
         if windows and not is_noised:
-            masked = list(map(raw_sums.Window.cut, windows, masked))
+            masked = list(map(Window.cut, windows, masked))
         return {
             "masked": masked,
             "contributions": [contribution_state(c) for c in summary.contributions],
@@ -115,15 +297,6 @@ def _column_order(summary: Summary) -> list[int]:
     return [*order, *range(n_sorted, len(names))]
 
 
-def _windows(header: Summary, level: str, n_classes: int, n_sites: int) -> list[raw_sums.Window]:
-    """Bounded rows make a small file. Targets have units of their own, and so stay whole."""
-    spec = header.spec
-    if spec.bound is None or spec.longest_row > spec.bound.max_norm or spec.targets:
-        return []
-    sizes = raw_sums.segment_sizes(level, n_classes, header.n_features)
-    return raw_sums.windows_of(spec.bound.max_norm, sizes, n_sites)
-
-
 class MaskedUpload(MaskedFile):
     """Its header is all that is not masked, around moments that are zero."""
 
@@ -133,11 +306,11 @@ class MaskedUpload(MaskedFile):
         super().__init__(state, path)
         self.level, self.has_class_variances = state["moments"], bool(state["has_class_variances"])
         classes, width = stored_classes(state), state["n_features"]
-        sizes, form = raw_sums.segment_sizes(self.level, len(classes), width), (WORDS, "<u4")
+        sizes, form = segment_sizes(self.level, len(classes), width), (WORDS, "<u4")
         if self.noise:
             sizes, form = [self.noise.size + 1], (2, "<u4")
         elif self.segments[0].dtype == "u1":
-            form = raw_sums.WINDOW_BYTES, "u1"
+            form = WINDOW_BYTES, "u1"
         is_whole = [(*s.shape, s.dtype) for s in self.segments] == [(n, *form) for n in sizes]
         if not (is_whole and self.level in LEVELS and 0 < len(classes) * width < sum(sizes)):
             raise ValueError("its numbers do not fit its header")
@@ -151,9 +324,9 @@ class MaskedUpload(MaskedFile):
         )
         if self.noise and self.noise.size != Layout.of(self.header, classes).size:
             raise ValueError("its noise does not fit its header")
-        self.windows: list[raw_sums.Window] = []  # of a small file, whose segments are whole again
+        self.windows: list[Window] = []  # of a small file, whose segments are whole again
         if self.segments[0].dtype == "u1":
-            self.windows = _windows(self.header, self.level, len(classes), len(self.round.roster))
+            self.windows = windows_of(self.header, self.level, len(classes), len(self.round.roster))
             pairs = zip(self.windows, self.segments, strict=True)
             self.segments = [window.widened(cut) for window, cut in pairs]
 
@@ -166,10 +339,10 @@ def unmask(paths: Sequence[PathLike], expected: Round | None) -> Summary:
             f"{listing(plain)} is not masked, so it cannot join a secure sum. Its site should run "
             f"{tool}."
         )
-    files, ledger = MaskedSum(paths, expected), SumChecks()
-    headers, layouts, windows, has_class_variances = [], set(), list[raw_sums.Window](), True
+    files, checks = MaskedSum(paths, expected), SumChecks()
+    headers, layouts, windows, has_class_variances = [], set(), list[Window](), True
     for upload in files.read(MaskedUpload):
-        headers += ledger.admit([upload.header])
+        headers += checks.admit([upload.header])
         layouts.add((upload.level, *upload.header.classes.tolist()))
         if len(layouts) > 1:
             raise InputError(
@@ -188,10 +361,13 @@ def unmask(paths: Sequence[PathLike], expected: Round | None) -> Summary:
     else:
         segments: Iterator[AnyArray] = map(from_words, total)
         if windows:
-            segments = map(raw_sums.Window.mended, windows, segments)
-        held, moments = raw_sums.from_segments(segments, upload.level)
-        if windows:
-            raw_sums.check_window_rows(moments)
+            segments = map(Window.mended, windows, segments)
+        held, moments = from_segments(segments, upload.level)
+        if windows and (n_rows := moments.counts.sum()) > 2**_ROW_BITS:
+            raise InputError(
+                f"Small masked files hold the sums of {2**_ROW_BITS:,} rows, and there are "
+                f"{n_rows:,.0f}. Divide the sites among several studies, and merge their sums."
+            )
         moments = moments.but(has_class_variances=has_class_variances)
         summary = replace(header, classes=header.classes[held], moments=moments)
     order = np.argsort(_column_order(header)).tolist()

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING
@@ -25,7 +25,7 @@ MOST_DELTA = 1e-3  # in all, under a budget
 
 @dataclass(frozen=True, kw_only=True)
 class LedgerEntry:
-    time: str = ""
+    time: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     what: str
     study: str = ""
     fingerprint: str = ""
@@ -82,7 +82,7 @@ class PrivacyLedger:
         with locked(path):
             old, lines = _read(path) if os.path.lexists(path) else (None, [])
             if old != budget:
-                line = LedgerEntry(time=_now(), what=f"nothing: the budget was set to {budget:g}")
+                line = LedgerEntry(what=f"nothing: the budget was set to {budget:g}")
                 _write(path, float(budget), [*lines, line])
 
     @property
@@ -127,7 +127,7 @@ def record(path: PathLike, line: LedgerEntry) -> None:
     """The caller holds the file's lock."""
     budget, lines = _read(path)
     _check(path, budget, lines, line)
-    _write(path, budget, [*lines, replace(line, time=_now())])
+    _write(path, budget, [*lines, line])
 
 
 def lines_of(ledger: PathLike | None) -> list[LedgerEntry]:
@@ -150,12 +150,15 @@ def _check(path: PathLike, budget: float, lines: list[LedgerEntry], line: Ledger
     if line.epsilon == 0 or spent + _sum([line.epsilon]) <= _sum([budget]):
         return
     cost = "has no noise from this site" if line.epsilon is None else f"costs {line.epsilon:g}"
-    cure = by_caller(python="PrivacyLedger(path, budget=...)", command="`skghofl ledger --budget`")
     raise InputError(
         f"{path} has a budget of epsilon {budget:g}, of which {float(spent):g} is spent. This "
         f"release {cost}, so it would pass the budget, and was not made. Whoever answers for the "
-        f"data may raise the budget with {cure}."
+        f"data may raise the budget with {_tool()}."
     )
+
+
+def _tool() -> str:
+    return by_caller(python="PrivacyLedger(path, budget=...)", command="`skghofl ledger --budget`")
 
 
 def _sum(values: Iterable[float | None]) -> Decimal:
@@ -163,29 +166,17 @@ def _sum(values: Iterable[float | None]) -> Decimal:
     return sum((Decimal("inf" if value is None else str(value)) for value in values), Decimal(0))
 
 
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
 def _read(path: PathLike) -> tuple[float, list[LedgerEntry]]:
     def build(state: State) -> tuple[float, list[LedgerEntry]]:
         check_version(state["version"], _VERSION)
         lines = [LedgerEntry(**line) for line in state["lines"]]
-        for line in lines:
-            datetime.fromisoformat(line.time)
-            texts = line.what, line.study, line.fingerprint, line.client, line.file
-            if {*map(type, texts)} != {str} or not isinstance(line.round, int | None):
-                raise ValueError("an entry has a field of the wrong type")
         if any(_sum([line.epsilon]) < 0 or _sum([line.delta]) < 0 for line in lines):
             raise ValueError("a release should cost something")
         return float(_sum([state["budget"]])), lines
 
     if not os.path.exists(path):  # a misspelt name must not pass for a fresh budget
-        cure = by_caller(
-            python="PrivacyLedger(path, budget=...)", command="`skghofl ledger FILE --budget`"
-        )
         raise InputError(
-            f"There is no ledger {os.fspath(path)}. Check the name, or start one with {cure}."
+            f"There is no ledger {os.fspath(path)}. Check the name, or start one with {_tool()}."
         )
     return read_file(path, {"ledger": build})
 

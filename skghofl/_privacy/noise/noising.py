@@ -17,7 +17,7 @@ from skghofl._io.targets import ALL_ROWS, Targets
 from skghofl._privacy.disclosure.rules import check_ranges
 from skghofl._privacy.noise.shared_noise import UNIT, SharedNoise
 from skghofl._spec.combinations import Feature, check_combination
-from skghofl._spec.spec import Bound
+from skghofl._spec.spec import Bound, Spec
 from skghofl._stats.denoising import CLASS_SHARES, TARGET_SHARES, ranges_of
 from skghofl._stats.federation import Federation, uploads_of
 from skghofl._stats.moments import Moments, Noise
@@ -81,8 +81,9 @@ def add_noise(
     with a count and a sum for every public label. :math:`\operatorname{svec}` lists a matrix's
     lower triangle, with the entries off the diagonal times :math:`\sqrt{2}`. One row thus moves
     the vector by at most 1, and the sensitivity :math:`\Delta_2` is 1.001, to allow for rounding.
-    With ``max_rows_per_subject``, it is multiplied by that cap, and by the most parts that any one
-    site has sent. :doc:`/protocols` gives the vector for targets, which a row moves as far.
+    Where subjects are named, it is multiplied by ``max_rows_per_subject``, and by the most parts
+    that any one site has sent. :doc:`/protocols` gives the vector for targets, which a row moves as
+    far.
 
     OpenDP draws the noise on a fine grid, with the least :math:`\sigma` for which
 
@@ -104,18 +105,30 @@ def add_noise(
       arXiv 2004.00010.
     """
     uploads = uploads_of(stats)
-    labels = check_budget(classes, epsilon, delta, has_targets=bool(uploads.spec.targets))
-    total = uploads.map(checked_for_noise).total()
-    exact = Layout.of(total, labels).vector(total)
-    noise = SharedNoise(float(epsilon), float(delta), 1, 1, 1, sensitivity_of(total), len(exact))
-    return ClassStatistics(noised_summary(total, labels, noise.added_to(exact), noise))
+    labels = check_budget([ALL_ROWS] if uploads.spec.targets else classes, epsilon, delta)
+    return ClassStatistics(noised(uploads.map(checked_for_noise).total(), labels, epsilon, delta))
 
 
-def sensitivity_of(summary: Summary) -> float:
-    """A subject may have rows in each part that its site has sent."""
-    n_parts = max(Counter(c.name for c in summary.contributions).values())
-    cap = bound_of(summary).rows_per_subject
-    return (n_parts * cap if cap else 1) * SENSITIVITY
+def noised(summary: Summary, classes: Collection[object], epsilon: float, delta: float) -> Summary:
+    """With the whole of the noise, from one hand."""
+    require_extra("privacy", "Differential privacy")
+    exact, sensitivity = bounded_vector(summary, classes)
+    noise = SharedNoise(float(epsilon), float(delta), 1, 1, 1, sensitivity, len(exact))
+    return noised_summary(summary, classes, noise.added_to(exact), noise)
+
+
+def has_subjects(spec: Spec) -> bool:
+    """Whether the noise is to hide a subject, and not just a row."""
+    return spec.protection.subjects or bool(spec.bound and spec.bound.rows_per_subject)
+
+
+def bounded_vector(summary: Summary, classes: Collection[object]) -> tuple[FloatArray, float]:
+    """The raw sums, and the furthest that one row or subject can move them."""
+    summary = checked_for_noise(summary)
+    n_rows = bound_of(summary).rows_per_subject or 1
+    if has_subjects(summary.spec):  # who may have rows in each part that their site has sent
+        n_rows *= max(Counter(c.name for c in summary.contributions).values())
+    return Layout.of(summary, classes).vector(summary), n_rows * SENSITIVITY
 
 
 def noised_summary(
@@ -136,23 +149,15 @@ def noised_summary(
     )
 
 
-def check_budget(
-    classes: Collection[object] | None,
-    epsilon: float | None,
-    delta: float | None,
-    *,
-    has_targets: bool = False,
-) -> AnyArray:
+def check_budget(classes: Collection[object] | None, epsilon: float, delta: float) -> AnyArray:
     """Refuse bad settings before any work; return the sorted labels."""
     check_positive("epsilon", epsilon, 1000)
     check_positive("delta", delta, 1)
-    classes = [ALL_ROWS] if has_targets else classes
     if classes is None or isinstance(classes, str) or not len(classes):
         raise InputError(
             "Differential privacy needs the public list of labels, since a site's own would reveal "
             f"its rows. Give {setting('classes')}, or list them in the study."
         )
-    require_extra("privacy", "Differential privacy")
     return np.unique(as_labels(list(classes)))
 
 
@@ -164,9 +169,7 @@ def describe_guarantee(uploads: Uploads) -> str | None:
     if bare := [client for client, (epsilon, _) in spent.items() if epsilon == np.inf]:
         return f"Differential privacy does not cover {listing(bare)}, whose rows have no noise."
     epsilon, delta = np.max(list(spent.values()), axis=0)
-    spec = uploads.spec
-    is_by_subject = spec.protection.subjects or (spec.bound and spec.bound.rows_per_subject)
-    unit = "subject" if is_by_subject else "row"
+    unit = "subject" if has_subjects(uploads.spec) else "row"
     conditions = {c.release.condition for c in uploads.contributions if c.release}
     return (
         f"Differentially private for each {unit}, with epsilon {epsilon:g} "
@@ -232,9 +235,8 @@ class Layout:
         shares = TARGET_SHARES if self.targets else CLASS_SHARES
         low, high = ranges_of(self.targets)
         block = np.repeat([0, 1], [self.n_features - len(low), len(low)])
-        units = np.r_[
-            np.full(np.sum(block == 0), self.max_norm), (high - low) / 2 * len(low) ** 0.5
-        ]
+        units = np.full(self.n_features, float(self.max_norm))
+        units[block == 1] = (high - low) / 2 * np.sqrt(len(low))
         cross = shares.cross_products / 2  # the matrix holds them twice
         of_products = np.array([[shares.products, cross], [cross, shares.target_products]])
         # An entry off the diagonal stands for two, so that a triangle has its matrix's norm.
