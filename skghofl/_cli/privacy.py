@@ -11,7 +11,7 @@ from skghofl._base.errors import InputError, file_size, listing
 from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
 from skghofl._io.atomic import locked, replacing
-from skghofl._privacy.disclosure.sum_guard import Merge, listing_of
+from skghofl._privacy.disclosure.guard import Merge, listing_of
 from skghofl._privacy.masking.masks import KEY_PREFIX, create_key, fingerprint
 from skghofl._privacy.masking.recovery import RollCall
 from skghofl._privacy.noise.ledger import PrivacyLedger

@@ -11,8 +11,8 @@ from skghofl._base.labels import as_name
 from skghofl._base.rows import client_name
 from skghofl._base.types import PathLike, State
 from skghofl._io.container import MALFORMED, Header
+from skghofl._privacy.disclosure.guard import COUNTS
 from skghofl._privacy.disclosure.rules import FEWEST_SUBJECTS
-from skghofl._privacy.disclosure.sum_guard import COUNTS
 from skghofl._privacy.masking.masks import Round
 from skghofl._privacy.masking.recovery import RollCall
 from skghofl._privacy.noise.ledger import LedgerEntry

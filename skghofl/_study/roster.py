@@ -21,13 +21,13 @@ def binding_of(study: StudySettings) -> str:
 
 def shared_noise(study: StudySettings, sensitivity: float, size: int) -> SharedNoise:
     """Without a secure sum, each site adds the whole of it."""
-    budget = float(study.epsilon or 0), float(study.delta or 0)
+    epsilon, delta = float(study.epsilon or 0), float(study.delta or 0)
     if not study.secure_sum:
-        return SharedNoise(*budget, 1, 1, 1, sensitivity, size)
+        return SharedNoise(epsilon, delta, 1, 1, 1, sensitivity, size)
     # An evaluation's noise is shared even where the server adds that of the uploads.
     trust = Trust(len(study.sites), study.quorum, study.honest_sites, "shared")
     counted = trust.n_honest - trust.most_absent  # the absent may all be honest ones
-    return SharedNoise(*budget, trust.n_sites, trust.n_honest, counted, sensitivity, size)
+    return SharedNoise(epsilon, delta, trust.n_sites, trust.n_honest, counted, sensitivity, size)
 
 
 def describe_masking(study: StudySettings) -> str:

@@ -18,8 +18,8 @@ from skghofl._io.schema import Schema
 from skghofl._model.chain import Chain
 from skghofl._model.fit import fit_chain, needs_of
 from skghofl._model.model_file import aligned_chain, load_model
+from skghofl._privacy.disclosure.guard import COUNTS, Merge, guarded_sum, rare_in
 from skghofl._privacy.disclosure.rules import FEWEST_SUBJECTS
-from skghofl._privacy.disclosure.sum_guard import COUNTS, Merge, guarded_sum, rare_in
 from skghofl._privacy.masking.uploads import unmask
 from skghofl._privacy.noise.noising import noised
 from skghofl._spec.spec import Spec

@@ -8,7 +8,7 @@ from skghofl._base.types import PathLike, Relabelling
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.model_file import aligned_chain, open_model
-from skghofl._privacy.disclosure.sum_guard import COUNTS, Merge, as_counts, merged
+from skghofl._privacy.disclosure.guard import COUNTS, Merge, as_counts, merged
 from skghofl._privacy.masking.masks import WORDS
 from skghofl._privacy.masking.uploads import WINDOW_BYTES, UploadSums
 from skghofl._privacy.noise.ledger import lines_of
@@ -114,8 +114,8 @@ class Site:
             declared=replace(declared, facts=facts, protection=protection),
         )
         if study.secure_sum:
-            shape = len(public_classes(study)), run.n_features
-            check_size(study.moments, *shape, self.upload.max_bytes, masked_itemsize=4 * WORDS)
+            n_classes, most = len(public_classes(study)), self.upload.max_bytes
+            check_size(study.moments, n_classes, run.n_features, most, masked_itemsize=4 * WORDS)
         return run
 
     def _chain(self) -> Chain:

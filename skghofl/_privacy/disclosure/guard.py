@@ -1,18 +1,34 @@
-"""The disclosure guard: rows pass through it into an upload, from which none can be read back."""
+"""The disclosure guard: rows pass through it into an upload, from which none can be read back.
+
+Under a secure sum it judges what all sites have together, and merges what too few have into what
+most have. That is an affine map, so the server can do it as it opens the sum, or each site
+beforehand, once an exchange of masked counts has settled what.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from skghofl._base.errors import setting, warn
+from skghofl._base.errors import InputError, setting, warn
 from skghofl._base.rows import Sample
-from skghofl._base.types import IntArray
-from skghofl._privacy.disclosure.cells import Cells, Variable, Waiting, columns_of
+from skghofl._base.types import BoolArray, FloatArray, IntArray
+from skghofl._privacy.disclosure.cells import Cells, Variable, Waiting, columns_of, variables_of
 from skghofl._privacy.disclosure.rules import FEWEST_SUBJECTS, Rules
-from skghofl._privacy.disclosure.scatters import ScatterCut, SubjectSums
-from skghofl._stats.moments import covers
+from skghofl._privacy.disclosure.scatters import (
+    ScatterCut,
+    SubjectSums,
+    allowed_directions,
+    cut_without_rows,
+)
+from skghofl._stats.coding import Coding
+from skghofl._stats.maps import AffineMap
+from skghofl._stats.moments import Moments, covers, merge
 from skghofl._stats.summary import Summary
+
+COUNTS = "(counts)"  # the class of a first exchange that holds the columns' totals
+GAP, ANY_VALUE = "", "any value"
 
 
 class Guard:
@@ -111,3 +127,166 @@ class Guard:
         moments, cleared = summary.moments, columns_of(self._cleared)
         cut = ScatterCut(moments, labels, self.subjects, self._n_embedded, groups, cleared, classes)
         return replace(summary, moments=cut.shown())
+
+
+class Merge(NamedTuple):
+    """A rare value of a column, and what it becomes. With no column, a class that stays."""
+
+    column: str
+    rare: str | float
+    common: str | float
+
+    def __str__(self) -> str:
+        if not self.column:
+            return f"the class {self.rare!r}"
+        words: dict[str | float, str] = {GAP: "a gap", ANY_VALUE: ANY_VALUE}
+        return f"{words.get(self.rare, repr(self.rare))} in {self.column!r}"
+
+
+def as_counts(summary: Summary) -> Summary:
+    """For the first exchange: each class's rows, and each column's total over all classes."""
+    moments, none = summary.moments.reduced("diag"), np.zeros_like(summary.moments.means)
+    total = merge([moments], np.zeros(len(moments.counts), int))
+    by_class = Moments(moments.counts, moments.n_rows, none, none)
+    classes, codes = np.unique([COUNTS, *map(str, summary.classes)], return_inverse=True)
+    return replace(summary, classes=classes, moments=merge([total, by_class], codes))
+
+
+def rare_in(summary: Summary, least: int) -> list[Merge]:
+    """Of a sum of uploads, or of counts. Weights that are no whole numbers hide the rows."""
+    moments, is_counts = summary.moments, summary.classes == COUNTS
+    if np.abs(moments.counts - moments.counts.round()).max() > 1e-4:
+        return []
+    is_small = (moments.counts < least - 0.5) & ~is_counts
+    if (is_small | is_counts).all():
+        raise InputError(f"All sites together have fewer than {least} rows in every class.")
+    rows = is_counts if is_counts.any() else ~is_small
+    sums, n_rows = moments.counts[rows] @ moments.means[rows], moments.counts[rows].sum()
+    squares = _squares(moments)[rows].sum(0)
+    found = [Merge("", str(label), GAP) for label in summary.classes[is_small]]
+    for variable in _variables(summary):
+        sizes = _sizes(variable, sums[variable.columns], squares[variable.columns[0]], n_rows)
+        common = max(sizes, key=sizes.__getitem__)
+        for state, size in sizes.items():
+            if 0.5 < size < least - 0.5 and state != common:
+                mean = float(f"{sums[variable.columns[0]] / sizes[common]:.4g}")
+                found.append(Merge(variable.name, state, mean if common == ANY_VALUE else common))
+    return found
+
+
+def _squares(moments: Moments) -> FloatArray:
+    """Each class's sum of squares in each column; NaN where the moments are means alone."""
+    scatters = np.nan if moments.diag is None else moments.diag
+    return scatters + moments.counts[:, None] * moments.means**2
+
+
+def _variables(summary: Summary) -> list[Variable]:
+    """Those of a table and its labels."""
+    coding, targets = Coding.of(summary.spec), summary.spec.targets
+    variables = variables_of(coding, targets, summary.feature_names, range(summary.n_features))
+    return [variable for variable in variables if variable.kind != "target"]
+
+
+def _sizes(
+    variable: Variable, sums: FloatArray, square: float, n_rows: float
+) -> dict[str | float, float]:
+    """The rows of each value that the sums tell apart."""
+    if variable.kind == "category":
+        return {**dict(zip(variable.categories, sums, strict=True)), GAP: n_rows - sums.sum()}
+    n_gaps, ones = sums[1:].sum(), sums[0]
+    if abs(square - ones) < 1e-6 and abs(ones - round(ones)) < 1e-6:
+        return {0.0: n_rows - n_gaps - ones, 1.0: ones, GAP: n_gaps}
+    return {ANY_VALUE: n_rows - n_gaps, GAP: n_gaps}
+
+
+def merged(summary: Summary, merges: Sequence[Merge]) -> Summary:
+    """The statistics of the rows with these values merged."""
+    if not any(each.column for each in merges):
+        return summary
+    width, moments = summary.n_features, summary.moments
+    # With a last column of ones, every row of a value is marked by a linear function.
+    matrix, unit, squares = np.eye(width + 1), np.eye(width + 1), _squares(moments)
+    sums = moments.counts[:, None] * np.c_[moments.means, np.ones(len(moments.counts))]
+    variables = {variable.name: variable for variable in _variables(summary)}
+    for column, rare, common in merges:
+        if (variable := variables.get(column)) is None:
+            continue
+        at, step = variable.columns, unit.copy()
+        old, new = _coded(variable, rare), _coded(variable, common)
+        if rare == ANY_VALUE:
+            step[:, at] = np.outer(unit[-1], new)
+            squares[:, at] = np.outer(moments.counts, new**2)
+        else:
+            marks = _marks(unit, variable, rare)
+            step[:, at] += np.outer(marks, new - old)
+            squares[:, at] += np.outer(sums @ matrix @ marks, new**2 - old**2)
+        matrix = matrix @ step
+    if not (is_changed := (matrix != unit).any(0)[:-1]).any():
+        return summary
+    pushed = AffineMap(np.zeros(width), matrix[:-1, :-1], matrix[-1, :-1]).push(moments)
+    if moments.diag is not None and moments.full is None:
+        diag = squares - moments.counts[:, None] * pushed.means**2
+        diag = np.where(is_changed, np.where(diag > 1e-12 * abs(squares), diag, 0), moments.diag)
+        pushed = pushed.but(diag=diag, has_class_variances=moments.has_class_variances)
+    return replace(summary, moments=pushed)
+
+
+def _coded(variable: Variable, value: str | float) -> FloatArray:
+    if variable.kind == "category":
+        return np.array([category == value for category in variable.categories], float)
+    value_and_gap = np.array([0, 1] if isinstance(value, str) else [value, 0], float)
+    return value_and_gap[: len(variable.columns)]
+
+
+def _marks(unit: FloatArray, variable: Variable, value: str | float) -> FloatArray:
+    """The function of a row that is 1 where it has this value, and else 0."""
+    columns = unit[variable.columns]
+    if value == GAP:
+        return unit[-1] - columns.sum(0) if variable.kind == "category" else columns[1]
+    if variable.kind == "category":
+        return columns[variable.categories.index(value)]
+    return columns[0] if value == 1 else unit[-1] - columns.sum(0)
+
+
+def guarded_sum(summary: Summary) -> Summary:
+    """What the server may keep of a sum that it has opened."""
+    spec, protection = summary.spec, summary.spec.protection
+    least = max(protection.min_count or 0, FEWEST_SUBJECTS if protection.guarded else 0)
+    if not least or (spec.bound and protection.noise):
+        return summary
+    merges = rare_in(summary, least)
+    small = [each for each in merges if not each.column]
+    if spec.bound:  # its columns are scaled
+        merges = small
+    if merges:
+        warn(
+            f"All sites together have fewer than {least} rows of {listing_of(merges)}. Such a "
+            "class was left out of the sum, and such a value counts as its column's commonest."
+        )
+    is_kept = ~np.isin(summary.classes.astype(str), [each.rare for each in small])
+    summary = merged(_of_classes(summary, is_kept), merges)
+    n_rows = int(summary.moments.counts.sum())
+    is_large = n_rows - len(summary.classes) >= summary.n_features
+    if not protection.guarded or is_large or spec.coding:
+        return summary
+    return replace(summary, moments=cut_without_rows(summary.moments, allowed_directions(n_rows)))
+
+
+def listing_of(merges: Sequence[Merge]) -> str:
+    return "; ".join(map(str, merges[:8])) + ("; and more" if merges[8:] else "")
+
+
+def _of_classes(summary: Summary, is_kept: BoolArray) -> Summary:
+    """A pooled scatter cannot give up a class's part, so the other classes share that."""
+    if is_kept.all():
+        return summary
+    moments = summary.moments
+    counts, n_rows, means = moments.counts[is_kept], moments.n_rows[is_kept], moments.means[is_kept]
+    if moments.level == "full":
+        kept = Moments.from_triangles(counts, n_rows, means, moments.triangles("full", is_kept))
+    else:
+        kept = moments.but(counts=counts, n_rows=n_rows, means=means)
+        if (diag := moments.diag) is not None:
+            shares = counts / counts.sum() * (moments.level == "pooled")
+            kept = kept.but(diag=diag[is_kept] + np.outer(shares, diag[~is_kept].sum(0)))
+    return replace(summary, classes=summary.classes[is_kept], moments=kept)

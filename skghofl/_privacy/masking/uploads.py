@@ -306,12 +306,13 @@ class MaskedUpload(MaskedFile):
         super().__init__(state, path)
         self.level, self.has_class_variances = state["moments"], bool(state["has_class_variances"])
         classes, width = stored_classes(state), state["n_features"]
-        sizes, form = segment_sizes(self.level, len(classes), width), (WORDS, "<u4")
+        is_small = self.segments[0].dtype == "u1"
+        sizes = segment_sizes(self.level, len(classes), width)
+        n_words, dtype = (WINDOW_BYTES, "u1") if is_small else (WORDS, "<u4")
         if self.noise:
-            sizes, form = [self.noise.size + 1], (2, "<u4")
-        elif self.segments[0].dtype == "u1":
-            form = WINDOW_BYTES, "u1"
-        is_whole = [(*s.shape, s.dtype) for s in self.segments] == [(n, *form) for n in sizes]
+            sizes, n_words, dtype = [self.noise.size + 1], 2, "<u4"
+        found = [(words.shape, words.dtype) for words in self.segments]
+        is_whole = found == [((size, n_words), dtype) for size in sizes]
         if not (is_whole and self.level in LEVELS and 0 < len(classes) * width < sum(sizes)):
             raise ValueError("its numbers do not fit its header")
         ones = np.ones(len(classes))
@@ -325,7 +326,7 @@ class MaskedUpload(MaskedFile):
         if self.noise and self.noise.size != Layout.of(self.header, classes).size:
             raise ValueError("its noise does not fit its header")
         self.windows: list[Window] = []  # of a small file, whose segments are whole again
-        if self.segments[0].dtype == "u1":
+        if is_small:
             self.windows = windows_of(self.header, self.level, len(classes), len(self.round.roster))
             pairs = zip(self.windows, self.segments, strict=True)
             self.segments = [window.widened(cut) for window, cut in pairs]
@@ -340,7 +341,8 @@ def unmask(paths: Sequence[PathLike], expected: Round | None) -> Summary:
             f"{tool}."
         )
     files, checks = MaskedSum(paths, expected), SumChecks()
-    headers, layouts, windows, has_class_variances = [], set(), list[Window](), True
+    windows: list[Window] = []
+    headers, layouts, has_class_variances = [], set(), True
     for upload in files.read(MaskedUpload):
         headers += checks.admit([upload.header])
         layouts.add((upload.level, *upload.header.classes.tolist()))
