@@ -128,11 +128,12 @@ class Waiting(TimmEmbedder):
     def _load(self) -> Any:
         encoder, made_up = super()._load(), np.random.default_rng(0).random((1024, WIDTH), "f4")
 
-        def forward(batch: Any, precision: str) -> np.ndarray:
+        def run(batch: Any, precision: str) -> np.ndarray:
             time.sleep(len(batch) / DEVICE_RATE)
             return made_up[: len(batch)].copy()
 
-        vars(encoder).update(device="stand-in", forward=forward, probe_row=made_up[:1])
+        stand_in = {"device": "stand-in", "batch_size": 128, "_run": run}
+        vars(encoder).update(stand_in, probe_row=made_up[:1], n_features=WIDTH)
         return encoder
 
 

@@ -50,14 +50,13 @@ class _LazyCommands(TyperGroup):
 
 @functools.cache
 def load_command(name: str) -> object:
-    from skghofl._cli import demo, evaluate, export, init, inspect, privacy, server, site
+    from skghofl._cli import demo, evaluate, init, inspect, privacy, server, site
     from skghofl._cli.console import reporting
     from skghofl._cli.options import with_flags
 
     commands: list[Callable[..., None]] = [
-        *(demo.demo, init.init, inspect.inspect, export.export),
-        *(site.stats, site.predict, site.transform),
-        *(server.fit, server.align, server.merge, server.report),
+        *(demo.demo, init.init, inspect.inspect, site.stats, site.predict, site.transform),
+        *(server.fit, server.align, server.merge, server.report, server.export),
         *(evaluate.evaluate, evaluate.calibrate, evaluate.search, evaluate.select),
         *(privacy.roster, privacy.keygen, privacy.rollcall, privacy.answer),
         *(privacy.ledger, privacy.privacy),

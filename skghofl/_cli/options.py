@@ -39,13 +39,6 @@ class Flags:
     record: type
     without: tuple[str, ...] = ()
 
-    def parameters(self) -> list[inspect.Parameter]:
-        return [
-            _parameter(self.record, name)
-            for name in options_of(self.record)
-            if name not in self.without
-        ]
-
 
 def flag(record: type, name: str) -> OptionInfo:
     """One option's ``typer.Option``, for a command that takes only some."""
@@ -61,9 +54,8 @@ def flag(record: type, name: str) -> OptionInfo:
 def _parameter(record: type, name: str) -> inspect.Parameter:
     declared = options_of(record)[name]
     # None tells a flag that was left out from one that repeats the default.
-    default = (
-        None if "show_default" in declared.metadata or declared.default == () else declared.default
-    )
+    is_unset = "show_default" in declared.metadata or declared.default == ()
+    default = None if is_unset else declared.default
     kind = declared.metadata.get("type", declared.type)
     annotation = Annotated[kind | None if default is None else kind, flag(record, name)]  # type: ignore[valid-type]
     return inspect.Parameter(
@@ -77,7 +69,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     shown: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
         if isinstance(flags := next(reversed(get_args(parameter.annotation)), None), Flags):
-            groups[name] = flags.parameters()
+            names = [each for each in options_of(flags.record) if each not in flags.without]
+            groups[name] = [_parameter(flags.record, each) for each in names]
         shown += groups.get(name, [parameter])
 
     @functools.wraps(command)

@@ -1,10 +1,9 @@
-"""The server's commands on uploads: ``fit``, ``align``, ``merge`` and ``report``."""
+"""The server's commands: ``fit``, ``align``, ``merge``, ``report`` and ``export``."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import numpy as np
 import typer
 
 from skghofl._align.aligner import ALIGNMENT_NEEDS, OTAligner
@@ -16,6 +15,7 @@ from skghofl._cli.evaluate import Metric, show_scores
 from skghofl._evaluation.evaluation import read_evaluations
 from skghofl._evaluation.files import are_masked
 from skghofl._evaluation.text import coefficients_text
+from skghofl._export.export import export_onnx, save_timm
 from skghofl._features.feature_map import linear_map
 from skghofl._heads.automatic.auto import AutoHeadClassifier
 from skghofl._heads.gaussians.personalized import PersonalizedClassifier
@@ -26,7 +26,7 @@ from skghofl._io.container import kind_of
 from skghofl._model.chain import Chain
 from skghofl._model.fit import register
 from skghofl._model.model_file import aligned_chain, load_model, save_model
-from skghofl._privacy.noise.noising import USUAL_DELTA, add_noise, check_budget, describe_guarantee
+from skghofl._privacy.noise.noising import USUAL_DELTA, add_noise, describe_guarantee
 from skghofl._report.page import write_report
 from skghofl._stats.federation import as_stats, uploads_of
 from skghofl._stats.step import Transformer
@@ -116,8 +116,8 @@ def fit(
     else:
         what = counted(len(estimator.classes_), "class", "classes")
     say(
-        f"Wrote {output}: {name} ({_chosen_values(estimator)}) for {what}, "
-        f"from {counted(round(n_rows), 'row')} of {counted(len(uploads.contributors), 'client')}."
+        f"Wrote {output}: {name} for {what}, from {counted(round(n_rows), 'row')} of "
+        f"{counted(len(uploads.contributors), 'client')}. `skghofl inspect` shows its settings."
     )
     if isinstance(estimator, AutoHeadClassifier):
         say(estimator.reason_)
@@ -143,16 +143,6 @@ def _make_head(name: str, flags: opt.Given) -> Head:
         cure = " Choose a head to tune, such as --head lda." if name == "auto" else ""
         raise InputError(f"--head {name} has no {unknown[0]}. It takes {', '.join(known)}.{cure}")
     return head.set_params(**params)
-
-
-def _chosen_values(head: Head) -> str:
-    """Where classes or targets differ in one, its range."""
-    texts = []
-    for name in ("alpha", "gamma", "n_components", "temperature"):
-        if (values := getattr(head, f"{name}_", None)) is not None:
-            ends = np.unique([np.min(values), np.max(values)])
-            texts.append(f"{name} {' to '.join(f'{end:.3g}' for end in ends)}")
-    return ", ".join(texts)
 
 
 def align(
@@ -234,7 +224,6 @@ def merge(
             raise InputError("The server's noise goes on the sum. Add --sum.")
         if plan and plan.epsilon:
             raise InputError(f"{study} fixes --epsilon. Leave the flag out.")
-        check_budget(labels, epsilon, delta)
     merged = gather(files, plan, opt.parse_relabel(relabel), apart=not total_only, keep=keep or ())
     if epsilon is not None:
         noised = add_noise(as_stats(merged), classes=labels, epsilon=epsilon, delta=delta)
@@ -272,3 +261,43 @@ def report(
     plan = Study.load(study) if study else None
     write_report(output, uploads, evaluations, study=plan, metric=metric)
     say(f"Wrote {output} ({file_size(output)}). Open it in a browser; it needs no other file.")
+
+
+def export(
+    model: Annotated[Path, typer.Argument(help="A file from `fit` or `calibrate`.")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="An .onnx, or a .safetensors for timm to fine-tune."),
+    ],
+    head_only: Annotated[
+        bool, typer.Option("--head-only", help="Leave the encoder out, and take its embeddings.")
+    ] = False,
+    client: Annotated[
+        str | None, typer.Option(help="Whose model to export, if it is aligned or personalized.")
+    ] = None,
+    weights: opt.Weights = None,
+) -> None:
+    """Write a model as ONNX, or as the weights of a timm model, checked against its own scores."""
+    suffix = output.suffix.lower()
+    opt.check_output(output, [model, weights], "onnx" if suffix == ".onnx" else "timm")
+    opened = load_model(model, weights=weights, device="cpu")
+    chain = Chain.of(opened)
+    if suffix == ".onnx":
+        export_onnx(opened, output, client=client, head_only=head_only)
+        say(f"Wrote {output} ({file_size(output)}). onnxruntime gives the model's own scores.")
+        if chain.embedder is not None and not head_only:
+            preprocessing = chain.embedder.spec.facts["preprocessing"]
+            say(f"Scale RGB from 0 to 1, then resize and normalise it first: {preprocessing}.")
+    elif suffix == ".safetensors" and not head_only:
+        say(f"Wrote {output}. In Python: {save_timm(opened, output, client)}")
+    else:
+        raise InputError(
+            "Give -o a name that ends in .onnx, or in .safetensors with no --head-only."
+        )
+    if chain.columns is not None:
+        say("Each column is an input: floats with NaN for a gap, or texts. A wrong one scores NaN.")
+    head = chain.fitted_head(model)
+    what = "for"
+    if head.targets is not None:
+        what = "the log-odds of" if head.probabilistic else "the predictions of"
+    say(f"Its scores are {what} {listing(head.names)}, in that order.")

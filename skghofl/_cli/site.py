@@ -101,7 +101,7 @@ def stats(
     say(f"Wrote {output} ({file_size(output)}). `skghofl inspect` shows what it holds.")
     if note := describe_cut(uploads.first):
         say(note)
-    if site.is_masked:
+    if site.study.secure_sum:
         say(describe_masking(site.study))
     if guarantee := describe_guarantee(uploads):
         say(guarantee)
@@ -118,18 +118,20 @@ def _plan(file: Path | None, settings: opt.Given, subsets: int) -> Study:
 def _announce(site: Site, run: SiteRun, *, dtype: str | None, mention_presets: bool) -> None:
     """Say what was found, and how large the upload will be, before the long work."""
     study, counts, targets = site.study, run.survey.labels, run.source.targets
-    lists_all_labels = not study.task and (site.is_masked or study.noise == "site")
+    lists_all_labels = not study.task and (site.study.secure_sum or study.noise == "site")
     classes = study.labels if lists_all_labels else counts
     itemsize = np.dtype(dtype).itemsize if dtype else None
     numbers = upload_bytes(
         study.moments,
         [counts[label] for label in classes],
         run.n_features,
-        site.masked_itemsize if site.is_masked else itemsize,
+        site.masked_itemsize if site.study.secure_sum else itemsize,
         run.rank,
     )
     size = byte_size(site.upload.subsets * (numbers + _HEADER_BYTES + sum(map(len, classes))))
-    may_be_cut = covers(study.moments, "compact") and not (site.upload.exact or site.is_masked)
+    may_be_cut = covers(study.moments, "compact") and not (
+        site.upload.exact or site.study.secure_sum
+    )
 
     n_features, labels = run.n_features, "without labels"
     if targets is not None:

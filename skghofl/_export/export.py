@@ -17,7 +17,6 @@ from skghofl._base.errors import InputError, by_caller, require_extra, setting
 from skghofl._base.rows import client_name
 from skghofl._base.types import AnyArray, FloatArray, PathLike, RowsLike
 from skghofl._features.embedders import TimmEmbedder
-from skghofl._features.encoder_names import transformers_location
 from skghofl._heads.scorers import LinearScorer
 from skghofl._io.atomic import check_destination, replacing
 from skghofl._model.chain import Chain
@@ -231,13 +230,18 @@ class _Export:
         """The network with the head as its classifier, and its name."""
         import torch
 
-        from skghofl._features.networks.image_models import timm_network
+        from skghofl._features.networks.image_encoder import timm_network
 
         embedder = self.embedder
+        if embedder is not None and (embedder.layers != "last" or embedder.mirror):
+            raise InputError(
+                "A timm classifier reads the last stage alone, of one picture. Collect without "
+                f"{setting('layers')} and {setting('mirror')}, or export the model whole, as ONNX."
+            )
         if (
             embedder is None
             or not isinstance(embedder.model, str)
-            or transformers_location(embedder.model, embedder.weights)
+            or not hasattr(embedder.encoder().network, "pretrained_cfg")
             or embedder.input_size
             or self.columns is not None
         ):
@@ -245,14 +249,9 @@ class _Export:
                 "Fine-tuning needs one of timm's models, given by its name, at its own input size "
                 "and with no columns beside the pictures. Export this model as ONNX."
             )
-        if embedder.layers != "last" or embedder.mirror:
-            raise InputError(
-                "A timm classifier reads the last stage alone, of one picture. Collect without "
-                f"{setting('layers')} and {setting('mirror')}, or export the model whole, as ONNX."
-            )
         self._check_is_linear()
         # An affine function is known by its values at the origin and along each axis.
-        width = embedder.encoder().probe_row.shape[1]
+        width = embedder.encoder().n_features
         values = self.scores(np.eye(width + 1, width, -1))
         bias, weight = values[0], (values[1:] - values[0]).T
         network, _ = timm_network(embedder.model, embedder.weights)
@@ -295,9 +294,20 @@ class _Export:
         return self.head.decision_scores(self.scorer(mapped) / self.head.temperature + self.offsets)
 
     def example_table(self, n_rows: int) -> dict[str, AnyArray]:
-        from skghofl._export.modules import example_table
-
-        return {} if self.columns is None else example_table(self.columns.imputation, n_rows)
+        """Each column as ONNX takes it: ordinary values, and a gap."""
+        if self.columns is None:
+            return {}
+        coding, table = self.columns.coding, {}
+        for column in coding.schema.features:
+            if column.categories:
+                cells = np.array(["", *column.categories], object)
+            elif column.range:
+                cells = np.insert(np.linspace(*column.range, 5, dtype=np.float32)[1:-1], 1, np.nan)
+            else:
+                mean = self.columns.imputation.fills[coding.names.index(column.name)]
+                cells = np.array([mean, np.nan, 1.1 * mean + 1], np.float32)
+            table[column.name] = np.resize(cells, n_rows)
+        return table
 
     def probe(self) -> tuple[FloatArray, FloatArray]:
         """A few inputs, and the scores that they should get."""

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from skghofl._base.errors import InputError, listing
 from skghofl._base.labels import as_number
-from skghofl._base.types import AnyArray, FloatArray
+from skghofl._base.types import FloatArray
 from skghofl._io.schema import Column, Schema
 from skghofl._stats.coding import Imputation
 
@@ -212,21 +212,6 @@ class TableModel(nn.Module):
             for _, cells in self._schema.read(table, ("path", "text"), self._needed).items()
         ]
         return torch.tensor(np.column_stack(columns), dtype=torch.float32)
-
-
-def example_table(imputation: Imputation, n_rows: int) -> dict[str, AnyArray]:
-    """Each column as ONNX takes it: ordinary values, and a gap."""
-    coding, table = imputation.coding, {}
-    for column in coding.schema.features:
-        if column.categories:
-            cells = np.array(["", *column.categories], object)
-        elif column.range:
-            cells = np.insert(np.linspace(*column.range, 5, dtype=np.float32)[1:-1], 1, np.nan)
-        else:
-            mean = imputation.fills[coding.names.index(column.name)]
-            cells = np.array([mean, np.nan, 1.1 * mean + 1], np.float32)
-        table[column.name] = np.resize(cells, n_rows)
-    return table
 
 
 def with_named_inputs(model: "ModelProto", schema: Schema) -> "ModelProto":

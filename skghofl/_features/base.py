@@ -3,8 +3,8 @@
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,8 @@ from skghofl._base.params import check_options, option
 from skghofl._base.progress import progress_bar
 from skghofl._base.rows import keep_clients, split_clients
 from skghofl._base.types import FloatArray, PathLike, State
-from skghofl._features.batches import Embedded, EmbeddingCache, EmbeddingRun, Input, Remarks, Tag
+from skghofl._features import feeding
+from skghofl._features.feeding import Batches, EmbeddingCache, Input, Remarks, Tag
 from skghofl._io.container import check_version
 from skghofl._spec.spec import Spec, first_difference
 from skghofl._stats.step import RowMaker
@@ -115,7 +116,7 @@ class Embedder(
     def _load(self) -> E: ...
 
     @abstractmethod
-    def _content_key(self, item: object) -> str: ...
+    def _content_key(self, item: Input) -> str: ...
 
     @abstractmethod
     def _prepare(self, item: Input) -> object:
@@ -172,7 +173,7 @@ class Embedder(
             A float32 row for each input, as a DataFrame if there are client ids to keep.
         """
         inputs = self.inputs(X)
-        rows = np.empty((len(inputs), self.encoder().probe_row.shape[1]), dtype=np.float32)
+        rows = np.empty((len(inputs), self.encoder().n_features), dtype=np.float32)
         batches = (
             (block, [inputs[row] for row in range(block.start, block.stop)])
             for block in gen_batches(len(inputs), self.inputs_per_batch())
@@ -182,7 +183,7 @@ class Embedder(
                 if problems:
                     position = min(problems)
                     name = self.name_of(inputs[block.start + position], block.start + position)
-                    raise InputError(f"Cannot embed {name}: {problems[position]}. Mend or drop it.")
+                    raise InputError(f"Cannot embed {name}: {problems[position]}. Fix or drop it.")
                 rows[block] = found
                 advance(len(found))
         return keep_clients(rows, X)
@@ -198,14 +199,10 @@ class Embedder(
                     f"X needs a {self._column!r} column, but has {listing(columns)}. Rename one."
                 )
             values = values[columns[position]].to_numpy()
-        if isinstance(values, pd.Series):
+        elif isinstance(values, pd.Series):
             values = values.to_numpy()
-        if (
-            isinstance(values, np.ndarray)
-            and values.shape[1:] == (1,)
-            and values.dtype.kind in "OU"
-        ):
-            values = values[:, 0]
+        elif isinstance(values, np.ndarray) and values.dtype.kind in "OU":
+            values = values[:, 0] if values.shape[1:] == (1,) else values
         indexable = hasattr(values, "__len__") and hasattr(values, "__getitem__")
         if not indexable or isinstance(values, str | bytes | dict):
             raise InputError(f"X must be a list of {self.kind}s, not a {type(values).__name__}.")
@@ -234,19 +231,40 @@ class Embedder(
         """Wraps all the batches of one run."""
         return nullcontext()
 
-    def embed_all(self, batches: Iterable[tuple[Tag, Iterable[object]]]) -> Iterator[Embedded[Tag]]:
-        """Embed tagged batches in order; it may read some ahead."""
-        encoder = self.encoder()
-        run = EmbeddingRun(
-            self._content_key,
-            self._prepare,
-            partial(encoder.forward, precision=self._precision),
-            n_features=encoder.probe_row.shape[1],
-            n_threads=min(effective_n_jobs(self.n_jobs), _MOST_THREADS),
-            cache=None if self.cache is None else EmbeddingCache(self.cache, self._cache_name()),
-        )
-        yield from run.in_turn(batches) if encoder.device == "cpu" else run.ahead(batches)
-        self._judge(run.remarks)
+    def embed_all(self, batches: Batches[Tag]) -> Generator[tuple[Tag, FloatArray, dict[int, str]]]:
+        """Yield each batch's tag, its rows, and by position the reason why any is missing.
+
+        On a GPU it works ahead, so a caller that stops early must close it.
+        """
+        feed = feeding.in_turn if self.encoder().device == "cpu" else feeding.ahead
+        n_threads, remarks = min(effective_n_jobs(self.n_jobs), _MOST_THREADS), Remarks()
+        with closing(feed(partial(self._embed, self._precision, n_threads), batches)) as embedded:
+            for tag, (rows, inputs) in embedded:
+                remarks.add(item for item in inputs if item.problem is None)
+                problems = {at: item.problem for at, item in enumerate(inputs) if item.problem}
+                yield tag, rows, problems
+        self._judge(remarks)
+
+    def _embed(
+        self, precision: str, n_threads: int, values: list[object]
+    ) -> tuple[FloatArray, list[Input]]:
+        def compute(inputs: list[Input]) -> None:
+            if not (ready := feeding.in_threads(self._prepare, inputs, n_threads)):
+                return
+            found = self._encoder.forward([prepared for _, prepared in ready], precision)
+            for (item, _), row in zip(ready, found, strict=True):
+                item.row[:] = row
+                if not np.isfinite(row).all():
+                    item.problem = "the encoder gives NaN or infinity for it, even in float32"
+
+        rows = np.full((len(values), self._encoder.n_features), np.nan, dtype=np.float32)
+        inputs = [Input(value, row) for value, row in zip(values, rows, strict=True)]
+        if self.cache is None:
+            compute(inputs)
+        else:
+            keyed = feeding.in_threads(self._content_key, inputs, n_threads)
+            EmbeddingCache(self.cache, self._cache_name()).fill(keyed, compute)
+        return rows, inputs
 
     def row_by_row(self) -> Self:
         """A copy that embeds each input alone, as a bound on one row's effect needs.
@@ -296,7 +314,7 @@ class Embedder(
 
     def _check_bare_rows(self, declared: Mapping[str, str], n_features: int | None) -> None:
         """Check what little is known of rows that came ready-made."""
-        facts, width = self._loaded_facts(), self.encoder().probe_row.shape[1]
+        facts, width = self._loaded_facts(), self.encoder().n_features
         shared = {key: declared[key] for key in facts if key in declared}
         self._compare(facts | shared, facts)
         if n_features not in (None, width):
@@ -367,7 +385,7 @@ class Embedder(
     def _n_features_out(self) -> int:
         if not (self._spec.facts or self._loaded_with):
             raise AttributeError("The encoder is not loaded.")
-        return self.encoder().probe_row.shape[1]
+        return self.encoder().n_features
 
     def __getstate__(self) -> dict[str, object]:
         # The encoder may sit on a GPU that the receiving process lacks; it loads again there.

@@ -16,8 +16,8 @@ from skghofl._base.params import check_choice, check_count, check_flag
 from skghofl._base.rows import read_rows, remember_features, split_clients
 from skghofl._base.types import AnyArray, PathLike
 from skghofl._features.base import Embedder
-from skghofl._features.batches import Input, Remarks
 from skghofl._features.encoder_names import as_timm_takes, folder_of
+from skghofl._features.feeding import Input, Remarks
 from skghofl._features.images.decoding import content_key, decode, path_of, strict_decoding
 from skghofl._features.images.pixels import (
     RANGED,
@@ -253,8 +253,8 @@ class TimmEmbedder(Embedder["ImageEncoder"]):
     def _cache_name(self) -> str:
         return super()._cache_name() + ("" if self.precision == "float32" else ", reduced")
 
-    def _content_key(self, item: object) -> str:
-        return content_key(_image_of(item), self._range())
+    def _content_key(self, item: Input) -> str:
+        return content_key(_image_of(item.value), self._range())
 
     def _prepare(self, item: Input) -> AnyArray:
         preprocessing = self._encoder.preprocessing
@@ -391,8 +391,8 @@ class TextEmbedder(Embedder["TextEncoder"]):
         pooling = spec.facts["pooling"] if spec.facts["pooling"] in _BARE_POOLINGS else "auto"
         return cls(spec.facts["encoder"], pooling=pooling, max_length=int(spec.facts["max_length"]))
 
-    def _content_key(self, item: object) -> str:
-        return hashlib.sha256(f"{_CACHE_VERSION} {normalised(item)}".encode()).hexdigest()
+    def _content_key(self, item: Input) -> str:
+        return hashlib.sha256(f"{_CACHE_VERSION} {normalised(item.value)}".encode()).hexdigest()
 
     def _prepare(self, item: Input) -> str:
         text = normalised(item.value)

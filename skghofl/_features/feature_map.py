@@ -223,10 +223,6 @@ class FeatureMap(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstima
             check_positive("max_norm", self.max_norm)
         check_count("random_state, which all sites must share,", self.random_state, 0)
 
-    def checked_params(self) -> Self:  # TRANSITIONAL
-        self.check_params()
-        return self
-
     @property
     def _new_width(self) -> int | None:
         """The width after a lift or a sketch; None if the columns stay."""

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from PIL import Image
 from sklearn.base import clone
 
 from skghofl import SkghoflWarning, TimmEmbedder, collect_stats
-from skghofl._features.batches import EmbeddingRun
+from skghofl._features import feeding
 from skghofl._features.networks import encoder as encoder_module
 from skghofl._features.networks.image_encoder import folded
 from tests.helpers import DEVICES, assert_same_stats, picture, write_images
@@ -21,7 +22,7 @@ from tests.helpers import DEVICES, assert_same_stats, picture, write_images
 @pytest.fixture
 def ahead(monkeypatch):
     """Makes a CPU read ahead from then on, as a GPU does."""
-    return lambda: monkeypatch.setattr(EmbeddingRun, "in_turn", EmbeddingRun.ahead)
+    return lambda: monkeypatch.setattr(feeding, "in_turn", feeding.ahead)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -55,14 +56,21 @@ def test_remarks_come_back_from_the_decoders(embedder, ahead, site):
         embedder.set_params(n_jobs=2, batch_size=5).transform(paths)
 
 
-def test_a_device_takes_one_batch_at_a_time_and_goes_on_while_the_caller_is_busy():
+@pytest.fixture
+def on_a_device(embedder, monkeypatch):
+    """Any name but "cpu" takes a GPU's path."""
+    monkeypatch.setattr(encoder_module, "resolve_device", lambda asked: "cpu:0")
+    return embedder.fit([picture()])
+
+
+def test_a_device_takes_one_batch_at_a_time_and_goes_on_while_the_caller_is_busy(on_a_device):
     decoded, running, most, all_done = set(), [], {"decoded": 0, "running": 0}, threading.Event()
 
     def prepare(item):
         decoded.add(item.value)
         return item.value
 
-    def forward(names):
+    def run(names, precision):
         running.append(names)
         time.sleep(0.005)
         most["decoded"] = max(most["decoded"], len(decoded))
@@ -73,26 +81,36 @@ def test_a_device_takes_one_batch_at_a_time_and_goes_on_while_the_caller_is_busy
             all_done.set()
         return np.array([names], float)
 
-    run = EmbeddingRun(str, prepare, forward, n_features=1, n_threads=2, cache=None)
-    batches = run.ahead((n, [str(n)]) for n in range(10))
+    on_a_device._prepare, on_a_device.encoder()._run = prepare, run
+    batches = on_a_device.embed_all((n, [str(n)]) for n in range(10))
     assert next(batches)[0] == 0
     assert all_done.wait(30)
-    assert [(tag, rows.item()) for tag, rows, _ in batches] == [(n, n) for n in range(1, 10)]
+    assert [(tag, rows[0, 0]) for tag, rows, _ in batches] == [(n, n) for n in range(1, 10)]
     assert most["running"] == 1
     assert most["decoded"] <= 2
 
 
 def test_few_batches_of_a_data_sets_images_are_read_ahead():
     numbers = iter(range(100))
-    run = EmbeddingRun(str, lambda item: item.value, np.array, 1, n_threads=1, cache=None)
-    next(run.ahead((n, [np.ones(1)]) for n in numbers))
+    next(feeding.ahead(len, ((n, [np.ones(1)]) for n in numbers)))
     assert next(numbers) == 3
 
 
+@pytest.mark.parametrize("collects", [False, True])
+def test_an_error_stops_the_work_ahead(on_a_device, site, collects):
+    paths, threads = ["absent.png", *site[1] * 20], set(threading.enumerate())
+    on_a_device.set_params(batch_size=2)
+    run = partial(collect_stats, on_a_device, y=[0] * 241) if collects else on_a_device.transform
+    with pytest.raises(ValueError, match="absent") as caught:  # which keeps the frames alive
+        run(paths)
+    assert caught.traceback
+    assert {thread for thread in threading.enumerate() if not thread.daemon} <= threads
+
+
 @pytest.mark.parametrize(("side", "expected"), [(224, 128), (518, 83), (2048, 5)])
-def test_a_gpus_batch_is_bounded_in_bytes(embedder, side, expected):
-    encoder = embedder.encoder()
-    encoder.device, encoder.probe = "cuda:0", np.empty((side, side, 3), np.uint8)
+def test_a_gpus_batch_is_bounded_in_bytes(on_a_device, side, expected):
+    pixels = torch.zeros(side * side * 3 // 4)  # of four bytes each
+    embedder = TimmEmbedder(torch.nn.AdaptiveAvgPool1d(1), preprocess=lambda _: pixels)
     assert embedder.inputs_per_batch() == expected
 
 

@@ -20,7 +20,8 @@ def hub(monkeypatch):
     [
         ("resnet18.a1_in1kk --kind image", "Is it 'resnet18.a1_in1k'?"),
         ("resnet18.a1_in1kk", "--kind features"),
-        ("facebook/dinov2-smal", "Is it 'facebook/dinov2-small'?"),
+        ("facebook/dinov2-smal", "No encoder named 'facebook/dinov2-smal'"),
+        ("our-own-embeddings", "--kind features"),
         ("nothing --kind image", "No encoder named 'nothing'"),
         ("some/thing --kind text", "No encoder named 'some/thing'"),
     ],
@@ -38,8 +39,6 @@ def test_a_slip_stops_the_coordinator(cli, tmp_path, flags, words):
         ("known/model --kind text", None),
         ("hf-hub:known/model", None),
         ("resnet18.a1_in1kk --kind features", None),
-        ("resnet-50", "--kind features"),
-        ("our-own-embeddings", "--kind features"),
         ("offline/model --kind image", "could not be checked"),
         ("./at-the-sites --kind image", "could not be checked"),
     ],

@@ -175,6 +175,28 @@ def test_a_tiff_that_is_cut_short_is_refused(tiff, compression):
                 decode(path)
 
 
+@pytest.mark.parametrize(
+    ("tag", "value", "reason"),
+    [("PlanarConfiguration", 96, "no valid layout"), ("RowsPerStrip", 4, "cut short")],
+)
+def test_a_tiff_whose_tags_do_not_cover_its_pixels_is_refused(tiff, tag, value, reason):
+    path = tiff(RGB, "rgb", compression="lzw", rowsperstrip=8, metadata=None)
+    with tifffile.TiffFile(path, mode="r+") as file:
+        file.pages[0].tags[tag].overwrite(value)
+    with pytest.raises(InputError, match=reason):
+        decode(path)
+
+
+@pytest.mark.parametrize("tag", ["PhotometricInterpretation", "BitsPerSample"])
+def test_a_tiff_that_has_lost_a_tag_is_refused(tiff, tag):
+    with tifffile.TiffFile(path := tiff(RGB, "rgb", metadata=None)) as file:
+        offset = file.pages[0].tags[tag].offset
+    whole = path.read_bytes()
+    path.write_bytes(whole[:offset] + b"\x55\x55" + whole[offset + 2 :])
+    with pytest.raises(InputError, match="a TIFF with no"):
+        decode(path)
+
+
 def netpbm(samples, top, plain=False):
     kind = 2 + (samples.ndim == 3) + 3 * (not plain)
     body = " ".join(map(str, samples.flat)).encode() if plain else samples.astype(">u2").tobytes()

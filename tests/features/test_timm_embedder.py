@@ -20,7 +20,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from skghofl import GaussianHeadClassifier, TimmEmbedder, with_clients
-from skghofl._features.batches import EmbeddingCache
+from skghofl._features.feeding import EmbeddingCache, Input
 from skghofl._features.networks.image_encoder import ImageEncoder
 from tests.helpers import TINY, check_all, picture, write_weights
 
@@ -234,7 +234,8 @@ def test_rows_that_an_earlier_decoder_cached_are_not_served(embedder, site, tmp_
     (entry,) = (file for file in (tmp_path / "cache").rglob("*") if file.is_file())
     entry.unlink()
     cache = EmbeddingCache(tmp_path / "cache", embedder._cache_name())
-    cache.put(hashlib.sha256(path.read_bytes() + b"None").hexdigest(), expected[0] + 1, ())
+    old_key = hashlib.sha256(path.read_bytes() + b"None").hexdigest()
+    cache.fill([(Input(path, expected[0] + 1), old_key)], compute=lambda inputs: None)
     assert len(list((tmp_path / "cache").iterdir())) == 1
     assert expected.shape == (1, 96)
     assert_array_equal(embedder.transform([path]), expected)

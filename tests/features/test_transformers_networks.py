@@ -96,7 +96,7 @@ def test_a_folder_serves_the_commands_and_export(cli, site, tmp_path):
 
 def test_missing_weights_and_wrong_names_are_refused(tmp_path):
     saved("dinov2", tmp_path)
-    with pytest.raises(ValueError, match="holds a dinov2 model, not resnet18"):
+    with pytest.raises(ValueError, match="holds weights of a dinov2 model, not resnet18"):
         TimmEmbedder(weights=tmp_path).fit(PICTURES)
     tensors = load_file(tmp_path / "model.safetensors")
     del tensors["layernorm.bias"]

@@ -6,9 +6,9 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import IO
 
 import numpy as np
@@ -23,8 +23,9 @@ from skghofl._io.folders import DICOM_SUFFIXES, IS_A_VOLUME, VOLUME_SUFFIXES
 _DECODER_VERSION = 3  # in the cache's keys: raise it when any file comes to decode differently
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_BARE_DICOM_STARTS = (b"\2\0", b"\x08\0", b"\0\x08")  # an element of the group 2 or 8
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_RAW_SUFFIXES = {".dng", ".cr2", ".nef", ".arw", ".pef", ".nrw", ".sr2", ".srw", ".3fr", ".iiq"}
+_RAW_SUFFIXES = (".dng", ".cr2", ".nef", ".arw", ".pef", ".nrw", ".sr2", ".srw", ".3fr", ".iiq")
 _CODESTREAM = b"\xff\x4f\xff\x51"  # JPEG 2000's start, 42 bytes before its depth
 _UNSEEN = 2  # levels of 255, by which makers' copies of sRGB differ
 _CHANNELS = (1, 3, 4)
@@ -125,49 +126,44 @@ def _unread_file(image: Image.Image) -> str | None:
 
 
 def _from_file(path: PathLike, scale: Scale) -> Image.Image:
+    name = os.fspath(path).lower()
     with open(path, "rb") as file:
         head = file.read(132)
         file.seek(0)
-        if head[128:] == b"DICM":  # its preamble may be a TIFF's start
+        is_bare_dicom = name.endswith(DICOM_SUFFIXES) and head.startswith(_BARE_DICOM_STARTS)
+        if head[128:] == b"DICM" or is_bare_dicom:  # first, as its preamble may be a TIFF's start
             return read_dicom(file, scale).convert("RGB")
         if head.startswith(_TIFF_STARTS):
-            if os.path.splitext(path)[1].lower() in _RAW_SUFFIXES:  # its first page is a preview
+            if name.endswith(_RAW_SUFFIXES):  # its first page is a preview
                 raise InputError("camera raw is not read; convert it to PNG or TIFF")
             from skghofl._features.images.tiff import read_tiff
 
             if (image := read_tiff(file, scale)) is not None:
                 return _as_viewed(image, scale)
-        elif _is_bare_dicom(path, head):
-            return read_dicom(file, scale).convert("RGB")
-        elif os.fspath(path).lower().endswith(VOLUME_SUFFIXES):
+        elif name.endswith(VOLUME_SUFFIXES):
             raise InputError(f"it {IS_A_VOLUME}")
         elif head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and b"avif" not in head[:40]:
             return _as_viewed(_read_heic(file, scale), scale)
-        return _by_pillow(file, scale)
-
-
-def _is_bare_dicom(path: PathLike, head: bytes) -> bool:
-    """With no preamble, a file starts with an element of the group 2 or 8."""
-    starts = (b"\2\0", b"\x08\0", b"\0\x08")
-    return os.fspath(path).lower().endswith(DICOM_SUFFIXES) and head.startswith(starts)
+        return _as_viewed(_by_pillow(file, scale), scale)
 
 
 def _by_pillow(file: IO[bytes], scale: Scale) -> Image.Image:
-    with Image.open(file, formats=_FORMATS) as image:
-        check_size(*image.size)
-        if scale.least_side:
-            image.draft(None, (scale.least_side, scale.least_side))
-        read_deep = _deep_reader(image, file)
-        image.load()
-        if read_deep is None:
-            return _as_viewed(image, scale)
-        if scale.pixel_range is None:
-            if not image.mode.startswith("I") and np.asarray(image.convert("RGB")).mean() < 64:
-                read_deep(scale)  # for its remarks, which need the low bits too
-            return _as_viewed(image, scale)
-        deep = read_deep(scale)
-        deep.info["icc_profile"] = image.info.get("icc_profile")
-        return _as_viewed(_upright(deep, image), scale)
+    """Pillow scales samples of more than 8 bits as it loads them, so those are read again."""
+    image = Image.open(file, formats=_FORMATS)
+    check_size(*image.size)
+    if scale.least_side:
+        image.draft(None, (scale.least_side, scale.least_side))
+    white = _value_of_white(image, file)
+    image.load()
+    if white <= 255:
+        return image
+    if scale.pixel_range is None:
+        if not image.mode.startswith("I") and np.asarray(image.convert("RGB")).mean() < 64:
+            _deep_picture(_deep_samples(file), white, scale)  # remarks need the low bits too
+        return image
+    deep = _upright(_deep_picture(_deep_samples(file), white, scale), image)
+    deep.info["icc_profile"] = image.info.get("icc_profile")
+    return deep
 
 
 def _upright(image: Image.Image, tagged: Image.Image) -> Image.Image:
@@ -233,25 +229,44 @@ def _profile_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform 
     return transform if np.abs(change).max() > _UNSEEN else None
 
 
-def _deep_reader(
-    image: ImageFile.ImageFile, file: IO[bytes]
-) -> Callable[[Scale], Image.Image] | None:
-    """Pillow scales samples of more than 8 bits as it loads them, so those are read apart."""
-    top, decoder = 0, partial(_by_codec, image.format)
-    if image.format == "PNG":
-        top = 65535 if image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B") else 0
-    elif image.format == "PPM":
-        codec, _, offset, args = image.tile[0]
-        if codec != "raw" and isinstance(args, tuple):
-            shape = image.height, image.width, len(image.getbands())
-            top, decoder = args[-1], partial(_netpbm, codec, offset, shape)
-    elif image.format == "JPEG2000":
+def _value_of_white(image: ImageFile.ImageFile, file: IO[bytes]) -> int:
+    """That of the samples in the file, where Pillow does not keep them as they are."""
+    if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B"):
+        return 65535
+    if image.format == "PPM":
+        codec, _, _, args = image.tile[0]
+        return args[-1] if codec != "raw" and isinstance(args, tuple) else 255
+    if image.format == "JPEG2000":
         data = _whole(file)
-        top = 2 ** (data[data.index(_CODESTREAM) + 42] % 128 + 1) - 1
-    elif image.format == "AVIF":
+        return 2 ** (data[data.index(_CODESTREAM) + 42] % 128 + 1) - 1
+    if image.format == "AVIF":
         flags = _whole(file).partition(b"av1C")[2][2]
-        top = 4095 if flags & 0x20 else 1023 if flags & 0x40 else 0
-    return (lambda scale: _deep_picture(decoder(_whole(file)), top, scale)) if top > 255 else None
+        return 4095 if flags & 0x20 else 1023 if flags & 0x40 else 255
+    return 255
+
+
+def _deep_samples(file: IO[bytes]) -> AnyArray:
+    import imagecodecs
+
+    data, header = _whole(file), Image.open(file, formats=_FORMATS)
+    if header.format == "AVIF":
+        return imagecodecs.avif_decode(data, index=0)
+    if header.format == "PNG":
+        return imagecodecs.png_decode(data)
+    if header.format == "JPEG2000":
+        return imagecodecs.jpeg2k_decode(data)
+    codec, _, offset, _ = header.tile[0]
+    count = header.height * header.width * len(header.getbands())
+    if codec == "ppm_plain":
+        samples = np.array(re.sub(rb"#.*", b"", data[offset:]).split()[:count], np.uint16)
+    else:
+        samples = np.frombuffer(data, ">u2", count, offset)
+    return samples.reshape(header.height, header.width, len(header.getbands()))
+
+
+def _whole(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read()
 
 
 def _read_heic(file: IO[bytes], scale: Scale) -> Image.Image:
@@ -268,27 +283,6 @@ def _read_heic(file: IO[bytes], scale: Scale) -> Image.Image:
         image = _deep_picture(samples, 2 ** heic.info["bit_depth"] - 1, scale)
     image.info["icc_profile"] = heic.info.get("icc_profile")
     return image
-
-
-def _whole(file: IO[bytes]) -> bytes:
-    file.seek(0)
-    return file.read()
-
-
-def _by_codec(kind: str | None, data: bytes) -> AnyArray:
-    import imagecodecs
-
-    if kind == "AVIF":
-        return imagecodecs.avif_decode(data, index=0)
-    return (imagecodecs.png_decode if kind == "PNG" else imagecodecs.jpeg2k_decode)(data)
-
-
-def _netpbm(codec: str, offset: int, shape: tuple[int, int, int], data: bytes) -> AnyArray:
-    count = int(np.prod(shape))
-    if codec == "ppm_plain":
-        words = re.sub(rb"#.*", b"", data[offset:]).split()
-        return np.array(words[:count], np.uint16).reshape(shape)
-    return np.frombuffer(data, ">u2", count, offset).reshape(shape)
 
 
 def _deep_picture(samples: AnyArray, top: int, scale: Scale) -> Image.Image:

@@ -79,12 +79,17 @@ def _is_for_libtiff(page: TiffPage) -> bool:
 
 
 def _check_readable(page: TiffPage, n_pages: int) -> None:
+    has_depth = "BitsPerSample" in page.tags
     if page.photometric in (PHOTOMETRIC.CFA, PHOTOMETRIC.LINEAR_RAW):
         what = "camera raw values"
     elif page.photometric not in _MODES:
         what = f"the colour model {getattr(page.photometric, 'name', page.photometric)}"
     elif page.compression not in tifffile.TIFF.DECOMPRESSORS:
         what = f"the compression {getattr(page.compression, 'name', page.compression)}"
+    elif "PhotometricInterpretation" not in page.tags:  # tifffile would take 0 for white
+        what = "no stated colour model"
+    elif page.samplesperpixel > 1 and not (page.planarconfig in (1, 2) and has_depth):
+        what = "no valid layout and depth for its channels"
     elif page.dtype is None or page.dtype.kind not in "biuf":
         what = f"{page.bitspersample}-bit samples of format {page.sampleformat}"
     elif n_pages * page.samplesperpixel > _MOST_CHANNELS:
@@ -109,14 +114,19 @@ def _samples(tiff: TiffFile, series: TiffPageSeries, number: int) -> AnyArray:
     if series.is_truncated and series.dataoffset:  # ImageJ's large stacks have tags for one page
         handle.seek(series.dataoffset + number * key.nbytes)
         stored = handle.read_array(tiff.byteorder + series.dtype.char, key.size)
-    elif (page := series[number]) is None or (
-        key.compression != COMPRESSION.NONE  # some codecs would make the rest up
-        and np.add(page.dataoffsets, page.databytecounts).max() > handle.size
-    ):
+    elif (page := series[number]) is None or _lacks_data(page, key, handle.size):
         raise InputError("it is cut short")
     else:
         stored = page.asarray(maxworkers=1)
     return np.dstack(list(stored.reshape(key.shaped)[:, 0]))
+
+
+def _lacks_data(page: TiffPage | tifffile.TiffFrame, key: TiffPage, file_size: int) -> bool:
+    """tifffile would leave an unlisted strip to chance, and some codecs make an end up."""
+    if not key.is_contiguous and len(page.databytecounts) < np.prod(key.chunked):
+        return True
+    is_coded = key.compression != COMPRESSION.NONE
+    return is_coded and np.add(page.dataoffsets, page.databytecounts).max() > file_size
 
 
 def _shown(samples: AnyArray, tiff: TiffFile, page: TiffPage, scale: Scale) -> Image.Image:

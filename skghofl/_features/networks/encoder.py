@@ -4,10 +4,11 @@ import copy
 import hashlib
 import re
 import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Generic
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ import torch
 from skghofl._base.errors import InputError, setting, warn
 from skghofl._base.kernels import resolve_device
 from skghofl._base.types import FloatArray
-from skghofl._features.batches import Prepared
+
+Prepared = TypeVar("Prepared")
 
 # How far a probe's row may lie from the CPU's in float32, as a share of its length.
 _ON_A_DEVICE = 0.02  # CUDA's float32 convolutions round to TF32
@@ -35,24 +37,24 @@ class Encoder(ABC, Generic[Prepared]):
         self.network, self.probe, self.device = network, probe, "cpu"
         self._most_at_once = sys.maxsize
         self._precisions = {"float32": "float32"}
-        # The width comes from the output: a model's num_features is not always its width.
+        self._device_lock = threading.Lock()  # MPS takes work from one thread at a time
         self.probe_row = self.forward([probe], "float32")
+        self.n_features = self.probe_row.shape[1]  # a model's num_features is not always its width
         if resolve_device(device) != "cpu":
             self._move_to(device)
+        self.batch_size = 32 if self.device == "cpu" else 128
+        self._quickest_precision = "float16" if self.device.startswith("cuda") else "float32"
 
     @abstractmethod
     def _rows(self, inputs: Sequence[Prepared]) -> torch.Tensor:
         """Copy the inputs to the device, and run the network on them."""
 
-    @property
-    def batch_size(self) -> int:
-        return 32 if self.device == "cpu" else 128
-
     def forward(self, inputs: Sequence[Prepared], precision: str) -> FloatArray:
         """Return float32 rows; a batch that overflows a narrower precision is redone."""
-        rows = self._in_parts(inputs, precision)
-        if precision != "float32" and not np.isfinite(rows).all():
-            return self._in_parts(inputs, "float32")
+        with nullcontext() if self.device == "cpu" else self._device_lock:
+            rows = self._in_parts(inputs, precision)
+            if precision != "float32" and not np.isfinite(rows).all():
+                rows = self._in_parts(inputs, "float32")
         return rows
 
     def precision_for(self, asked: str) -> str:
@@ -63,7 +65,7 @@ class Encoder(ABC, Generic[Prepared]):
 
     def _choose_precision(self, asked: str) -> str:
         is_auto = asked == "auto"
-        precision = self._quickest_precision() if is_auto else asked
+        precision = self._quickest_precision if is_auto else asked
         if precision == "float32":
             return precision
         try:
@@ -75,9 +77,6 @@ class Encoder(ABC, Generic[Prepared]):
         if fault and not is_auto:
             warn(f"In {asked}, {fault}, so float32 is used.")
         return "float32" if fault else precision
-
-    def _quickest_precision(self) -> str:
-        return "float16" if self.device.startswith("cuda") else "float32"
 
     def _move_to(self, asked: str) -> None:
         on_cpu, self.device = self.network, resolve_device(asked)

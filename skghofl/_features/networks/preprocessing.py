@@ -62,16 +62,22 @@ class CheckpointPreprocessing:
         )
         grey = [transforms.Grayscale()] if channels == 1 else []
         first = [partial(_thickened, side=min(height, width))] if resize == "pad" else []
-        self._geometry = [*first, *create_transform(**config, use_prefetcher=True).transforms[:-1]]
+        on_bytes = create_transform(**config, use_prefetcher=True).transforms[:-1]
+        self._geometry: list[Any] = [*first, *on_bytes]
         self.whole = transforms.Compose([*grey, *first, *create_transform(**config).transforms])
-        self._quick = _in_torch(self._geometry) if channels == 3 else None
+        is_usual = list(map(type, self._geometry)) == [transforms.Resize, transforms.CenterCrop]
+        has_filter = config["interpolation"] in ("bilinear", "bicubic")
+        self._suits_torch = is_usual and has_filter and channels == 3
         self.mean, self.std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
 
     def prepare(self, picture: Image.Image, *, exact: bool) -> AnyArray:
         """Bytes of shape (height, width, channels)."""
-        if not exact and self._quick is not None:
-            channels_first = torch.from_numpy(np.array(picture)).permute(2, 0, 1)
-            return self._quick(channels_first).permute(1, 2, 0).numpy()
+        if self._suits_torch and not exact:
+            # torch resizes bytes several times as fast as Pillow, to within a level or two of 255.
+            resize, crop = self._geometry
+            pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)
+            pixels = v2.functional.resize_image(pixels, resize.size, resize.interpolation)
+            return v2.functional.center_crop_image(pixels, crop.size).permute(1, 2, 0).numpy()
         if self.shape[2] == 1:
             picture = picture.convert("L")
         for step in self._geometry:
@@ -143,21 +149,6 @@ def _thickened(picture: Image.Image, side: int) -> Image.Image:
         return picture
     width, height = (max(length, -(-longest // side)) for length in picture.size)
     return picture.resize((width, height))
-
-
-def _in_torch(geometry: Sequence[torch.nn.Module]) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """torch resizes bytes several times as fast as Pillow, to within a level or two of 255."""
-    if [type(step) for step in geometry] != [transforms.Resize, transforms.CenterCrop]:
-        return None
-    resize, crop = geometry
-    if resize.interpolation.value not in ("bilinear", "bicubic"):
-        return None
-
-    def apply(image: torch.Tensor) -> torch.Tensor:
-        resized = v2.functional.resize_image(image, resize.size, resize.interpolation)
-        return v2.functional.center_crop_image(resized, crop.size)
-
-    return apply
 
 
 class CustomPreprocessing:
