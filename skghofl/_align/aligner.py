@@ -292,7 +292,7 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         matrices = self._matrices_of(clients)
         if isinstance(reference, SiteReference) and reference.shift and tau:
             self._reference = reference.refitted(summaries, list(matrices.values()))
-        return {name: self._map_of(clients[name], matrix) for name, matrix in matrices.items()}
+        return self._maps_of(clients, matrices)
 
     def _matrices_of(self, clients: dict[str, Summary]) -> dict[str, FloatArray]:
         """What reshapes each client at full strength; empty if no client is to move."""
@@ -300,21 +300,20 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
             return {}
         return {name: self._reference.matrix_of(s, self.shrinkage) for name, s in clients.items()}
 
-    def _map_of(self, client: Summary, matrix: FloatArray) -> AffineMap:
-        mean, offset = (
-            client.moments.overall_mean,
-            self._fitted_reference().offset_of(client, matrix),
-        )
-        blend = self.tau_ * matrix + (1 - self.tau_) * np.eye(len(mean))
-        return AffineMap(mean, blend, mean - self.tau_ * offset)
+    def _maps_of(self, clients: dict[str, Summary], matrices: dict[str, FloatArray]) -> _Maps:
+        maps: _Maps = dict.fromkeys(clients)
+        for name, matrix in matrices.items():
+            mean = clients[name].moments.overall_mean
+            offset = self._fitted_reference().offset_of(clients[name], matrix)
+            blend = self.tau_ * matrix + (1 - self.tau_) * np.eye(len(mean))
+            maps[name] = AffineMap(mean, blend, mean - self.tau_ * offset)
+        return maps
 
     def _new_maps(self, uploads: Uploads) -> _Maps:
         """Toward the reference as it is."""
         clients = _by_client(uploads)
         with using(self.device):
-            matrices = self._matrices_of(_large_enough(clients))
-        maps = {name: self._map_of(clients[name], matrix) for name, matrix in matrices.items()}
-        return dict.fromkeys(clients) | maps
+            return self._maps_of(clients, self._matrices_of(_large_enough(clients)))
 
     def register(self, stats: Statistics) -> Self:
         """Give new clients a map toward the reference, which stays as it is.
@@ -419,6 +418,7 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
             )
 
     def map_for(self, client: str | None) -> AffineMap | None:
+        """None is the identity."""
         if self._fitted_without_ids:
             return None
         client = client or self._own_client
@@ -548,15 +548,12 @@ class OTAligner(Transformer, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         remember_features(aligner, width, stored_names(state, width))
         aligner.tau_, aligner.method_ = float(state["tau"]), state.get("method", "marginal")
         aligner._spec = Spec.stored(state["provenance"])
-        aligner._reference = reference and _REFERENCES[aligner.method_].from_state(
-            reference, d=width
-        )
+        form = _REFERENCES[aligner.method_]
+        aligner._reference = reference and form.from_state(reference, d=width)
         aligner._own_client = state["own_client"]
         aligner._absent = tuple(map(str, state.get("absent", ())))
         aligner._fitted_without_ids = state["fitted_without_ids"]
-        aligner._maps = {
-            entry["client"]: _stored_map(entry["map"], width) for entry in state["maps"]
-        }
+        aligner._maps = {each["client"]: _stored_map(each["map"], width) for each in state["maps"]}
         return aligner
 
 

@@ -114,13 +114,6 @@ class Typicality(FisherSubspace):
     spreads: Annotated[FloatArray, Shape("k")]  # of all rows in the subspace
     precisions: Annotated[FloatArray, Shape("d")]  # of all rows' columns
 
-    @classmethod
-    def within(cls, subspace: FisherSubspace, moments: Moments, variances: FloatArray) -> Self:
-        shares = moments.counts / moments.counts.sum()
-        spreads = 1 + shares @ np.square(subspace.means)
-        precisions = 1 / (variances + shares @ np.square(moments.means - subspace.centre))
-        return cls(subspace.centre, subspace.basis, subspace.means, spreads, precisions)
-
     def __call__(self, rows: FloatArray) -> FloatArray:
         centred = rows - self.centre
         projected = centred @ self.basis
@@ -158,12 +151,15 @@ class GaussianClasses:
     @cached_property
     def subspace(self) -> FisherSubspace:
         """All directions that separate the classes; uncorrelated columns if no more is held."""
-        if self.moments.pooled is not None:
-            return FisherSubspace.of(self.moments, self.pooled, None)
-        return FisherSubspace.of(self.moments, self._pooled_variances, None)
+        covariance = self._pooled_variances if self.moments.pooled is None else self.pooled
+        return FisherSubspace.of(self.moments, covariance, None)
 
     def typicality(self) -> Typicality:
-        return Typicality.within(self.subspace, self.moments, self._pooled_variances)
+        subspace, shares = self.subspace, self.moments.counts / self.moments.counts.sum()
+        spreads = 1 + shares @ np.square(subspace.means)
+        between = shares @ np.square(self.moments.means - subspace.centre)
+        precisions = 1 / (self._pooled_variances + between)
+        return Typicality(subspace.centre, subspace.basis, subspace.means, spreads, precisions)
 
     @property
     def _pooled_variances(self) -> FloatArray:
@@ -200,7 +196,7 @@ class GaussianClasses:
 
     def projected(self, subspace: FisherSubspace) -> FloatArray:
         """The class covariances in the subspace, (C, k, k)."""
-        return np.stack([subspace.project(self.covariance(c)) for c in self._codes])
+        return np.stack([subspace.project(self.covariance(c)) for c in range(len(subspace.means))])
 
     def projected_variances(self, subspace: FisherSubspace) -> FloatArray:
         """Their diagonals, (C, k): exact from full moments, and else estimated."""
@@ -221,19 +217,15 @@ class GaussianClasses:
         return QuadraticScorer(subspace.means, whiteners)
 
     @property
-    def _codes(self) -> range:
-        return range(len(self.moments.counts))
-
-    @property
     def _is_low_rank(self) -> bool:
         return self.rank is not None and self.rank < self.moments.means.shape[1]
 
     @cached_property
     def _unshrunk_pooled(self) -> FloatArray:
-        return covariances.pooled_covariance(self.moments)
+        return pooled_covariance(self.moments)
 
     def _blend(self, c: int) -> FloatArray:
-        share = np.broadcast_to(self.pooling, len(self._codes))[c]
+        share = np.broadcast_to(self.pooling, self.moments.counts.shape)[c]
         covariance = covariances.class_covariance(self.moments, c)
         return (1 - share) * covariance + share * self._unshrunk_pooled
 
@@ -253,7 +245,7 @@ class GaussianClasses:
 
     def _low_rank_qda(self) -> LowRankScorer:
         variances, corrections, bias = [], [], []
-        for diagonal, directions in map(self._low_rank, self._codes):
+        for diagonal, directions in map(self._low_rank, range(len(self.moments.counts))):
             scaled = directions / diagonal[:, None]
             factor = np.linalg.cholesky(np.eye(directions.shape[1]) + directions.T @ scaled)
             variances.append(diagonal)
@@ -366,13 +358,11 @@ def automatic_pooling(moments: Moments, kind: str, n_features: int) -> float:
 
 def noise_share(moments: Moments, target: ShrinkageTarget) -> float:
     """The share of the class covariances' differences that sampling alone would give."""
-    weights = np.divide(
-        1, target.diagonal, out=np.zeros_like(target.diagonal), where=target.diagonal > 0
-    )
+    weights = 1 / np.where(target.diagonal > 0, target.diagonal, np.inf)
     pooled = pooled_covariance(moments)
 
     def square(matrix: FloatArray) -> float:
-        return weights @ np.square(matrix) @ weights
+        return float(weights @ np.square(matrix) @ weights)
 
     dof = moments.counts - 1
     held = np.flatnonzero(dof >= 1)

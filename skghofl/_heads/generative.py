@@ -144,13 +144,11 @@ class GenerativeHead(BaseHead):
 
     def _restore(self, state: State) -> None:
         super()._restore(state)
-        n_classes, stored = len(self.classes_), state.get("typicality")
-        self.priors_ = stored_array(state["fitted"], "priors_", n_classes)
+        stored = state.get("typicality")
+        self.priors_ = stored_array(state["fitted"], "priors_", len(self.classes_))
         self.temperature_ = getattr(self, "temperature_", 1.0)
         self._client_priors = {}
-        self._typicality = stored and Typicality.from_state(
-            stored, C=n_classes, d=self.n_features_in_
-        )
+        self._typicality = stored and Typicality.from_state(stored, **self._sizes)
 
 
 def resolve_priors(priors: Priors, classes: AnyArray, counts: FloatArray) -> FloatArray:

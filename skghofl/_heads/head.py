@@ -405,4 +405,10 @@ class Head(Step, BaseEstimator, metaclass=ABCMeta):
         if self._spec.task != self.task:
             raise ValueError("its head is for another task")
         remember_features(self, width, stored_names(state, width))
-        self._scorer = Scorer.from_state(state["scorer"], C=len(self._names), d=width)
+        self._scorer = Scorer.from_state(state["scorer"], **self._sizes)
+        self._own_client = state.get("own_client")
+
+    @property
+    def _sizes(self) -> dict[str, int]:
+        """The lengths of the axes of its stored arrays."""
+        return {"C": len(self._names), "d": self.n_features_in_}

@@ -157,7 +157,7 @@ def moments_of(
             raise InputError("A variance is negative. Give the classes' variances.")
         return bare.but(diag=covariance[order] * np.where(counts > 1, counts, 0)[:, None])
     if kind == "full":
-        scatters = [_definite(own, own) for own in covariance[order]]
+        scatters = [_definite(matrix, matrix) for matrix in covariance[order]]
         return Moments.from_full(
             counts, counts, means, np.maximum(counts - 1, 0)[:, None, None] * scatters
         )

@@ -11,6 +11,7 @@ from skghofl import (
     with_clients,
 )
 from skghofl._heads.gaussians.fedcof import MeansEstimate
+from skghofl._stats.federation import uploads_of
 from tests.helpers import check_all
 
 
@@ -52,7 +53,7 @@ def test_the_covariance_estimate_is_unbiased():
     for _ in range(600):
         X = with_clients(rng.multivariate_normal([5, -3], truth, 40), clients)
         federation = Federation.from_data(X, np.arange(40) % 2, moments="means")
-        estimate = MeansEstimate.of([summary for _, summary in federation._uploads()])
+        estimate = MeansEstimate.of(uploads_of(federation).summaries)
         estimates.append(estimate.scatter / estimate.weight)
     # Dividing by K in place of K - 1 would be off by a third, some ten standard errors.
     errors = np.std(estimates, axis=0) / np.sqrt(len(estimates))

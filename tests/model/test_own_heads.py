@@ -84,7 +84,7 @@ def test_code_is_never_stored(data, tmp_path):
 
 @pytest.mark.parametrize("name", HEADS)
 def test_parameters_are_checked_before_any_statistics_are_gathered(data, name, monkeypatch):
-    monkeypatch.delattr("skghofl._stats.moments.of_rows")
+    monkeypatch.delattr("skghofl._stats.moments.Scatters.add_rows")
     head = clone(HEADS[name])
     wrong = next(key for key in ("alpha", "gamma", "temperature") if key in head.get_params())
     with pytest.raises(ValueError, match=f"{wrong} must be a number"):

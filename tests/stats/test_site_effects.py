@@ -6,12 +6,13 @@ from numpy.testing import assert_allclose
 from scipy.optimize import approx_fprime
 
 from skghofl import Federation, with_clients
+from skghofl._stats.federation import uploads_of
 from skghofl._stats.site_effects import Cells, Effects, SiteModel
 from tests.helpers import sites_with
 
 
 def clients_of(X, y):
-    return [summary for _, summary in Federation.from_data(X, y)._uploads()]
+    return uploads_of(Federation.from_data(X, y)).summaries
 
 
 @pytest.mark.parametrize("n_sites", [4, 7])

@@ -1,9 +1,4 @@
-"""Which columns show a class by their spread, beyond what their means show.
-
-A 0/1 column, a count or an amount varies more in the class where its mean is higher, and a stray
-row widens whichever class it falls in. A model with a covariance for each class reads both as
-strong evidence, which they are not. Uploads hold no fourth moments, so both are told by signs.
-"""
+"""Which columns show a class by their spread, beyond what their means show."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,7 +23,13 @@ _ROUNDING = 1e-5
 
 @dataclass(frozen=True, eq=False)
 class Shapes:
-    """How the classes of two rows or more differ in their spread."""
+    """How the classes of two rows or more differ in their spread, beyond what their means show.
+
+    A 0/1 column, a count or an amount varies more in the class where its mean is higher, and a
+    stray row widens whichever class it falls in. A model with a covariance for each class reads
+    both as strong evidence, which they are not. Uploads hold no fourth moments, so both are told
+    by signs.
+    """
 
     moments: Moments
 

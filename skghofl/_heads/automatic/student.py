@@ -1,4 +1,4 @@
-"""Student-t classes, which AutoHeadClassifier builds. Its numbers come from held-out rows."""
+"""Student-t classes, which AutoHeadClassifier builds."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,6 +32,7 @@ from skghofl._stats.covariances import ShrinkageTarget
 from skghofl._stats.directions import above_the_rest, leading
 from skghofl._stats.moments import Moments
 
+# These numbers were chosen on held-out rows.
 TAIL_DOF = 20.0  # of the Student-t
 _STRETCH = 0.1  # the added variance along a class's mean, per squared length of that mean
 _PRIOR_ROWS, _FISHER_PRIOR_ROWS = 3, 2  # the pooled covariance's weight, in rows a dimension

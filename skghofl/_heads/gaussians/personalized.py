@@ -189,17 +189,13 @@ class PersonalizedClassifier(GenerativeHead):
 
     def _restore(self, state: State) -> None:
         super()._restore(state)
-        sizes = {"C": len(self.classes_), "d": self.n_features_in_}
-        self._own_client = state["own_client"]
-        self._personal_scorers = {
-            entry["client"]: entry["head"] and LinearScorer.from_state(entry["head"], **sizes)
-            for entry in state["heads"]
-        }
-        self._client_priors = {
-            entry["client"]: stored_array(entry, "mix", sizes["C"])
-            for entry in state["heads"]
-            if entry["mix"] is not None
-        }
+        scorers = {}
+        for entry in state["heads"]:
+            name, stored = entry["client"], entry["head"]
+            scorers[name] = stored and LinearScorer.from_state(stored, **self._sizes)
+            if entry["mix"] is not None:
+                self._client_priors[name] = stored_array(entry, "mix", len(self.classes_))
+        self._personal_scorers = scorers
 
 
 def _personal_head(

@@ -252,7 +252,6 @@ class RidgeHeadRegressor(RegressorMixin, Head):
         self._penalties = stored_array(state, "penalties", size)
         self._spreads = stored_array(state, "spreads", size)
         self._dof, self._is_flat = float(state["dof"]), bool(state["is_flat"])
-        self._own_client = state["own_client"]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -153,6 +153,4 @@ class TrainedHead(GaussianParts):
     def _restore(self, state: State) -> None:
         super()._restore(state)
         if stored := state.get("subspace"):
-            self._subspace = FisherSubspace.from_state(
-                stored, C=len(self.classes_), d=self.n_features_in_
-            )
+            self._subspace = FisherSubspace.from_state(stored, **self._sizes)
