@@ -66,10 +66,6 @@ class Site:
             require_extra("privacy", "Differential privacy")
 
     @property
-    def is_masked(self) -> bool:  # TRANSITIONAL
-        return self.study.secure_sum
-
-    @property
     def masked_itemsize(self) -> int:
         """About the bytes of a masked number."""
         return WINDOW_BYTES if self.study.max_norm and not self.study.task else 4 * WORDS
