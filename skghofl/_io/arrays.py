@@ -1,33 +1,81 @@
-"""An ``.npz`` of features, read a block at a time."""
+"""Arrays and DataFrames as sources, in memory or in an ``.npz`` file."""
 
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 from numpy.lib import format as npy
 
 from skghofl._base.errors import InputError, listing, setting
-from skghofl._base.labels import as_name
-from skghofl._base.rows import as_client_ids, check_finite
+from skghofl._base.rows import as_client_ids, check_finite, split_clients
 from skghofl._base.types import AnyArray
-from skghofl._io.batches import BatchReader, Given
-from skghofl._io.cells import CellReader
-from skghofl._io.roles import Roles
-from skghofl._io.source import Batch, ReadOptions, Source, row_names
+from skghofl._io.roles import BatchReader, Given, Roles, roles_in_memory
+from skghofl._io.schema import CellReader
+from skghofl._io.sheets import as_header
+from skghofl._io.source import Batch, ReadOptions, Source
 
-_ROLES = {"y": "label", "sample_weight": "weight", "client": "client", "subject": "subject"}
+# An embedder's check of its inputs, which returns them as it takes them.
+Prepare: TypeAlias = Callable[[Any], Sequence[object]]
 
 
-class ArrayFile(Source):
-    """Arrays ``X`` and ``y``, and optionally ``sample_weight``, ``client`` and ``subject``."""
+class Arrays(Source):
+    """An array, a DataFrame or a list of inputs. It is checked once, as a whole."""
 
-    kind = "features"
+    def __init__(
+        self, X: Any, given: Given, options: ReadOptions, prepare: Prepare | None = None
+    ) -> None:
+        X, clients = split_clients(X)
+        header = as_header(X.columns) if isinstance(X, pd.DataFrame) else None
+        if header is not None:
+            options = replace(options, ignore=(*options.ignore, *_copies_of(given.y, X)))
+        roles = roles_in_memory(header, options, given.y, lambda i: X.dtypes.iloc[i].kind in "biuf")
+        inputs = X if header is None else _input_columns(X, roles, options)
+        inputs = inputs if prepare is None else prepare(inputs)
+        shape: tuple[int, ...] = getattr(inputs, "shape", None) or (len(inputs),)
+        reader = BatchReader(roles, options, CellReader("X"))
+        (whole,) = reader.checked([reader.read(lambda at: X.iloc[:, at], range(shape[0]), given)])
+        if "client" in roles.named:  # in another letter case
+            clients = as_client_ids(X.iloc[:, roles.named["client"]])
+        self.kind, self.targets = options.kind or "features", roles.targets
+        if whole.table is not None and self.kind == "features":
+            inputs, shape = whole.table, whole.table.shape
+        self._whole = replace(whole, inputs=inputs, clients=clients)
+        self.n_features = shape[1] if prepare is None and len(shape) == 2 else None
+
+    def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
+        return (self._whole.without_inputs() if survey else self._whole).split(size)
+
+
+def _copies_of(y: object, X: pd.DataFrame) -> list[str]:
+    """The columns that y was taken from. As features they would give the answer away."""
+    if not isinstance(y, pd.Series | pd.DataFrame) or getattr(y, "name", "") is None:
+        return []
+    columns = pd.DataFrame(y).items()
+    return [str(name) for name, cells in columns if np.array_equal(X.get(name), cells)]
+
+
+def _input_columns(X: pd.DataFrame, roles: Roles, options: ReadOptions) -> pd.DataFrame | pd.Series:
+    if roles.kind != "features" and len(roles.inputs) == 1:
+        return X.iloc[:, roles.inputs[0]]
+    inputs = X if list(roles.inputs) == [*range(X.shape[1])] else X.iloc[:, [*roles.inputs]]
+    if ticks := [name for name, dtype in inputs.dtypes.items() if dtype.kind == "m"]:
+        raise InputError(
+            f"{listing(ticks)} in X holds durations, whose unit would differ between sites. "
+            "Give plain numbers, such as days, or leave it out with ignore."
+        )
+    is_expected = roles.inputs and roles.feature_names == options.feature_names
+    return inputs.set_axis(roles.feature_names, axis=1) if is_expected else inputs
+
+
+class ArrayFile(Arrays):
+    """An ``.npz``. Its ``X`` is read a block at a time, and the other arrays at once."""
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         if options.columns is not None:
@@ -37,88 +85,99 @@ class ArrayFile(Source):
             self._headers = {
                 name.removesuffix(".npy"): _header(archive.open(name))
                 for name in archive.namelist()
+                if name.removesuffix(".npy") not in options.ignore
             }
-        names = [name for name in self._headers if name not in options.ignore]
-        self._y = "Y" if options.targets and "Y" in names else "y"
-        if missing := [n for n in ["X", self._y][: 1 + options.labelled] if n not in names]:
+        names = list(self._headers)
+        y_name = "Y" if options.targets and "Y" in names else "y"
+        if missing := [n for n in ["X", y_name][: 1 + options.labelled] if n not in names]:
             raise InputError(
                 f"{path} has no array {listing(missing)}, only {listing(names)}. "
                 "Write it with numpy.savez(path, X=features, y=labels)."
             )
         if len(shape := self._shape("X", is_numeric=True)) != 2 or not shape[1]:
             raise InputError(f"X in {path} has shape {shape}. It must be rows by features.")
-        self._n_rows, self.n_features = shape
-        of_targets = ("y", "Y", "labels") if options.targets else ()
-        self._columns = [name for name in _ROLES if name in names and name not in of_targets]
-        for name in self._columns:
-            shape = self._shape(name, is_numeric=name == "sample_weight")
-            if shape not in ((self._n_rows,), (self._n_rows, 1)):
-                raise InputError(
-                    f"{name} in {path} has shape {shape}. "
-                    f"It must hold one value for each of the {self._n_rows} rows of X."
-                )
+        self._n_rows = shape[0]
+        self._check_unread(has_targets=options.targets is not None)
+        y = self._column("y") if options.targets is None else None
         if options.targets and options.labelled:
-            self.targets, self._order = options.targets.among(
-                *self._target_names(is_named="labels" in names), f"{self._y} in {path}"
-            )
-        named = {_ROLES[name]: at for at, name in enumerate(self._columns)}
-        self._reader = BatchReader(
-            Roles(named=named, targets=self.targets), options, CellReader(path)
-        )
-        self._check_unread([n for n in names if n not in ("X", "name", *_ROLES, *of_targets)])
+            y = self._targets(y_name)
+        given = Given(y, self._column("sample_weight"), self._column("subject"))
+        clients = self._column("client")
+        try:
+            super().__init__(np.empty((self._n_rows, 0)), given, options)
+            if clients is not None:
+                self._whole = replace(self._whole, clients=as_client_ids(clients))
+        except InputError as error:
+            raise InputError(f"In {path}: {error}") from None
+        self.n_features = shape[1]
 
-    def _target_names(self, *, is_named: bool) -> tuple[list[str] | None, int]:
-        shape = self._shape(self._y, is_numeric=True)
-        if shape[:1] != (self._n_rows,) or len(shape) > 2 or 0 in shape[1:]:
-            raise InputError(
-                f"{self._y} in {self._path} has shape {shape}. It must have a row for each of X."
-            )
-        width = math.prod(shape[1:])
-        if not is_named:
-            return None, width
-        if self._shape("labels", is_numeric=False) != (width,):
-            raise InputError(f"labels in {self._path} must name the {width} columns of {self._y}.")
-        with self._open() as archive:
-            return [*map(as_name, next(_blocks(archive, "labels", width)).tolist())], width
-
-    def _check_unread(self, names: list[str]) -> None:
+    def _check_unread(self, *, has_targets: bool) -> None:
         """A mask, a list of positions or a name for each row may be meant to choose among them."""
-        for name in names:
-            shape, _, dtype = self._headers[name]
-            if shape and (shape[0] == self._n_rows or dtype.kind in "biu"):
+        known = ["X", "y", "name", "sample_weight", "subject", "client"]
+        known += ["Y", "labels"] if has_targets else []
+        for name, (shape, _, dtype) in self._headers.items():
+            if name not in known and shape and (shape[0] == self._n_rows or dtype.kind in "biu"):
                 raise InputError(
                     f"{self._path} has the array {name!r}, which is not read, so every row would "
                     "be used. If it marks rows for training or testing, save those rows alone. If "
                     f"not, leave it out with {setting('ignore', name)}."
                 )
 
-    def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
-        names = [*self._columns, *([] if survey else ["X"]), *([self._y] if self.targets else [])]
-        with self._open() as archive:
-            streams = {name: _blocks(archive, name, size) for name in names}
-            for start in range(0, self._n_rows, size):
-                rows = range(start, min(start + size, self._n_rows))
-                yield self._batch(rows, {name: next(streams[name]) for name in names})
+    def _column(self, name: str) -> AnyArray | None:
+        if name not in self._headers:
+            return None
+        values = self._array(name, is_numeric=name == "sample_weight")
+        if values.shape not in ((self._n_rows,), (self._n_rows, 1)):
+            raise InputError(
+                f"{name} in {self._path} has shape {values.shape}. "
+                f"It must hold one value for each of the {self._n_rows} rows of X."
+            )
+        return values.ravel()
 
-    def _batch(self, rows: range, blocks: dict[str, AnyArray]) -> Batch:
-        X, dropped = blocks.pop("X", None), {}
-        if X is not None and self._drop_incomplete:
-            for at in np.flatnonzero(~np.isfinite(X).all(1)).tolist():
-                dropped[at] = f"row {rows[at]} of {self._path}: NaN or infinity"
-            X = np.nan_to_num(X)  # a dropped row may still serve to probe the width
-        elif X is not None:
-            try:
-                check_finite(X, first_row=rows.start, of=f"X in {self._path}")
-            except InputError as error:
-                cure = f"{setting('drop_incomplete', True)} drops such rows."
-                raise InputError(f"{error} {cure}") from None
-        y = blocks[self._y].reshape(len(rows), -1)[:, self._order] if self.targets else None
+    def _targets(self, name: str) -> AnyArray | pd.DataFrame:
+        values = self._array(name, is_numeric=True)
+        if "labels" not in self._headers:
+            return values
+        names = self._array("labels", is_numeric=False)
+        if values.ndim not in (1, 2) or names.shape != (math.prod(values.shape[1:]),):
+            raise InputError(f"labels in {self._path} must name each column of {name}.")
+        return pd.DataFrame(values, columns=names)
+
+    def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
+        batches = super().batches(size, survey=True)
+        return batches if survey else map(self._with_inputs, self._blocks(size), batches)
+
+    def _with_inputs(self, X: AnyArray, batch: Batch) -> Batch:
+        if self._drop_incomplete:
+            rows = np.flatnonzero(~np.isfinite(X).all(1)).tolist()
+            dropped = {at: f"row {batch.names[at]} of {self._path}: NaN or infinity" for at in rows}
+            # A dropped row may still serve to probe the width.
+            return replace(batch, inputs=np.nan_to_num(X), dropped=dropped)
         try:
-            batch = self._reader.read(lambda at: blocks[self._columns[at]].ravel(), rows, Given(y))
-            clients = as_client_ids(blocks["client"].ravel()) if "client" in blocks else None
+            check_finite(X, first_row=batch.number(0), of=f"X in {self._path}")
         except InputError as error:
-            raise InputError(f"{self._path}, counting rows from {rows.start}: {error}") from None
-        return replace(batch, names=row_names(rows), inputs=X, clients=clients, dropped=dropped)
+            cure = f"{setting('drop_incomplete', True)} drops such rows."
+            raise InputError(f"{error} {cure}") from None
+        return replace(batch, inputs=X)
+
+    def _blocks(self, size: int) -> Iterator[AnyArray]:
+        with self._open() as archive, archive.open("X.npy") as member:
+            (n_rows, width), by_column, dtype = _header(member)
+            if by_column:  # no row is complete until the last column has been read
+                yield from np.split(self._array("X", is_numeric=True), range(size, n_rows, size))
+                return
+            for start in range(0, n_rows, size):
+                height = min(size, n_rows - start)
+                content = member.read(height * width * dtype.itemsize)
+                yield np.frombuffer(content, dtype).reshape(height, width)
+
+    def _array(self, name: str, *, is_numeric: bool) -> AnyArray:
+        shape = self._shape(name, is_numeric=is_numeric)
+        with self._open() as archive, archive.open(f"{name}.npy") as member:
+            _, by_column, dtype = _header(member)
+            return np.frombuffer(member.read(), dtype).reshape(
+                shape, order="F" if by_column else "C"
+            )
 
     def _shape(self, name: str, *, is_numeric: bool) -> tuple[int, ...]:
         shape, _, dtype = self._headers[name]
@@ -134,8 +193,6 @@ class ArrayFile(Source):
         try:
             with zipfile.ZipFile(self._path) as archive:
                 yield archive
-        except InputError:
-            raise
         except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError) as error:
             raise InputError(
                 f"{self._path} is damaged, or is no .npz ({error}). Write it with numpy.savez."
@@ -146,16 +203,3 @@ def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.gener
     """The shape, whether it is stored by column, and the type."""
     is_first_version = npy.read_magic(member) == (1, 0)
     return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(member)
-
-
-def _blocks(archive: zipfile.ZipFile, name: str, size: int) -> Iterator[AnyArray]:
-    with archive.open(f"{name}.npy") as member:
-        shape, by_column, dtype = _header(member)
-        row_bytes = dtype.itemsize * math.prod(shape[1:])
-        if by_column:  # no row is complete until the last column has been read
-            whole = np.frombuffer(member.read(), dtype).reshape(shape, order="F")
-            yield from (whole[start : start + size] for start in range(0, shape[0], size))
-            return
-        for start in range(0, shape[0], size):
-            n_rows = min(size, shape[0] - start)
-            yield np.frombuffer(member.read(n_rows * row_bytes), dtype).reshape(n_rows, *shape[1:])

@@ -3,10 +3,9 @@
 import os
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -20,8 +19,6 @@ from skghofl._io.targets import TASKS
 
 DICOM_SUFFIXES = (".dcm", ".dicom")
 _NEVER = (".jpg", ".jpeg", ".png")  # so that a million of these need not be opened
-
-
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif"),
@@ -54,15 +51,30 @@ class ImageFolder(Source):
             raise InputError(
                 f"{path} holds pictures alone, with no {wanted}. Give a table with a path column."
             )
-        self._root = path
-        self._labelled = options.labelled
+        self._root, self._labelled = path, options.labelled
+        self._is_for_answers, self._has_patients = options.labels == "optional", False
+        pictures, masks, others = Counter[str](), defaultdict[str, list[str]](list), []
+        for file, parts in self._files():
+            label, *rest = parts if len(parts) > 1 else ("", *parts)
+            if _is_picture(file):
+                pictures[label] += 1
+                self._has_patients = self._has_patients or is_dicom(file)
+                if _MASK.search("/".join(rest)) and not _MASK.search(label):  # such as "with_mask"
+                    masks[label].append("/".join(parts))
+            elif not _NOTES.fullmatch(parts[-1]):
+                others.append("/".join(parts))
+        self._report_passed_over(pictures, others)
+        self._check_masks(pictures, masks)
+
+    def _files(self) -> Iterator[tuple[str, _Parts]]:
+        if self._root.is_file():
+            return iter([(str(self._root), (self._root.name,))])
         # Statistics do not depend on order, and sorting would hold a whole folder's names.
-        self._is_for_answers = options.labels == "optional"
+        return _files_below(str(self._root), (), frozenset(), ordered=self._is_for_answers)
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
-        walk = _Walk(self._root, ordered=self._is_for_answers)
-        files = walk.files()
-        while chunk := list(islice(files, size)):
+        pictures = ((path, parts) for path, parts in self._files() if _is_picture(path))
+        while chunk := list(islice(pictures, size)):
             paths = [path for path, _ in chunk]
             yield Batch(
                 names=["/".join(parts) for _, parts in chunk],
@@ -70,13 +82,6 @@ class ImageFolder(Source):
                 labels=as_labels([self._label(path, parts) for path, parts in chunk]),
                 subjects=patients(paths) if self._has_patients else None,
             )
-        if survey:
-            walk.report(labelled=self._labelled)
-            walk.check_masks(may_stay=self._is_for_answers)
-
-    @cached_property
-    def _has_patients(self) -> bool:
-        return any(is_dicom(path) for path, _ in _Walk(self._root, ordered=False).files())
 
     def _label(self, path: str, parts: _Parts) -> str:
         if len(parts) == 1:
@@ -93,81 +98,36 @@ class ImageFolder(Source):
                 f"The class folder of {path!r} is not named in UTF-8. Rename it."
             ) from None
 
-
-class _Walk:
-    """One walk through class folders. It counts what it passes over, and what may be a mask."""
-
-    def __init__(self, root: Path, *, ordered: bool) -> None:
-        self._root, self._ordered = root, ordered
-        self._pictures, self._masks, self._others = Counter[str](), Counter[str](), Counter[str]()
-        self._first_mask: dict[str, str] = {}
-        self._first_other = ""
-
-    def files(self) -> Iterator[tuple[str, _Parts]]:
-        if self._root.is_file():
-            return iter([(str(self._root), (self._root.name,))])
-        return self._below(str(self._root), (), frozenset())
-
-    def _below(
-        self, folder: str, parts: _Parts, ancestors: frozenset[str]
-    ) -> Iterator[tuple[str, _Parts]]:
-        if (real := os.path.realpath(folder)) in ancestors:  # a link back to a folder being read
-            return
-        with os.scandir(folder) as scan:
-            for entry in sorted(scan, key=lambda entry: entry.name) if self._ordered else scan:
-                if entry.name.startswith(".") or entry.name in _CLUTTER:
-                    continue
-                here, suffix = (*parts, entry.name), os.path.splitext(entry.name)[1].lower()
-                if entry.is_dir():
-                    self._pictures[here[0]] += 0
-                    yield from self._below(entry.path, here, ancestors | {real})
-                elif suffix in IMAGE_SUFFIXES or is_dicom(entry.path):
-                    self._count_picture(here)
-                    yield entry.path, here
-                elif not suffix and not os.path.exists(entry.path):
-                    raise InputError(f"{entry.path} is a link to nothing. Fix or remove it.")
-                elif not _NOTES.fullmatch(entry.name):
-                    is_volume = entry.name.lower().endswith(VOLUME_SUFFIXES)
-                    self._others["volumes" if is_volume else suffix or "no suffix"] += 1
-                    self._first_other = self._first_other or "/".join(here)
-
-    def _count_picture(self, parts: _Parts) -> None:
-        label, *rest = parts if len(parts) > 1 else ("", *parts)
-        self._pictures[label] += 1
-        if _MASK.search("/".join(rest)) and not _MASK.search(label):  # as in a class "with_mask"
-            self._masks[label] += 1
-            self._first_mask.setdefault(label, "/".join(parts))
-
-    def report(self, *, labelled: bool) -> None:
-        if self._others["volumes"] and not self._pictures.total():
+    def _report_passed_over(self, pictures: Counter[str], others: list[str]) -> None:
+        if not pictures and any(name.lower().endswith(VOLUME_SUFFIXES) for name in others):
             raise InputError(
                 f"{self._root} holds volumes, and only single pictures are read. Export the slices "
                 "that you need."
             )
-        if self._others:
-            usual = self._others.most_common(_MOST_SUFFIXES)
-            kinds = ", ".join(f"{suffix}: {count:,}" for suffix, count in usual)
+        if others:
+            suffixes = Counter(os.path.splitext(name)[1].lower() or "no suffix" for name in others)
+            kinds = ", ".join(f"{end}: {n:,}" for end, n in suffixes.most_common(_MOST_SUFFIXES))
             warn(
-                f"Passed over {counted(self._others.total(), 'file')} in {self._root} with no "
-                f"suffix of a picture that is read ({kinds}), such as {self._first_other!r}. "
-                "Convert any pictures among them, such as camera raw, to PNG or TIFF."
+                f"Passed over {counted(len(others), 'file')} in {self._root} with no suffix of a "
+                f"picture that is read ({kinds}), such as {others[0]!r}. Convert any pictures "
+                "among them, such as camera raw, to PNG or TIFF."
             )
-        if empty := sorted(label for label, count in self._pictures.items() if not count):
+        folders = {
+            top.name for top in self._root.glob("*") if top.is_dir() and not _is_clutter(top.name)
+        }
+        if empty := sorted(folders - pictures.keys()):
+            outcome = " No class is made of those." if self._labelled else ""
             warn(
                 f"Passed over {counted(len(empty), 'folder')} in {self._root} with no picture that "
-                f"is read: {listing(empty)}." + (" No class is made of those." if labelled else "")
+                f"is read: {listing(empty)}.{outcome}"
             )
 
-    def check_masks(self, *, may_stay: bool) -> None:
+    def _check_masks(self, pictures: Counter[str], masks: dict[str, list[str]]) -> None:
         """A mask spoils statistics and scores. Among predictions, it only adds a row."""
         # Where all of a class's names match, the word is more likely its subject.
-        counts = {
-            self._first_mask[label]: count
-            for label, count in self._masks.items()
-            if count < self._pictures[label]
-        }
-        if any(label.lower() in ("image", "images", "img", "imgs") for label in self._pictures):
-            counts |= {label: n for label, n in self._pictures.items() if _MASK.fullmatch(label)}
+        counts = {names[0]: len(names) for c, names in masks.items() if len(names) < pictures[c]}
+        if any(label.lower() in ("image", "images", "img", "imgs") for label in pictures):
+            counts |= {label: n for label, n in pictures.items() if _MASK.fullmatch(label)}
         if not (count := sum(counts.values())):
             return
         message = (
@@ -175,9 +135,35 @@ class _Walk:
             f"{next(iter(counts))!r}, which would count as pictures of a class. If they are masks, "
             "move them out. If not, give a CSV of the pictures, with path and label columns."
         )
-        if not may_stay:
+        if not self._is_for_answers:
             raise InputError(message)
         warn(message)
+
+
+def _files_below(
+    folder: str, parts: _Parts, ancestors: frozenset[str], *, ordered: bool
+) -> Iterator[tuple[str, _Parts]]:
+    if (real := os.path.realpath(folder)) in ancestors:  # a link back to a folder being read
+        return
+    with os.scandir(folder) as scan:
+        for entry in sorted(scan, key=lambda entry: entry.name) if ordered else scan:
+            if _is_clutter(entry.name):
+                continue
+            here = (*parts, entry.name)
+            if entry.is_dir():
+                yield from _files_below(entry.path, here, ancestors | {real}, ordered=ordered)
+            elif "." not in entry.name and not os.path.exists(entry.path):
+                raise InputError(f"{entry.path} is a link to nothing. Fix or remove it.")
+            else:
+                yield entry.path, here
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in _CLUTTER
+
+
+def _is_picture(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES or is_dicom(path)
 
 
 def is_dicom(path: str) -> bool:

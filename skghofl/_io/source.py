@@ -1,10 +1,10 @@
 """What every reader of a site's data offers, and the holding out of some of its subjects."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from numbers import Real
 from typing import Any, Literal, Protocol, Self
 
 import numpy as np
@@ -19,12 +19,14 @@ from skghofl._base.types import AnyArray, FloatArray, IntArray
 from skghofl._io.schema import Schema
 from skghofl._io.targets import Targets
 
+_ENOUGH_CONTENTS = 10_000  # so many distinct rows split fairly, however often each is repeated
+
 
 @dataclass(frozen=True)
 class Batch:
     """Consecutive rows. One that cannot be used keeps its place, and is listed in ``dropped``."""
 
-    names: Sequence[str]  # what the predictions file calls each row
+    names: Sequence[str | int]  # each row's path, or else its number from 0
     inputs: Any  # whatever the model's first step takes; a survey may have None
     labels: AnyArray | None = None
     weights: FloatArray | None = None
@@ -49,13 +51,12 @@ class Batch:
         for start in range(0, len(self.names), size):
             yield self.take(np.arange(start, min(start + size, len(self.names))))
 
-    def table_at(self, rows: IntArray) -> pd.DataFrame | None:
-        return None if self.table is None else self.table.iloc[rows]
+    def without_inputs(self) -> "Batch":
+        return replace(self, inputs=None)
 
-
-def row_names(rows: Iterable[int]) -> list[str]:
-    """Rows that have no path go by their number, from 0."""
-    return list(map(str, rows))
+    def number(self, row: int) -> int:
+        """What a message calls a row, unless it has a path."""
+        return name if isinstance(name := self.names[row], int) else row
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,11 @@ class Source(Protocol):
 
 
 class Side(Source):
-    """The rows of the subjects that are held out, or those of all the others."""
+    """The rows of the subjects that are held out, or those of all the others.
+
+    A row's side depends on that row alone. So sorting a file moves none, and differential
+    privacy's bound on what one row can change still holds.
+    """
 
     def __init__(
         self, source: Source, name: str, share: float, *, is_held_out: bool, is_part: bool = False
@@ -147,14 +152,24 @@ class Side(Source):
         self.feature_names, self.targets = source.feature_names, source.targets
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
-        n_rows, seen = 0, Counter[bytes]()
-        is_quick = survey and self.basis == "subject"  # a survey would not read the content
-        for batch in self._source.batches(size, survey=is_quick):
-            is_held = np.array([_place(key) < self._share for key in self._keys(batch, seen)])
-            if len(rows := np.flatnonzero(is_held == self._is_held_out)):
-                n_rows += len(rows)
+        n_rows, n_taken, contents = 0, 0, set[str]()
+        by_content = self.basis == "content"  # which a survey would not read
+        for batch in self._source.batches(size, survey=survey and not by_content):
+            keys = self._contents(batch) if by_content else self._subjects(batch)
+            if by_content and len(contents) < _ENOUGH_CONTENTS:
+                contents.update(keys)
+            is_held_out = np.array([_place(key) < self._share for key in keys])
+            rows = np.flatnonzero(is_held_out == self._is_held_out)
+            n_rows, n_taken = n_rows + len(keys), n_taken + len(rows)
+            if len(rows):
                 yield batch.take(rows)
-        if not (n_rows or self._may_be_empty):
+        if by_content and len(contents) < min(n_rows / 2, _ENOUGH_CONTENTS):
+            raise InputError(
+                f"{self._name} names no subjects, and most of its rows have the same values as "
+                "another, so they would be held out in a few large groups. Give it a `subject` "
+                "column, for which the rows' numbers will do."
+            )
+        if not (n_taken or self._may_be_empty):
             amount = "none" if self._is_held_out else "all"
             raise InputError(
                 f"{setting('holdout', self._share)} holds out {amount} of the subjects of "
@@ -168,38 +183,38 @@ class Side(Source):
         has_subjects = first is not None and first.subjects is not None
         return "subject" if has_subjects or self.kind == "image" else "content"
 
-    def _keys(self, batch: Batch, seen: Counter[bytes]) -> list[str]:
-        """What stays a row's own when its file is sorted, or grows."""
+    def _subjects(self, batch: Batch) -> list[str]:
         if batch.subjects is None:
-            if self.kind != "image":
-                keys = []
-                for content in map(_digest, _contents(batch)):
-                    seen[content] += 1  # equal rows must not all fall on one side
-                    keys.append(f"{content.hex()} {seen[content]}")
-                return keys
-            if not batch.names[0].isdigit():
-                return [name.replace("\\", "/") for name in batch.names]
-            raise InputError(
-                f"{self._name} has neither paths nor subjects, by which pictures are held out. "
-                "Give one or the other."
-            )
+            if isinstance(batch.names[0], int):
+                raise InputError(
+                    f"{self._name} has neither paths nor subjects, by which pictures are held out. "
+                    "Give one or the other."
+                )
+            return [str(name).replace("\\", "/") for name in batch.names]
         if nameless := [row for row in batch.usable.tolist() if not batch.subjects[row]]:
             row = batch.names[nameless[0]]
             raise InputError(f"Row {row} of {self._name} has no subject. Fill it in, or drop it.")
         return batch.subjects.tolist()
 
+    def _contents(self, batch: Batch) -> list[str]:
+        rows = batch.inputs if batch.table is None else batch.table
+        if batch.table is not None and self.kind == "text":
+            rows = np.c_[batch.table.to_numpy(object), np.array(batch.inputs, object)]
+        rows = rows.toarray() if sparse.issparse(rows) else getattr(rows, "values", rows)
+        return [_digest(np.atleast_1d(row)) for row in rows]
 
-def _contents(batch: Batch) -> Iterable[object]:
-    rows = batch.inputs if batch.table is None else batch.table
-    return rows.toarray() if sparse.issparse(rows) else getattr(rows, "values", rows)
 
-
-def _digest(row: object) -> bytes:
-    """Of a text, or of a row's cells in any order of columns."""
-    cells = np.atleast_1d(np.asarray(row))
-    if cells.dtype.kind in "biuf":
-        return hashlib.sha256(np.sort(cells.astype("<f4")).tobytes()).digest()[:8]
-    return hashlib.sha256(ascii(sorted(map(str, cells))).encode()).digest()[:8]
+@np.errstate(over="ignore")
+def _digest(cells: AnyArray) -> str:
+    """The same for a row's cells in any order, and in any type that a file or a frame gives."""
+    texts = []
+    if cells.dtype.kind not in "biuf":
+        cells = cells[~pd.isna(cells)]
+        is_number = np.array([isinstance(cell, Real | np.bool_) for cell in cells], bool)
+        cells, texts = cells[is_number], sorted(folded(str(cell)) for cell in cells[~is_number])
+    numbers = np.sort(cells.astype("<f4")) + 0  # adding makes -0.0 into 0.0
+    content = numbers[~np.isnan(numbers)].tobytes() + ascii(texts).encode()
+    return hashlib.sha256(content).hexdigest()
 
 
 def _place(subject: str) -> float:

@@ -12,12 +12,9 @@ import numpy as np
 import pandas as pd
 
 from skghofl._base.errors import InputError, setting
-from skghofl._base.labels import as_name
+from skghofl._base.labels import as_name, marks_a_gap
 from skghofl._base.types import FloatArray, PathLike
 from skghofl._io.arrays import ArrayFile
-from skghofl._io.batches import BatchReader, Given, in_blocks
-from skghofl._io.cells import CellReader, are_numbers
-from skghofl._io.csv_file import CsvFile
 from skghofl._io.folders import (
     IMAGE_SUFFIXES,
     IS_A_VOLUME,
@@ -26,16 +23,18 @@ from skghofl._io.folders import (
     is_dicom,
     patients,
 )
-from skghofl._io.roles import find_roles, header_test, kind_of
+from skghofl._io.roles import BatchReader, Given, find_roles, header_test, in_blocks, kind_of
+from skghofl._io.schema import CellReader
 from skghofl._io.sheets import (
     CELLS_AT_ONCE,
     PACKAGE_SUFFIXES,
+    CsvFile,
     Parquet,
     Row,
     Sheet,
     StatisticsPackage,
 )
-from skghofl._io.source import Batch, ReadOptions, Source, row_names
+from skghofl._io.source import Batch, ReadOptions, Source
 from skghofl._io.workbook import WORKBOOK_SUFFIXES, Workbook
 
 _SAMPLED_ROWS = 100
@@ -70,11 +69,16 @@ class Table(Source):
         self._unnamed = [at for at, name in enumerate(header) if at and not name]
 
     def _holds_numbers(self, column: int) -> bool:
+        """Whether a column could be a feature: it has numbers, and besides them only gaps."""
+        number = CellReader(self._path, decimal=None).number
         try:
-            rows = islice(self._sheet.rows([column]), _SAMPLED_ROWS)
-            return are_numbers(cells[column] for _, cells in rows)
+            texts = (
+                cells[column] for _, cells in islice(self._sheet.rows([column]), _SAMPLED_ROWS)
+            )
+            values = [number(text, 0, "") for text in texts if not marks_a_gap(text)]
         except InputError:  # if that matters, reading the rows will say it
             return False
+        return bool(values) and not np.isnan(values).any()
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
         sheet, options, roles = self._sheet, self._options, self._roles
@@ -101,7 +105,7 @@ class Table(Source):
 
         self._check_cells(chunk, cells)
         batch = reader.read(texts, lines, Given(sample_weight=self._weights(chunk, cells)))
-        batch = replace(batch, names=row_names(rows))
+        batch = replace(batch, names=rows)
         if "client" in roles.named:
             batch = replace(batch, clients=np.array([*map(as_name, texts(roles.named["client"]))]))
         if self.kind == "image":

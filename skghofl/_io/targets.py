@@ -7,6 +7,7 @@ the features, and whatever adds or masks statistics serves them too.
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -64,17 +65,19 @@ class Targets:
     def renamed(self, mapping: Mapping[str, object]) -> Self:
         return replace(self, names=tuple(as_name(mapping.get(name, name)) for name in self.names))
 
-    def _as_listed(self, header: Sequence[str]) -> list[str]:
-        """A header with each alias replaced by the target that it stands for."""
-        aliases = {folded(alias): name for alias, name in self.aliases.items()}
-        listed = [aliases.get(folded(column), column) for column in header]
-        if twice := [name for name in {*aliases.values()} if listed.count(name) > 1]:
-            raise InputError(f"Several columns stand for {listing(twice)}. Join them into one.")
-        return listed
+    @cached_property
+    def by_spelling(self) -> dict[str, str]:
+        """The target that each folded name or alias stands for."""
+        spellings = {**{name: name for name in self.names}, **self.aliases}
+        return {folded(text): name for text, name in spellings.items()}
 
     def among(self, names: Sequence[str] | None, width: int, of: str) -> tuple[Self, list[int]]:
         """These targets, with names, and their positions among the columns of an array."""
-        names = names and self._as_listed(names)
+        names = names and [self.by_spelling.get(folded(name), name) for name in names]
+        if twice := [
+            name for name in {*self.by_spelling.values()} if (names or []).count(name) > 1
+        ]:
+            raise InputError(f"Several columns stand for {listing(twice)}. Join them into one.")
         if not self.names:
             usual = ["label"] if width == 1 else [*map(str, range(width))]
             named = replace(self, names=tuple(names if names and width > 1 else usual))
@@ -97,31 +100,24 @@ class Targets:
         names = [as_name(name) for name in y.columns] if hasattr(y, "columns") else None
         try:
             values = np.asarray(y.toarray() if sparse.issparse(y) else y)
-            values = values.astype(
-                np.float64, casting="unsafe" if values.dtype.kind != "c" else "no"
-            )
+            values = values.astype(float, casting="no" if values.dtype.kind == "c" else "unsafe")
         except (ValueError, TypeError):
-            form = (
-                "a matrix of 0 and 1, as MultiLabelBinarizer makes"
-                if self.are_labels
-                else "numbers"
-            )
+            matrix = "a matrix of 0 and 1, as MultiLabelBinarizer makes"
+            form = matrix if self.are_labels else "numbers"
             raise InputError(f"Unknown label type: y must be {form}.") from None
         if values.ndim not in (1, 2) or not values.size:
             raise InputError(f"y has shape {values.shape}. Give a row of targets for each of X.")
         values = values.reshape(len(values), -1)
         named, order = self.among(names, values.shape[1], "y")
-        return named, named.checked(values[:, order], "y")
-
-    def checked(self, values: FloatArray, of: str, first_row: int = 0) -> FloatArray:
-        check_finite(values, self.names, first_row=first_row, of=of)
+        values = values[:, order]
+        check_finite(values, named.names, of="y")
         if self.are_labels and len(wrong := np.argwhere((values != 0) & (values != 1))):
             row, column = wrong[0]
             raise InputError(
-                f"{of} holds {values[row, column]:g} in row {first_row + row}, column "
-                f"{self.names[column]!r}. A label is there (1) or not (0)."
+                f"y holds {values[row, column]:g} in row {row}, column {named.names[column]!r}. "
+                "A label is there (1) or not (0)."
             )
-        return values
+        return named, values
 
 
 def task_in_words(task: str | None) -> str:

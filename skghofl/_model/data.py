@@ -12,10 +12,9 @@ from numpy.typing import ArrayLike
 
 from skghofl._base.errors import InputError, listing, setting, warn
 from skghofl._base.params import options_of
-from skghofl._io.batches import Given
-from skghofl._io.memory import Arrays, DataSet
-from skghofl._io.records import Records, as_records
-from skghofl._io.roles import kind_of, named_columns
+from skghofl._io.arrays import Arrays
+from skghofl._io.data_sets import DataSet, Records, as_records
+from skghofl._io.roles import Given, kind_of, named_columns
 from skghofl._io.sheets import as_header
 from skghofl._io.source import ReadOptions, Side, Source
 from skghofl._io.tables import kind_at, open_source

@@ -1,8 +1,11 @@
 """Predicting for a file or folder, for each input or each subject."""
 
+import codecs
+import csv
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +16,6 @@ from skghofl._base.errors import InputError, listing, setting, warn
 from skghofl._base.labels import folded, meant_by
 from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, RowsLike
 from skghofl._io.atomic import replacing
-from skghofl._io.csv_file import csv_rows
 from skghofl._io.source import Batch, ReadOptions
 from skghofl._model.data import Data
 from skghofl._model.run import ModelRun
@@ -22,16 +24,8 @@ from skghofl._model.run import ModelRun
 Block: TypeAlias = list[tuple[str, Sequence[object] | AnyArray]]
 
 NONE_OF_THE_ABOVE = "(none of the above)"
-
-
-@dataclass
-class Tally:
-    """What a run predicted, and how much of it was right where there were labels."""
-
-    n_predicted: int = 0
-    n_labelled: int = 0
-    n_correct: int = 0
-    n_rejected: int = 0
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 @dataclass
@@ -68,7 +62,7 @@ class Predictions:
         options = run.options
         listed = options.columns and options.columns.role("subject")
         self._subject_column: str = options.subject_column or listed or "subject"
-        self.tally = Tally()
+        self.n_predicted = self.n_labelled = self.n_correct = self.n_rejected = 0
 
     def of_rows(self) -> Iterator[Block]:
         key = "path" if self._run.source.kind == "image" else "row"
@@ -127,28 +121,23 @@ class Predictions:
             numbers[:, -1] = head.estimator.rejects(rows) if self._reject else 0
         return numbers
 
-    def _answers(self, numbers: FloatArray) -> dict[str, AnyArray]:
-        outputs, typicality, rejected = numbers[:, :-2], numbers[:, -2], numbers[:, -1]
+    def _block(self, keys: Block, labels: AnyArray, kept: IntArray, numbers: FloatArray) -> Block:
+        outputs, typicality, is_rejected = numbers[:, :-2], numbers[:, -2], numbers[:, -1] > 0.5
         answers = self._head.estimator.answers(outputs)
         if self._reject:
-            answers["prediction"][rejected > 0.5] = NONE_OF_THE_ABOVE
-            self.tally.n_rejected += int(np.sum(rejected > 0.5))
+            answers["prediction"][is_rejected] = NONE_OF_THE_ABOVE
         if self._probabilities:
             for name, column in zip(self._head.names, outputs.T, strict=True):
                 answers[f"probability {name}"] = column
         if self._typicality:
             answers["typicality"] = typicality
-        return answers
-
-    def _block(self, keys: Block, labels: AnyArray, kept: IntArray, numbers: FloatArray) -> Block:
-        block, answers = list(keys), self._answers(numbers)
-        self.tally.n_predicted += len(kept)
-        if self._shows_labels:
-            block.append(("label", labels))
+        self.n_predicted += len(kept)
+        self.n_rejected += int(is_rejected.sum())
         if self._labelled:
             meant = np.array([self._meant.get(label) for label in labels[kept]], object)
-            self.tally.n_labelled += int(np.sum(labels[kept] != ""))
-            self.tally.n_correct += int(np.sum(meant == answers["prediction"]))
+            self.n_labelled += int(np.sum(labels[kept] != ""))
+            self.n_correct += int(np.sum(meant == answers["prediction"]))
+        block = [*keys, ("label", labels)] if self._shows_labels else keys
         for name, values in answers.items():
             cells = np.full(len(labels), "", dtype=object)
             cells[kept] = values
@@ -162,24 +151,30 @@ def _labels(batch: Batch) -> AnyArray:
     return np.array([str(label) for label in batch.labels], dtype=object)
 
 
-def predict_to_csv(run: ModelRun, output: PathLike, *, per_subject: bool, **flags: bool) -> Tally:
+def predict_to_csv(
+    run: ModelRun, output: PathLike, *, per_subject: bool, **flags: bool
+) -> Predictions:
     """Write one row for each input or subject, in order."""
     predictions = Predictions(run, **flags)
-    with csv_rows(output) as write:
+    with replacing(output) as file:
+        writer = csv.writer(codecs.getwriter("utf-8")(file, "surrogateescape"))
         blocks = [predictions.of_subjects()] if per_subject else predictions.of_rows()
         for number, block in enumerate(blocks):
-            header, columns = zip(*block, strict=True)
             if not number:
-                write(header)
-            # A number that is predicted may be large, and differ only in its last digits.
-            forms = [".12g" if name.startswith("prediction") else ".6g" for name in header]
-            for row in zip(*columns, strict=True):
-                write(
-                    format(cell, form) if isinstance(cell, float) else cell
-                    for cell, form in zip(row, forms, strict=True)
-                )
+                writer.writerow(_as_text(name, "") for name, _ in block)
+            columns = ([_as_text(cell, name) for cell in cells] for name, cells in block)
+            writer.writerows(zip(*columns, strict=True))
     predictions.warn_of_strange_labels()
-    return predictions.tally
+    return predictions
+
+
+def _as_text(cell: object, column: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
+    if isinstance(cell, float):
+        # A number that is predicted may be large, and differ only in its last digits.
+        return format(cell, ".12g" if column.startswith("prediction") else ".6g")
+    text = str(cell)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def predict_subjects(
@@ -235,20 +230,15 @@ def predict_subjects(
 
 def transform_to_npz(run: ModelRun, output: PathLike) -> int:
     """Write ``X``, ``y`` if every input has a label, and ``name``; return the number of rows."""
-    blocks: list[AnyArray] = []
-    labels: list[object] = []
-    names: list[str] = []
+    blocks, names, labels = [], [], list[object]()
     for batch, kept, rows in run.rows():
         if len(kept):
             blocks.append(np.asarray(rows))
-            names += [batch.names[position] for position in kept]
+            names += [str(batch.names[position]) for position in kept]
             labels += [] if batch.labels is None else batch.labels[kept].tolist()
     if not blocks:
         raise InputError("Every input was skipped, so there are no rows to write.")
-    values = np.concatenate(blocks)
+    y: dict[str, Any] = {"y": labels} if labels and "" not in labels else {}
     with replacing(output) as file:
-        if labels and "" not in labels:
-            np.savez(file, X=values, name=np.array(names), y=np.array(labels))
-        else:
-            np.savez(file, X=values, name=np.array(names))
+        np.savez(file, X=np.concatenate(blocks), name=names, **y)
     return len(names)

@@ -1,8 +1,8 @@
 """Streaming inputs through an embedder, and through a fitted model's steps."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from skghofl._base.rows import (
 )
 from skghofl._base.types import IntArray, RowsLike
 from skghofl._features.base import Embedder
-from skghofl._io.source import Batch, Source
+from skghofl._io.source import Batch, ReadOptions, Source
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._spec.spec import Spec
@@ -43,20 +43,15 @@ class LeftOut:
     count: int = 0
     reasons: list[str] = field(default_factory=list)
 
-    def add(self, reason: str) -> None:
-        self.count += 1
-        if len(self.reasons) < _MOST_LISTED:
-            self.reasons.append(reason)
+    def add(self, reasons: list[str], count: int | None = None) -> None:
+        self.count += len(reasons) if count is None else count
+        self.reasons = (self.reasons + reasons)[:_MOST_LISTED]
 
-    def absorb(self, other: "LeftOut") -> None:
-        self.count += other.count
-        self.reasons = (self.reasons + other.reasons)[:_MOST_LISTED]
-
-    def __str__(self) -> str:
-        lines = [f"Skipped {counted(self.count, 'input')}:", *self.reasons]
-        if rest := self.count - len(self.reasons):
-            lines.append(f"and {rest:,} more")
-        return "\n  ".join(lines)
+    def report(self) -> None:
+        if self.count:
+            rest = self.count - len(self.reasons)
+            lines = [f"Skipped {counted(self.count, 'input')}:", *self.reasons]
+            warn("\n  ".join([*lines, f"and {rest:,} more"] if rest else lines))
 
 
 @dataclass(frozen=True)
@@ -81,9 +76,8 @@ class FirstPass:
             if batch.clients is not None:
                 clients.update(batch.clients.tolist())
         if not n_rows:
-            raise InputError(
-                f"{name} holds no {unit_of(source)}s. Check that it is the right input."
-            )
+            unit = unit_of(source)
+            raise InputError(f"{name} holds no {unit}s. Check that it is the right input.")
         return cls(n_rows, labels, clients)
 
 
@@ -92,45 +86,33 @@ def unit_of(source: Source) -> str:
 
 
 def embedded(
-    source: Source,
-    embedder: Embedder | None,
-    n_rows: int,
-    left_out: LeftOut,
-    *,
-    skip_unreadable: bool,
-    start: int = 0,
+    source: Source, embedder: Embedder | None, n_rows: int, left_out: LeftOut, options: ReadOptions
 ) -> Iterator[tuple[Batch, IntArray, RowsLike]]:
     """Yield each batch, the positions of its usable rows, and those rows as features."""
-    size = (
-        embedder.inputs_per_batch()
-        if embedder
-        else max(_VALUES_PER_BATCH // (source.n_features or 512), 1)
-    )
-    usable = map(_usable, source.batches(size))
-    stream: Iterator[tuple[tuple[Batch, IntArray], RowsLike, dict[int, str]]] = (
-        ((tag, rows, {}) for tag, rows in usable)
-        if embedder is None
-        else embedder.embed_all(usable)
-    )
+    stream: Generator[tuple[tuple[Batch, IntArray], RowsLike, dict[int, str]], None, None]
+    if embedder is None:
+        size = max(_VALUES_PER_BATCH // (source.n_features or 512), 1)
+        stream = ((tag, rows, {}) for tag, rows in map(_usable, source.batches(size)))
+    else:
+        stream = embedder.embed_all(map(_usable, source.batches(embedder.inputs_per_batch())))
     running = nullcontext() if embedder is None else embedder.running()
     show = embedder.progress if embedder else "auto"
-    with running, progress_bar(n_rows, unit_of(source), show) as advance:
+    # Closing the stream stops the work that an embedder has queued, after an error too.
+    with running, closing(stream), progress_bar(n_rows, unit_of(source), show) as advance:
         for (batch, kept), rows, problems in stream:
-            for reason in filter(None, batch.dropped.values()):
-                left_out.add(reason)
+            left_out.add([reason for reason in batch.dropped.values() if reason])
             if embedder is not None and problems:
                 for position, problem in sorted(problems.items()):
                     row = int(kept[position])
-                    reason = f"{embedder.name_of(batch.inputs[row], start + row)}: {problem}"
-                    if not skip_unreadable:
+                    reason = f"{embedder.name_of(batch.inputs[row], batch.number(row))}: {problem}"
+                    if not options.skip_unreadable:
                         raise InputError(
                             f"Cannot embed {reason}. Fix or remove it, or skip such inputs with "
                             f"{setting('skip_unreadable', True)}."
                         )
-                    left_out.add(reason)
+                    left_out.add([reason])
                 rows, kept = np.delete(rows, list(problems), 0), np.delete(kept, list(problems))
             yield batch, kept, rows
-            start += len(batch.names)
             advance(len(batch.names))
 
 
@@ -211,12 +193,9 @@ class ModelRun:
             yield batch, kept, self.for_head(batch, kept, rows) if len(kept) else rows
 
     def embedded(self) -> Iterator[tuple[Batch, IntArray, RowsLike]]:
-        left_out, n_rows, skips = LeftOut(), self.survey.n_rows, self.options.skip_unreadable
-        yield from embedded(
-            self.source, self.chain.embedder, n_rows, left_out, skip_unreadable=skips
-        )
-        if left_out.count:
-            warn(str(left_out))
+        left_out, embedder = LeftOut(), self.chain.embedder
+        yield from embedded(self.source, embedder, self.survey.n_rows, left_out, self.options)
+        left_out.report()
 
     def for_head(self, batch: Batch, kept: IntArray, rows: RowsLike) -> RowsLike:
         is_personal = self.chain.head is not None and self.chain.head.per_client
@@ -229,5 +208,7 @@ class ModelRun:
             names = self.options.feature_names
             rows = np.asarray(rows) if names is None else pd.DataFrame(rows, columns=names)
         clients = self._client or (None if batch.clients is None else batch.clients[kept])
-        rows = chain.transform(rows, clients, batch.table_at(kept))
+        rows = chain.transform(
+            rows, clients, None if batch.table is None else batch.table.iloc[kept]
+        )
         return with_clients(rows, clients) if keep_ids and clients is not None else rows

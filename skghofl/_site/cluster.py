@@ -8,26 +8,24 @@ import copy
 import os
 import threading
 import warnings
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from skghofl._base.errors import (
     InputError,
     SkghoflWarning,
     called_from,
+    current_caller,
     listing,
     require_extra,
     warn,
 )
 from skghofl._base.progress import progress_bar
-from skghofl._base.types import RowsLike
 from skghofl._features.base import Embedder
 from skghofl._io.source import Batch, Source
 from skghofl._io.targets import Targets
@@ -40,7 +38,7 @@ from skghofl._stats.summary import Summary, add
 
 _INPUTS_PER_TASK, _VALUES_PER_TASK = 512, 2**21
 _TASKS_PER_THREAD = 16  # in one wave, which bounds the inputs that the scheduler holds
-_FAN_IN = 4
+_FAN_IN, _MOST_WARNINGS = 4, 5
 _CONNECT_SECONDS = 10
 
 _one_at_a_time = threading.Lock()  # an encoder uses all of its worker's cores
@@ -101,34 +99,30 @@ def _beside(X: Any, column: Any) -> list[object]:
 
 
 def run_partitions(task: Task, source: Partitions, scheduler: object) -> Outcome:
-    import dask
-
     sent, cap = _Sent(task), task.rules.cap
-    tasks = [dask.delayed(_of_partition)(sent, n, *part) for n, part in enumerate(source.parts)]
     with _connected(scheduler) as client:
-        result = _compute(_tree(tasks), scheduler=client)
-    if cap and (over := [subject for subject, n_rows in result.taken.items() if n_rows > cap]):
+        outcome = _sum_of(
+            _of_partition, [(sent, *each) for each in enumerate(source.parts)], client
+        )
+    if cap and (over := [subject for subject, n_rows in outcome.taken.items() if n_rows > cap]):
         raise InputError(
             f"The subjects {listing(over, 3)} have more than {cap} rows, which may lie in any "
             "partition. Keep each subject's first ones in Dask beforehand."
         )
-    check_subject_spellings("X", result.taken)
-    return _finished(task, result)
+    check_subject_spellings("X", outcome.taken)
+    return _finished(task, outcome)
 
 
 def run_source(task: Task, source: Source, n_rows: int, scheduler: object) -> Outcome:
     with _connected(scheduler) as client, progress_bar(n_rows, unit_of(source), "auto") as advance:
-        import dask
-
         sent, n_threads = _Sent(task), max(sum(client.nthreads().values()), 1)
         most = _VALUES_PER_TASK // source.n_features if source.n_features else _INPUTS_PER_TASK
-        chunks = _chunks(source, max(min(most, n_rows // (4 * n_threads)), 1))
-        total: list[_Result] = []
-        while wave := list(islice(chunks, _TASKS_PER_THREAD * n_threads)):
-            tasks = [dask.delayed(_of_chunk)(sent, chunk) for chunk in wave]
-            total = [_joined(*total, _compute(_tree(tasks), scheduler=client))]
-            advance(sum(len(chunk.batch.names) for chunk in wave))
-    return _finished(task, total[0])
+        batches, total = source.batches(max(min(most, n_rows // (4 * n_threads)), 1)), task.begun()
+        while wave := list(islice(batches, _TASKS_PER_THREAD * n_threads)):
+            chunks = [(sent, _Chunk(source, batch)) for batch in wave]
+            total = _joined(total, _sum_of(_run, chunks, client))
+            advance(sum(len(batch.names) for batch in wave))
+    return _finished(task, total)
 
 
 @contextmanager
@@ -156,13 +150,17 @@ def _compute(task: object, scheduler: object = None) -> Any:
     return dask.compute(task, scheduler=scheduler)[0]
 
 
-def _tree(tasks: list[object]) -> object:
+def _sum_of(
+    work: Callable[..., Outcome], calls: Sequence[tuple[object, ...]], client: object
+) -> Any:
+    """Make each call on a worker, and add the outcomes up as a tree."""
     import dask
 
+    tasks = [dask.delayed(work)(*arguments) for arguments in calls]
     while len(tasks) > 1:
         starts = range(0, len(tasks), _FAN_IN)
         tasks = [dask.delayed(_joined)(*tasks[start : start + _FAN_IN]) for start in starts]
-    return tasks[0]
+    return _compute(tasks[0], client)
 
 
 class _Sent:
@@ -171,90 +169,70 @@ class _Sent:
     def __init__(self, task: Task) -> None:
         embedder = task.chain.embedder and task.chain.embedder.for_workers(task.spec)
         self.task = replace(task, chain=Chain(embedder, task.chain.steps))
+        self.caller = current_caller()
 
 
 class _Chunk(Source):
     """One batch as a source."""
 
-    def __init__(self, source: Source, batch: Batch, start: int) -> None:
-        self.kind, self.n_features, self.start = source.kind, source.n_features, start
+    def __init__(self, source: Source, batch: Batch) -> None:
         if source.kind == "image" and all(isinstance(i, str | os.PathLike) for i in batch.inputs):
             # A worker has another working folder.
             batch = replace(batch, inputs=[os.path.abspath(path) for path in batch.inputs])
-        self.batch = batch
+        self.kind, self.n_features, self._batch = source.kind, source.n_features, batch
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
-        return self.batch.split(size)
+        return self._batch.split(size)
 
 
-def _chunks(source: Source, size: int) -> Iterator[_Chunk]:
-    start = 0
-    for batch in source.batches(size):
-        yield _Chunk(source, batch, start)
-        start += len(batch.names)
-
-
-@dataclass(frozen=True)
-class _Result:
-    outcome: Outcome
-    warnings: list[str]
-    taken: Counter[str] = field(default_factory=Counter)  # each subject's rows, under a cap
-
-
-def _of_chunk(sent: _Sent, chunk: _Chunk) -> _Result:
-    with called_from(sent.task.caller):
-        return _run(sent.task, chunk, len(chunk.batch.names), chunk.start)
-
-
-def _of_partition(sent: _Sent, number: int, X: RowsLike, *given: ArrayLike | None) -> _Result:
-    task, labelled = sent.task, sent.task.reading.labelled
-    if not len(X):
-        return _Result(task.begun(), [])
+def _of_partition(sent: _Sent, number: int, part: Sequence[Any]) -> Outcome:
+    task = sent.task
+    if not len(part[0]):
+        return task.begun()
     try:
-        data = Data(task.reading, X, *given)
+        data = Data(task.reading, *part)
         source = data.open_for_upload(task.chain, task.spec.targets, is_part=True)
-        screened = FilteredSource(source, task.rules, "X", labelled=labelled)
-        return replace(_run(task, screened, len(X), 0), taken=screened.taken)
+        filtered = FilteredSource(source, task.rules, "X", labelled=task.reading.labelled)
+        return replace(_run(sent, filtered), taken=filtered.taken)
     except InputError as error:
         raise InputError(f"In partition {number}: {error}") from None
 
 
-def _run(task: Task, source: Source, n_rows: int, start: int) -> _Result:
-    if task.chain.embedder is None:
-        return _Result(task.run(source, n_rows, start), [])
-    with _one_at_a_time, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", SkghoflWarning)
-        if task.contribution.id not in _worker_embedder:
-            _worker_embedder.clear()
-            _worker_embedder[task.contribution.id] = task.chain.embedder
-        embedder = _worker_embedder[task.contribution.id]
-        precisions = embedder.precisions()
-        spec = replace(task.spec, precisions=precisions)
-        task = replace(task, chain=Chain(embedder, task.chain.steps), spec=spec)
-        outcome = task.run(source, n_rows, start)
-    return _Result(outcome, [str(w.message) for w in caught if w.category is SkghoflWarning])
+def _run(sent: _Sent, source: Source) -> Outcome:
+    task = sent.task
+    with called_from(sent.caller):
+        if task.chain.embedder is None:
+            return task.run(source)
+        with _one_at_a_time, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", SkghoflWarning)
+            if task.contribution.id not in _worker_embedder:
+                _worker_embedder.clear()
+            embedder = _worker_embedder.setdefault(task.contribution.id, task.chain.embedder)
+            spec = replace(task.spec, precisions=embedder.precisions())
+            task = replace(task, chain=Chain(embedder, task.chain.steps), spec=spec)
+            outcome = task.run(source)
+    outcome.warnings = [str(each.message) for each in caught if each.category is SkghoflWarning]
+    return outcome
 
 
-def _joined(*results: _Result) -> _Result:
-    outcomes = [result.outcome for result in results]
-    summaries = [summary for outcome in outcomes for summary in outcome.summaries]
-    total, taken = copy.deepcopy(replace(outcomes[0], summaries=[])), Counter[str]()
-    for outcome in outcomes[1:]:
-        total.left_out.absorb(outcome.left_out)
-        total.census.absorb(outcome.census)
-        total.watch.absorb(outcome.watch)
+def _joined(first: Outcome, *others: Outcome) -> Outcome:
+    total = copy.deepcopy(replace(first, summaries=[]))
+    for outcome in others:
         total.guard.absorb(outcome.guard)
-    for result in results:
-        taken.update(result.taken)
-    messages = list(dict.fromkeys(text for result in results for text in result.warnings))[:5]
-    return _Result(replace(total, summaries=[add(summaries)] if summaries else []), messages, taken)
+        total.groups.absorb(outcome.groups)
+        total.left_out.add(outcome.left_out.reasons, outcome.left_out.count)
+        total.monitor += outcome.monitor
+        total.taken.update(outcome.taken)
+        total.warnings = list(dict.fromkeys(total.warnings + outcome.warnings))[:_MOST_WARNINGS]
+    summaries = [summary for outcome in (first, *others) for summary in outcome.summaries]
+    return replace(total, summaries=[add(summaries)] if summaries else [])
 
 
-def _finished(task: Task, result: _Result) -> Outcome:
-    for message in result.warnings:
+def _finished(task: Task, outcome: Outcome) -> Outcome:
+    for message in outcome.warnings:
         warn(f"In one of the cluster's tasks: {message}")
-    summaries = result.outcome.summaries + task.summarised(result.outcome.guard.evened())
-    return replace(result.outcome, summaries=[_within_rank(add(summaries))] if summaries else [])
+    summaries = outcome.summaries + task.summarised(outcome.guard.evened())
+    return replace(outcome, summaries=[_within_rank(add(summaries))] if summaries else [])
 
 
 def _within_rank(summary: Summary) -> Summary:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from skghofl._base.errors import InputError, current_caller, listing, setting, warn
+from skghofl._base.errors import InputError, listing, setting, warn
 from skghofl._base.labels import check_relabelling
 from skghofl._base.params import check_options, option
 from skghofl._features.feature_map import linear_map
@@ -18,7 +18,7 @@ from skghofl._privacy.disclosure.cells import variables_of
 from skghofl._privacy.disclosure.rules import FilteredSource, Rules
 from skghofl._privacy.disclosure.subjects import GroupCounts
 from skghofl._site import cluster
-from skghofl._site.labels import check_labels, usual_spellings
+from skghofl._site.checks import check_labels, usual_spellings
 from skghofl._site.task import Outcome, Task
 from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Bound, Spec
@@ -96,21 +96,31 @@ class SiteRun:
             level, rank = "full", None
         contribution, chain = Contribution.new(upload.client, upload.part), chain.at_site()
         self._data, self._rules = data, replace(rules, exact=upload.exact)
-        self._open(chain)
+        self.source: Source
+        if cluster.is_dask(data.X):  # the first pass sees only its first row
+            self.source = cluster.Partitions(chain, data, rules.targets)
+            uncapped = self._filtered(replace(rules, max_rows_per_subject=None, is_noised=False))
+            self.survey, self._has_subjects = FirstPass.of(uncapped, "X"), uncapped.has_subjects
+        else:
+            self.source = data.open_for_upload(chain, rules.targets)
+            self._rules = replace(self._rules, targets=self.source.targets)
+            self.survey = self._checked_survey()
+        if upload.subsets > 1 and self._has_subjects and self._rules.least:
+            subsets = setting("subsets")
+            raise InputError(f"A subset's mean may be one subject's. Leave {subsets} out.")
 
         chain = chain.then()  # a head only says which columns to read
         if chain.embedder is not None and rules.max_norm is not None:
             chain = replace(chain, embedder=chain.embedder.row_by_row())
         if chain.embedder is None:
-            probe = next(iter(self.source.batches(1))).inputs
+            first = next(self.source.batches(_PROBED_ROWS))
+            probe, has_indicator = first.take(np.arange(1)).inputs, _has_indicator(first)
         else:
-            probe = chain.embedder.encoder().probe_row
+            probe, has_indicator = chain.embedder.encoder().probe_row, False
         declared = Spec() if declared is None else declared
         client = contribution.client or min(self.survey.clients, default=None)
         spec, width = chain.trace(probe, client, declared)
-        is_table = chain.embedder is None and spec.is_table(
-            width, has_indicator=_has_indicator(next(iter(self.source.batches(_PROBED_ROWS))))
-        )
+        is_table = spec.is_table(width, has_indicator=has_indicator)
         coding = Coding.of(spec) if chain.columns else None
         n_embedded = coding.n_embedded if coding else 0 if is_table else width
         # Only a step that ran here bounds the rows. A declared one is not taken on trust.
@@ -137,26 +147,7 @@ class SiteRun:
             subsets=upload.subsets,
             with_fourth=upload.fourth_moment,
             max_bytes=upload.max_bytes,
-            caller=current_caller(),
         )
-
-    def _open(self, chain: Chain) -> None:
-        """Open the source, and take the first pass over it."""
-        data, rules = self._data, self._rules
-        self.source: Source
-        if cluster.is_dask(data.X):  # the survey sees only its first row
-            self.source = cluster.Partitions(chain, data, rules.targets)
-            uncapped = self._screened(replace(rules, max_rows_per_subject=None, is_noised=False))
-            self.survey = FirstPass.of(uncapped, data.name)
-            self._has_subjects = uncapped.has_subjects
-        else:
-            self.source = data.open_for_upload(chain, rules.targets)
-            self._rules = replace(rules, targets=self.source.targets)
-            self.survey = self._checked_survey()
-        if self._upload.subsets > 1 and self._has_subjects and rules.least:
-            raise InputError(
-                f"A subset's mean may be one subject's. Leave {setting('subsets')} out."
-            )
 
     def _with_site_facts(self, spec: Spec) -> Spec:
         rules, holdout = self._rules, self._data.options.holdout
@@ -179,59 +170,60 @@ class SiteRun:
             return (self._rules.max_rows_per_subject or 1) > 1
         if isinstance(self.source, cluster.Partitions):  # no pass sees them all, so they may
             return True
-        batches = self._screened().batches(1024, survey=True)
+        batches = self._filtered().batches(1024, survey=True)
         named = [batch.subjects[batch.usable] for batch in batches if batch.subjects is not None]
         subjects = np.concatenate(named)
         return len(np.unique(subjects := subjects[subjects != ""])) < len(subjects)
 
-    def _screened(self, rules: Rules | None = None) -> FilteredSource:
+    def _filtered(self, rules: Rules | None = None) -> FilteredSource:
         labelled = self._data.options.labelled
         return FilteredSource(self.source, rules or self._rules, self._data.name, labelled=labelled)
 
-    def _exclude_small(self, census: GroupCounts) -> bool:
+    def _exclude_small(self, groups: GroupCounts) -> bool:
         unit = "subject" if self._has_subjects else unit_of(self.source)
-        small = census.to_leave_out(self._rules, self._data.name, unit)
+        small = groups.to_leave_out(self._rules, self._data.name, unit)
         self._rules = replace(self._rules, excluded=self._rules.excluded | small)
         return bool(small)
 
     def _surveyed(self) -> tuple[FirstPass, FilteredSource, GroupCounts]:
-        screened, census = self._screened(), GroupCounts(self._rules.least)
-        return FirstPass.of(screened, self._data.name, census.add), screened, census
+        filtered, groups = self._filtered(), GroupCounts(self._rules.least)
+        return FirstPass.of(filtered, self._data.name, groups.add), filtered, groups
 
     def _checked_survey(self) -> FirstPass:
-        name, (survey, screened, census) = self._data.name, self._surveyed()
-        check_relabelling(relabel := self._rules.relabel, screened.own_labels)
-        if not self._rules.public_labels and (usual := usual_spellings(name, survey.labels)):
+        name, (survey, filtered, groups) = self._data.name, self._surveyed()
+        check_relabelling(relabel := self._rules.relabel, filtered.own_labels)
+        # Under a bound, one row must not decide which spelling a whole class gets.
+        may_join = not (self._rules.public_labels or self._rules.max_norm)
+        if may_join and (usual := usual_spellings(name, survey.labels)):
             renamed = {old: usual.get(str(new), new) for old, new in relabel.items()}
             self._rules = replace(self._rules, relabel=usual | renamed)
-            survey, screened, census = self._surveyed()
-        self._has_subjects = screened.has_subjects
+            survey, filtered, groups = self._surveyed()
+        self._has_subjects = filtered.has_subjects
         if self._data.options.labelled and not self._rules.targets:
             is_folder = self._data.is_file and os.path.isdir(name)
             check_labels(name, survey.labels, self._rules.public_labels or (), is_folder=is_folder)
-        if self._exclude_small(census):
+        if self._exclude_small(groups):
             kept = {c: n for c, n in survey.labels.items() if c not in self._rules.excluded}
             survey = replace(survey, labels=Counter(kept))
         if len(survey.clients) > 1:
             clients = listing(sorted(survey.clients))
             warn(f"{name} has rows of the clients {clients}; they all go into one upload.")
-        screened.warn_of_cap()
+        filtered.warn_of_cap()
         return survey
 
     def run(self) -> Uploads:
         """Return the statistics of each subset that got any rows."""
         outcome = self._stream()
         # Skipped inputs can leave a class smaller than the survey found it.
-        while self._exclude_small(outcome.census):
+        while self._exclude_small(outcome.groups):
             outcome = self._stream()
-        if outcome.left_out.count:
-            warn(str(outcome.left_out))
+        outcome.left_out.report()
         outcome.guard.report(self._data.name)
         if not outcome.summaries:
             raise InputError("Every row is skipped or weighs zero. Give some a positive weight.")
         summaries = _without_small_means(outcome.summaries, self._rules.least)
         uploads = Uploads.of(map(outcome.guard.shown, summaries))
-        outcome.watch.report(self._data.name, uploads.first, self._rules)
+        outcome.monitor.report(self._data.name, uploads.first, self._rules)
         for step in self._later:
             uploads = step.push(uploads)
         if self._later:
@@ -243,8 +235,8 @@ class SiteRun:
         if isinstance(self.source, cluster.Partitions):
             return cluster.run_partitions(task, self.source, self._upload.scheduler)
         if self._upload.scheduler is None:
-            return task.run(self._screened(), n_rows, is_all=True)
-        return cluster.run_source(task, self._screened(), n_rows, self._upload.scheduler)
+            return task.run(self._filtered(), n_rows, is_all=True)
+        return cluster.run_source(task, self._filtered(), n_rows, self._upload.scheduler)
 
 
 def _has_indicator(batch: Batch) -> bool:
@@ -264,13 +256,13 @@ def _without_small_means(subsets: list[Summary], least: int) -> list[Summary]:
     for number, subset in enumerate(subsets):
         moments = subset.moments
         for c, label in enumerate(subset.classes.tolist()):
-            own = Moments(moments.counts[[c]], moments.n_rows[[c]], moments.means[[c]])
-            cell = replace(subset, classes=subset.classes[[c]], moments=own)
+            alone = Moments(moments.counts[[c]], moments.n_rows[[c]], moments.means[[c]])
+            cell = replace(subset, classes=subset.classes[[c]], moments=alone)
             cells[label].append((moments.n_rows[c], number, cell))
     joined = defaultdict(list)
-    for own_cells in cells.values():
-        _, largest, _ = max(own_cells, key=lambda cell: cell[0])
-        for n_rows, number, cell in own_cells:
+    for of_class in cells.values():
+        _, largest, _ = max(of_class, key=lambda cell: cell[0])
+        for n_rows, number, cell in of_class:
             joined[number if n_rows >= least else largest].append(cell)
     return [add(joined[number]) for number in sorted(joined)]
 

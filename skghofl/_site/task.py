@@ -1,20 +1,21 @@
 """Streaming some of a site's inputs into statistics: all of them, or one Dask task's share."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from skghofl._base.errors import Caller
-from skghofl._base.rows import UNLABELLED, Rows, Sample, joined_samples
-from skghofl._io.source import ReadOptions, Source
+from skghofl._base.rows import UNLABELLED, Sample, joined_samples
+from skghofl._base.types import RowsLike
+from skghofl._io.source import Batch, ReadOptions, Source
 from skghofl._model.chain import Chain
 from skghofl._model.run import LeftOut, embedded
 from skghofl._privacy.disclosure.cells import Variable
 from skghofl._privacy.disclosure.guard import Guard
 from skghofl._privacy.disclosure.rules import Rules
 from skghofl._privacy.disclosure.subjects import GroupCounts, subject_numbers
-from skghofl._site.watch import OutlierMonitor
+from skghofl._site.checks import OutlierMonitor
 from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import read_bare_rows
 from skghofl._stats.maps import with_targets
@@ -26,13 +27,18 @@ from skghofl._stats.summary import Contribution, Summary
 _ROWS_PER_UPDATE, _ROWS_PER_FULL_UPDATE = 512, 4096
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
-    summaries: list[Summary]  # one for each subset that got any rows
-    left_out: LeftOut
-    census: GroupCounts
-    watch: OutlierMonitor
+    """What streaming some rows gave."""
+
     guard: Guard
+    groups: GroupCounts
+    left_out: LeftOut = field(default_factory=LeftOut)
+    monitor: OutlierMonitor = field(default_factory=OutlierMonitor)
+    summaries: list[Summary] = field(default_factory=list)  # of each subset that got any rows
+    # What only a cluster's tasks hand back.
+    warnings: list[str] = field(default_factory=list)
+    taken: Counter[str] = field(default_factory=Counter)  # each subject's rows, under a cap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,26 +59,25 @@ class Task:
     subsets: int
     with_fourth: bool
     max_bytes: float
-    caller: Caller
 
-    def run(self, source: Source, n_rows: int, start: int = 0, *, is_all: bool = False) -> Outcome:
+    def run(self, source: Source, n_rows: int = 0, *, is_all: bool = False) -> Outcome:
         """Unless these are all of the site's rows, some go on waiting in the guard."""
-        outcome = self.begun()
+        outcome, embedder = self.begun(), self.chain.embedder
 
         def samples() -> Iterator[Sample]:
-            yield from self._samples(source, n_rows, start, outcome)
+            stream = embedded(source, embedder, n_rows, outcome.left_out, self.reading)
+            for batch, kept, rows in stream:
+                if len(kept):
+                    yield from self._passed(batch.without_inputs().take(kept), rows, outcome)
             yield from outcome.guard.evened() if is_all else outcome.guard.thinned()
 
-        return replace(outcome, summaries=self.summarised(samples()))
-
-    def watches_columns(self, rows: Rows) -> bool:
-        """Whether a wild value is looked for in each column, or only in a row's length."""
-        return self.is_table or rows.feature_names is not None
+        outcome.summaries = self.summarised(samples())
+        return outcome
 
     def begun(self) -> Outcome:
         rank = checked_rank(self.level, self.rank)
         guard = Guard(self.rules, self.level, rank, self.n_features, self.variables)
-        return Outcome([], LeftOut(), GroupCounts(self.rules.least), OutlierMonitor(), guard)
+        return Outcome(guard, GroupCounts(self.rules.least))
 
     def summarised(self, samples: Iterable[Sample]) -> list[Summary]:
         running = RunningStatistics(
@@ -89,45 +94,32 @@ class Task:
             running.add(sample)
         return running.summaries()
 
-    def _samples(
-        self, source: Source, n_rows: int, start: int, outcome: Outcome
-    ) -> Iterator[Sample]:
-        for batch, kept, rows in embedded(
-            source,
-            self.chain.embedder,
-            n_rows,
-            outcome.left_out,
-            skip_unreadable=self.reading.skip_unreadable,
-            start=start,
-        ):
-            if len(kept):
-                own = None if batch.clients is None else batch.clients[kept]
-                mapped = self.chain.transform(
-                    rows, self.contribution.client or own, batch.table_at(kept)
-                )
-                weights = None if batch.weights is None else batch.weights[kept]
-                labels = np.asarray(batch.labels)[kept] if self.reading.labelled else UNLABELLED
-                checked = read_bare_rows(mapped, first_row=start)
-                bounded = replace(checked, values=self.bound.transform(checked.values))
-                outcome.watch.count_cut(checked.values, self.rules.max_norm)
-                if (targets := self.spec.targets) is not None and batch.targets is not None:
-                    values = batch.targets[kept]
-                    clipped = targets.clipped(values)
-                    outcome.watch.n_clipped += int((clipped != values).sum())
-                    checked, bounded = (
-                        with_targets(x, targets, clipped) for x in (checked, bounded)
-                    )
-                outcome.watch.add(checked, batch, kept, by_column=self.watches_columns(checked))
-                outcome.census.add(batch, kept, None if self.is_table else checked.values)
-                counted = kept if weights is None else kept[weights > 0]
-                subjects = (
-                    None
-                    if batch.subjects is None
-                    else subject_numbers(np.asarray(batch.subjects)[counted])
-                )
-                if len(counted):
-                    yield outcome.guard.passed(Sample.of(bounded, labels, weights), subjects)
-            start += len(batch.names)
+    def _passed(self, batch: Batch, embeddings: RowsLike, outcome: Outcome) -> Iterator[Sample]:
+        """Send usable rows through the steps, the bound and the guard."""
+        clients = self.contribution.client or batch.clients
+        mapped = self.chain.transform(embeddings, clients, batch.table)
+        rows, n_cut, n_clipped = read_bare_rows(mapped, first_row=batch.number(0)), 0, 0
+        if self.rules.max_norm is not None:
+            with np.errstate(over="ignore"):
+                n_cut = np.sum(np.linalg.norm(rows.values, axis=1) > 1.001 * self.rules.max_norm)
+            rows = replace(rows, values=self.bound.transform(rows.values))
+        if self.spec.targets is not None and batch.targets is not None:
+            clipped = self.spec.targets.clipped(batch.targets)
+            n_clipped = np.sum(clipped != batch.targets)
+            rows = with_targets(rows, self.spec.targets, clipped)
+        sample = Sample.of(
+            rows, batch.labels if self.reading.labelled else UNLABELLED, batch.weights
+        )
+        if not len(sample.values):
+            return
+        outcome.groups.add(batch, batch.usable, None if self.is_table else rows.values)
+        counts = slice(None) if batch.weights is None else batch.weights > 0
+        by_column = self.is_table or rows.feature_names is not None
+        names = np.asarray(batch.names)[counts]
+        monitor = OutlierMonitor.of(sample.values, sample.weights, names, by_column)
+        outcome.monitor += replace(monitor, n_cut=int(n_cut), n_clipped=int(n_clipped))
+        subjects = None if batch.subjects is None else subject_numbers(batch.subjects[counts])
+        yield outcome.guard.passed(sample, subjects)
 
 
 def _gathered(samples: Iterable[Sample], least: int) -> Iterator[Sample]:

@@ -143,7 +143,7 @@ def test_paths_are_relative_to_the_table_with_either_slash(read, tmp_path):
 
 
 def test_an_endless_line_is_refused(read, monkeypatch):
-    monkeypatch.setattr("skghofl._io.csv_file._MAX_LINE", 1000)
+    monkeypatch.setattr("skghofl._io.sheets._MAX_LINE", 1000)
     with pytest.raises(ValueError, match="line of over"):
         read("x" * 200_000)
 

@@ -22,7 +22,7 @@ from skghofl import (
     fit_from_stats,
     private_stats,
 )
-from skghofl._io import records
+from skghofl._io import data_sets
 from tests.helpers import assert_same_stats, stats_of
 from tests.model.test_columns import COLUMNS, patients
 
@@ -68,7 +68,7 @@ FORMS = {
 
 @pytest.mark.parametrize("make", FORMS.values(), ids=FORMS)
 def test_every_form_is_collected_and_evaluated(make, monkeypatch):
-    monkeypatch.setattr(records, "_SPOOL_BYTES", 999)
+    monkeypatch.setattr(data_sets, "_SPOOL_BYTES", 999)
     stats = collect_stats(None, make())
     assert_same_stats(stats, stats_of(X, Y))
     assert_same_stats(Study().collect(make(), client="oslo"), stats)

@@ -121,9 +121,40 @@ def test_a_table_with_no_ids_is_split_by_content_in_any_order(listed, tmp_path):
         assert held == pytest.approx(120, abs=25)
 
 
-def test_equal_rows_fall_on_both_sides_of_a_holdout():
-    stats = collect_stats(None, np.ones((400, 1)), np.arange(400) % 2, holdout=0.3, exact=True)
-    assert stats.counts.sum() == pytest.approx(280, abs=25)
+def held_out(embed, X, y=None):
+    """Each row is its own class, so the upload tells which rows stayed out."""
+    stats = collect_stats(embed, X, y, holdout=0.3, exact=True)
+    return set(range(200)) - set(map(int, stats.classes))
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_rows_side_does_not_depend_on_its_types_or_on_dask(listed, tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"u": rng.normal(size=200).astype("f4"), "v": rng.random(200) < 0.5})
+    table = table.assign(w=-0.0, label=range(200), **({"sex": "F"} if listed else {}))
+    table.assign(w=0).to_csv(tmp_path / "a.csv", index=False)
+    columns = dict.fromkeys("uvw", "number") | {"sex": {"type": "category", "categories": ["F"]}}
+    embed = TableEncoder(columns) if listed else None
+    expected = held_out(embed, tmp_path / "a.csv")
+    assert len(expected) == pytest.approx(60, abs=20)
+    assert held_out(embed, table) == expected
+    frame = pytest.importorskip("dask.dataframe").from_pandas(table, npartitions=3)
+    assert held_out(embed, frame) == expected
+
+
+def test_no_row_moves_another_across_a_holdout():
+    X, y = np.r_[np.ones((60, 2)), np.random.default_rng(0).random((140, 2))], np.arange(200)
+    expected = held_out(None, X, y)
+    assert held_out(None, X[::-1], y[::-1]) == expected
+    assert held_out(None, X[1:], y[1:]) == expected | {0}
+
+
+def test_rows_that_are_mostly_equal_need_subjects_for_a_holdout():
+    X, y = np.arange(400)[:, None] % 20, np.arange(400) % 2
+    with pytest.raises(ValueError, match="most of its rows have the same values.*`subject`"):
+        collect_stats(None, X, y, holdout=0.3, exact=True)
+    stats = collect_stats(None, X, y, subjects=np.arange(400), holdout=0.3, exact=True)
+    assert stats.counts.sum() == pytest.approx(280, abs=30)
 
 
 def test_the_column_that_y_was_taken_from_is_no_feature():

@@ -1,4 +1,4 @@
-"""A data set, a loader or any iterable, as one record a row."""
+"""A data set, a loader or any iterable: as one record a row, and as a source of batches."""
 
 import pickle
 import tempfile
@@ -6,22 +6,30 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import repeat
-from numbers import Number
+from numbers import Integral, Number
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
 from skghofl._base.errors import InputError, listing
-from skghofl._base.labels import locate
-from skghofl._io.source import ReadOptions
+from skghofl._base.labels import as_labels, locate
+from skghofl._base.rows import as_client_ids
+from skghofl._base.types import AnyArray
+from skghofl._io.arrays import Prepare
+from skghofl._io.roles import INPUT_NAMES, BatchReader, Given, in_blocks, roles_in_memory
+from skghofl._io.schema import CellReader
+from skghofl._io.source import Batch, ReadOptions, Source
 
 INPUT, LABEL = "input", "label"  # the fields of a pair
 _SPOOL_BYTES = 2**26  # more than this goes to the disk
 _MOST_AXES = {"features": 1, "text": 0, "image": 3}  # of one input
 
 Record: TypeAlias = dict[str, Any]
+_GIVEN = ("labels", "weights", "subjects")  # what messages call the fields of `Given`
 
 
 class _Columns(Record):
@@ -98,31 +106,29 @@ class Records:
         """What the data set calls its classes, whose numbers differ where a site lacks one."""
         return _class_names(self._items, column)
 
-    def rows(self, kind: str, telling: str) -> Iterator[Record]:
-        """An item is a batch if its ``telling`` field is more than one input of this kind."""
+    @property
+    def are_known_batches(self) -> bool:
+        return self._sampler is not None or isinstance(self.first, _Columns)
+
+    def rows(self, are_batches: bool) -> Iterator[Record]:
         for fields in self._each():
             if fields.keys() != self.first.keys():
                 raise InputError(
                     f"X has items with {listing(self.first)}, and others with {listing(fields)}. "
                     "Give them all the same."
                 )
-            is_known = self._sampler is not None or isinstance(fields, _Columns)
-            if is_known or _is_batch(fields[telling], kind):
-                yield from _unbatched(fields)
-            else:
-                yield fields
+            yield from _unbatched(fields) if are_batches else [fields]
 
-    def without_inputs(self, kind: str, telling: str, names: Collection[str]) -> Iterable[Record]:
+    def without_inputs(self, are_batches: bool, names: Collection[str]) -> Iterable[Record]:
         """Only these fields, with no picture decoded where the data set allows that."""
         X = self._items
         if _is_hugging_face(X) and names and getattr(X, "format", {}).get("type", "") is None:
             return X.select_columns(list(names))  # it has no transform that reads the others
-        is_indexed = hasattr(X, "__len__") and not isinstance(X, Iterable)
-        if is_indexed and not names and not _is_batch(self.first[telling], kind):
+        if _is_indexed(X) and not names and not are_batches:
             return repeat({}, len(X))
         if type(X).__name__ == "ImageFolder" and X.target_transform is None:
             return ({LABEL: label} for _, label in X.samples)
-        return ({name: row[name] for name in names} for row in self.rows(kind, telling))
+        return ({name: row[name] for name in names} for row in self.rows(are_batches))
 
     def spread_inputs(self) -> None:
         """Where the input of a pair is a mapping, take its values for columns from now on."""
@@ -132,7 +138,7 @@ class Records:
 
     def _each(self) -> Iterator[Record]:
         items = self._items
-        if hasattr(items, "__len__") and not isinstance(items, Iterable):
+        if _is_indexed(items):
             items = map(items.__getitem__, range(len(items)))
         for fields in map(_fields, items):
             yield _fields(fields.pop(INPUT)) | fields if self._has_named_inputs else fields
@@ -222,6 +228,10 @@ def _unbatched(fields: Record) -> Iterator[Record]:
         yield dict(zip(fields, map(_plain, values), strict=True))
 
 
+def _is_indexed(X: object) -> bool:
+    return hasattr(X, "__len__") and not isinstance(X, Iterable)
+
+
 def _is_hugging_face(X: object) -> bool:
     return hasattr(type(X), "column_names") and hasattr(type(X), "features")
 
@@ -245,3 +255,157 @@ def _class_names(X: Any, column: str) -> Sequence[str] | None:
             "and add the statistics."
         )
     return first
+
+
+class DataSet(Source):
+    """Records as a source, checked a block at a time."""
+
+    def __init__(
+        self, records: Records, given: Given, options: ReadOptions, prepare: Prepare | None
+    ) -> None:
+        if options.columns is not None:
+            records.spread_inputs()
+        self._records, self._prepare, self.kind = records, prepare, options.kind or "features"
+        self._options = options = records.options_for(options)
+        self._n_rows: int | None = None
+        given = given if options.labelled else given._replace(y=None)
+        if any(values is not None and np.ndim(values) for values in given) and not records.keeps_order:
+            raise InputError(
+                "X is a loader that shuffles or samples, so y, sample_weight and subjects cannot "
+                "be matched to its rows. Leave them out, or give the loader's data set."
+            )
+        # A label that is a number or a vector holds targets as y would, unless it numbers classes.
+        targets, label, self._vectors = options.targets, options.label_column, None
+        if targets and label and options.labelled and given.y is None:
+            if names := targets.are_labels and records.class_names(label):
+                targets = replace(targets, names=targets.names or tuple(names))
+                options = replace(options, targets=targets)
+            elif records.holds_numbers(label):
+                self._vectors, options = label, replace(options, labels="ignored")
+        self._roles = roles_in_memory(records.header, options, given.y)
+        self._inputs = [records.header[at] for at in self._roles.inputs]
+        if self.kind != "features" and len(self._inputs) > 1:
+            raise InputError(
+                f"X has the columns {listing(records.header)}. Say which holds the {self.kind}s, "
+                f"with {INPUT_NAMES[self.kind]}_column."
+            )
+        self._are_batches = records.are_known_batches or self._first_is_batch()
+        first = next(records.rows(self._are_batches))
+        if targets and self._vectors:
+            self._roles = replace(self._roles, targets=targets.read([first[self._vectors]])[0])
+        self.targets, self.n_features = self._roles.targets, None
+        if self.kind == "features":
+            self.n_features = len(self._roles.listed) or np.size(self._stacked([first]))
+        if given.y is not None:
+            y = self.targets.read(given.y)[1] if self.targets else as_labels(given.y)
+            given = given._replace(y=y)
+        self._given = [np.asarray(values)[()] for values in given]  # a lone weight stays a number
+
+    def _first_is_batch(self) -> bool:
+        roles, first = self._roles, self._records.first
+        # A list of numbers may be one row or a column, so a field of single values tells better.
+        singles = roles.surveyed - {roles.named.get("label") if self._options.targets else None}
+        singles |= {*roles.inputs} if len(roles.inputs) > 1 else set()
+        if self.kind != "features" or self._inputs == [INPUT] or not singles:
+            return _is_batch(first[self._inputs[0]], self.kind)
+        return all(np.ndim(first[roles.header[at]]) for at in singles)
+
+    def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
+        roles, rows = self._roles, self._records.rows(self._are_batches)
+        if survey:
+            # With no field to read, it need not decode any picture to count the rows.
+            needs_label = self._options.labelled and self._given[0] is None
+            unread = {None if needs_label else roles.named.get("label")}
+            names = {roles.header[at] for at in roles.surveyed - unread}
+            rows = iter(self._records.without_inputs(self._are_batches, names))
+        reader, n_rows = BatchReader(roles, self._options, CellReader("X")), 0
+        blocks = in_blocks(rows, size)
+        for batch in reader.checked(self._batch(*block, reader, survey) for block in blocks):
+            n_rows += len(batch.names)
+            yield batch
+        self._check_count(n_rows)
+
+    def _batch(self, rows: range, block: list[Record], reader: BatchReader, survey: bool) -> Batch:
+        named = self._roles.named
+        given = Given(*map(partial(_part_of, rows), self._given, _GIVEN))
+        if self._vectors is not None:
+            given = given._replace(y=_stack([row[self._vectors] for row in block], "targets"))
+        column = partial(self._column, block, rows)
+        batch = reader.read(column, rows, given)
+        if "client" in named:
+            batch = replace(batch, clients=as_client_ids(column(named["client"])))
+        return replace(batch, inputs=self._stacked(block)) if self._inputs and not survey else batch
+
+    def _column(self, block: Sequence[Record], rows: range, at: int) -> list[Any]:
+        """One value a row. Where the data set names its classes, they go by those names."""
+        name, is_label = self._roles.header[at], at == self._roles.named.get("label")
+        are_labels = is_label and self.targets is not None and self.targets.are_labels
+        is_category = (is_label and (are_labels or not self.targets)) or at in self._roles.listed
+        classes = self._records.class_names(name) if is_category else None
+
+        def named(value: object) -> object:
+            if classes and isinstance(value, Integral):
+                return classes[int(value)] if 0 <= int(value) < len(classes) else None
+            return value
+
+        if are_labels:
+            return ["|".join(str(named(v)) for v in np.ravel(row[name]).tolist()) for row in block]
+        values = [_scalar(row[name], name, n) for n, row in zip(rows, block, strict=True)]
+        values = [*map(named, values)] if classes else values
+        if is_label and (unlabelled := np.flatnonzero(pd.isna(values)).tolist()):
+            raise InputError(f"Row {rows[unlabelled[0]]} of X has no label. Label it, or drop it.")
+        return values
+
+    def _stacked(self, block: Sequence[Record]) -> Any:
+        columns = {name: [row[name] for row in block] for name in self._inputs}
+        inputs = columns[self._inputs[0]]
+        if self.kind != "features":
+            return inputs if self._prepare is None else self._prepare(inputs)
+        if not (vectors := [name for name, values in columns.items() if np.ndim(values[0])]):
+            if INPUT in columns:
+                return inputs
+            return pd.DataFrame(columns).set_axis(self._roles.feature_names, axis=1)
+        if len(columns) > 1:
+            raise InputError(
+                f"X has features in {vectors[0]!r}, beside other columns ({listing(columns)}). "
+                "Leave all but one out, with ignore."
+            )
+        return _stack(inputs, "features")
+
+    def _check_count(self, n_rows: int) -> None:
+        for values, role in zip(self._given, _GIVEN, strict=True):
+            if isinstance(values, np.ndarray) and len(values) != n_rows:
+                raise InputError(
+                    f"X has {n_rows} rows but there are {len(values)} {role}. Give one a row."
+                )
+        if self._n_rows not in (None, n_rows):
+            raise InputError(
+                f"X gave {self._n_rows} rows when it was first read, and then {n_rows}. "
+                "If it can be read only once, give iter(X)."
+            )
+        self._n_rows = n_rows
+
+
+def _part_of(rows: range, values: ArrayLike | None, role: str) -> ArrayLike | None:
+    if not isinstance(values, np.ndarray):
+        return values
+    if len(values) < rows.stop:
+        raise InputError(f"X has more rows than the {len(values)} {role}. Give one a row.")
+    return values[rows.start : rows.stop]
+
+
+def _stack(rows: Sequence[ArrayLike], what: str) -> AnyArray:
+    if len({np.shape(row) for row in rows}) > 1:
+        raise InputError(f"The rows of X differ in length. Give each the same {what}.")
+    return np.array(rows)
+
+
+def _scalar(value: object, column: str, row: int) -> object:
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        return value.item()
+    if not (value is None or np.isscalar(value) or value is pd.NA):
+        raise InputError(
+            f"The {column} in row {row} of X is not one value, but {value!r:.40}. Give one a row, "
+            "or give y; use_labels=False makes a label-free upload."
+        )
+    return value
