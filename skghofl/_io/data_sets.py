@@ -269,7 +269,10 @@ class DataSet(Source):
         self._options = options = records.options_for(options)
         self._n_rows: int | None = None
         given = given if options.labelled else given._replace(y=None)
-        if any(values is not None and np.ndim(values) for values in given) and not records.keeps_order:
+        if (
+            any(values is not None and np.ndim(values) for values in given)
+            and not records.keeps_order
+        ):
             raise InputError(
                 "X is a loader that shuffles or samples, so y, sample_weight and subjects cannot "
                 "be matched to its rows. Leave them out, or give the loader's data set."

@@ -152,18 +152,18 @@ class Side(Source):
         self.feature_names, self.targets = source.feature_names, source.targets
 
     def batches(self, size: int, *, survey: bool = False) -> Iterator[Batch]:
-        n_rows, n_taken, contents = 0, 0, set[str]()
+        n_usable, n_taken, contents = 0, 0, set[str]()
         by_content = self.basis == "content"  # which a survey would not read
         for batch in self._source.batches(size, survey=survey and not by_content):
             keys = self._contents(batch) if by_content else self._subjects(batch)
+            n_usable += len(batch.usable)
             if by_content and len(contents) < _ENOUGH_CONTENTS:
-                contents.update(keys)
+                contents.update(keys[row] for row in batch.usable)
             is_held_out = np.array([_place(key) < self._share for key in keys])
-            rows = np.flatnonzero(is_held_out == self._is_held_out)
-            n_rows, n_taken = n_rows + len(keys), n_taken + len(rows)
-            if len(rows):
+            if len(rows := np.flatnonzero(is_held_out == self._is_held_out)):
+                n_taken += len(rows)
                 yield batch.take(rows)
-        if by_content and len(contents) < min(n_rows / 2, _ENOUGH_CONTENTS):
+        if by_content and len(contents) < min(n_usable / 2, _ENOUGH_CONTENTS):
             raise InputError(
                 f"{self._name} names no subjects, and most of its rows have the same values as "
                 "another, so they would be held out in a few large groups. Give it a `subject` "

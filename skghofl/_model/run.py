@@ -27,7 +27,6 @@ from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import read_bare_rows
-from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.summarise import RunningStatistics
 from skghofl._stats.summary import Contribution
 from skghofl._stats.uploads import Uploads
@@ -169,9 +168,7 @@ class ModelRun:
         position = steps.index(aligner)
         before = Chain(self.chain.embedder, steps[:position])
         running = {
-            name: RunningStatistics(
-                Contribution.new(name), "pooled", Spec(), 1, MAX_BYTES, with_fourth=True
-            )
+            name: RunningStatistics(Contribution.new(name), "pooled", Spec(), with_fourth=True)
             for name in newcomers
         }
         for batch, kept, rows in self.embedded():

@@ -176,13 +176,10 @@ class TableEncoder(Transformer, TransformerMixin, BaseEstimator):
     def _encoded(self, X: ArrayLike, *, needs_values: bool) -> RowsLike:
         imputation, raw = self.imputation, self._as_table(X, reset=False)
         schema = imputation.coding.schema
-        table = schema.read(
-            raw, self._input_names, imputation.used_columns, needs_values=needs_values
-        )
+        table = schema.read(raw, self._input_names, imputation.used_columns, needs_values)
         if self.embed is not None:
-            return keep_clients(
-                self.beside(self.embed_.transform(_inputs_of(schema, raw)), table), X
-            )
+            embedded = self.embed_.transform(_inputs_of(schema, raw))
+            return keep_clients(self.beside(embedded, table), X)
         rows = imputation(imputation.coding.code(table))
         if hasattr(X, "columns") and not isinstance(X, pd.DataFrame):  # another library's table
             return pd.DataFrame(rows, index=getattr(raw, "index", None), columns=imputation.names)
@@ -201,10 +198,8 @@ class TableEncoder(Transformer, TransformerMixin, BaseEstimator):
             table = check_array(table, ensure_all_finite="allow-nan", estimator=self)
         validate_data(self, table, reset=reset, skip_check_array=True)
         names = self.input_names or [f"x{number}" for number in range(table.shape[1])]
-        if not hasattr(table, "columns"):
-            return pd.DataFrame(table, columns=names)
-        pairs = zip(names, table.columns, strict=True)
-        return pd.DataFrame({name: np.asarray(table[key]) for name, key in pairs})
+        columns = [table[key] for key in table.columns] if hasattr(table, "columns") else table.T
+        return pd.DataFrame(dict(zip(names, map(np.asarray, columns), strict=True)))
 
     def _coding(self, schema: Schema | None, n_embedded: int) -> Coding:
         if schema is None:
@@ -251,8 +246,10 @@ class TableEncoder(Transformer, TransformerMixin, BaseEstimator):
         return len(self.imputation.names) if self.is_fitted else n_features
 
     def at_site(self) -> "TableEncoder":
-        self._coding(self.schema, 0)
-        return _SiteEncoder(self.columns, max_norm=self.max_norm)
+        names = self._coding(self.schema, 0).schema.names
+        encoder = _SiteEncoder(self.columns, max_norm=self.max_norm)
+        remember_features(encoder, len(names), names)
+        return encoder
 
     def apply(self, rows: RowsLike, clients: ClientIds) -> RowsLike:
         if self.coding.n_embedded:
@@ -353,14 +350,6 @@ class _SiteEncoder(TableEncoder):
     @cached_property
     def schema(self) -> Schema:
         return Schema(self.columns)
-
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        return tuple(self.schema.names)
-
-    @property
-    def input_width(self) -> int:
-        return len(self.schema.names)
 
     def apply(self, rows: RowsLike, clients: ClientIds) -> RowsLike:
         coding = self._coding(self.schema, 0)

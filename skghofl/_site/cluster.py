@@ -8,6 +8,7 @@ import copy
 import os
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -33,6 +34,7 @@ from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.run import unit_of
 from skghofl._privacy.disclosure.rules import FilteredSource, check_subject_spellings
+from skghofl._site.checks import check_labels
 from skghofl._site.task import Outcome, Task
 from skghofl._stats.summary import Summary, add
 
@@ -100,17 +102,21 @@ def _beside(X: Any, column: Any) -> list[object]:
 
 def run_partitions(task: Task, source: Partitions, scheduler: object) -> Outcome:
     sent, cap = _Sent(task), task.rules.cap
+    calls = [(sent, number, part) for number, part in enumerate(source.parts)]
     with _connected(scheduler) as client:
-        outcome = _sum_of(
-            _of_partition, [(sent, *each) for each in enumerate(source.parts)], client
-        )
+        outcome = _sum_of(_of_partition, calls, client)
     if cap and (over := [subject for subject, n_rows in outcome.taken.items() if n_rows > cap]):
         raise InputError(
             f"The subjects {listing(over, 3)} have more than {cap} rows, which may lie in any "
             "partition. Keep each subject's first ones in Dask beforehand."
         )
     check_subject_spellings("X", outcome.taken)
-    return _finished(task, outcome)
+    outcome = _finished(task, outcome)
+    if outcome.summaries and task.reading.labelled and task.spec.targets is None:
+        (total,) = outcome.summaries  # no first pass has seen the labels
+        counts = Counter(dict(zip(map(str, total.classes), total.moments.n_rows, strict=True)))
+        check_labels("X", counts, task.rules.public_labels or (), is_folder=False)
+    return outcome
 
 
 def run_source(task: Task, source: Source, n_rows: int, scheduler: object) -> Outcome:

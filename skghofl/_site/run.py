@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from skghofl._base.errors import InputError, listing, setting, warn
-from skghofl._base.labels import check_relabelling
+from skghofl._base.labels import check_relabelling, folded
 from skghofl._base.params import check_options, option
 from skghofl._features.feature_map import linear_map
 from skghofl._io.source import Batch, Source
@@ -15,6 +15,7 @@ from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._model.run import FirstPass, unit_of
 from skghofl._privacy.disclosure.cells import variables_of
+from skghofl._privacy.disclosure.guard import Guard
 from skghofl._privacy.disclosure.rules import FilteredSource, Rules
 from skghofl._privacy.disclosure.subjects import GroupCounts
 from skghofl._site import cluster
@@ -24,7 +25,7 @@ from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Bound, Spec
 from skghofl._stats.coding import Coding
 from skghofl._stats.moments import MAX_BYTES, Moments, check_size
-from skghofl._stats.summarise import checked_rank
+from skghofl._stats.summarise import RunningStatistics, checked_rank
 from skghofl._stats.summary import Contribution, Summary, add
 from skghofl._stats.uploads import Needs, Uploads
 
@@ -52,13 +53,12 @@ class UploadOptions:
 
     @property
     def features(self) -> set[Feature]:
-        return in_use(
-            {
-                Feature.SUBSETS: self.subsets > 1,
-                Feature.FOURTH_MOMENT: self.fourth_moment,
-                Feature.DASK: self.scheduler is not None,
-            }
-        )
+        chosen = {
+            Feature.SUBSETS: self.subsets > 1,
+            Feature.FOURTH_MOMENT: self.fourth_moment,
+            Feature.DASK: self.scheduler is not None,
+        }
+        return in_use(chosen)
 
 
 class SiteRun:
@@ -92,7 +92,9 @@ class SiteRun:
                 f"Once they are aligned, a table's values cannot be counted. Leave "
                 f"{setting('count_first', True)} or {setting('aligner')} out."
             )
-        if self._later and level != "means":  # from which any moments after the map are exact
+        # Any moments after the map follow exactly from full ones. A plain pooled upload stays
+        # pooled, or the guard would change cells that the first round showed.
+        if self._later and level != "means" and (rules.is_masked or level != "pooled"):
             level, rank = "full", None
         contribution, chain = Contribution.new(upload.client, upload.part), chain.at_site()
         self._data, self._rules = data, replace(rules, exact=upload.exact)
@@ -132,21 +134,13 @@ class SiteRun:
         self.n_features = width + spec.n_targets
         check_size(level, len(self.survey.labels), self.n_features, upload.max_bytes, self.rank)
         names = None if chain.steps else getattr(probe, "columns", None)
+        variables = variables_of(coding, spec.targets, names, range(n_embedded, self.n_features))
+        guard = Guard(self._rules, level, checked_rank(level, rank), self.n_features, variables)
+        statistics = RunningStatistics(
+            contribution, level, spec, upload.subsets, upload.max_bytes, rank, upload.fourth_moment
+        )
         self._task = Task(
-            chain=chain,
-            bound=bound,
-            contribution=contribution,
-            level=level,
-            rank=rank,
-            n_features=self.n_features,
-            is_table=is_table,
-            variables=variables_of(coding, spec.targets, names, range(n_embedded, self.n_features)),
-            spec=spec,
-            rules=self._rules,
-            reading=data.options,
-            subsets=upload.subsets,
-            with_fourth=upload.fourth_moment,
-            max_bytes=upload.max_bytes,
+            chain, bound, spec, contribution, self._rules, data.options, is_table, guard, statistics
         )
 
     def _with_site_facts(self, spec: Spec) -> Spec:
@@ -172,8 +166,8 @@ class SiteRun:
             return True
         batches = self._filtered().batches(1024, survey=True)
         named = [batch.subjects[batch.usable] for batch in batches if batch.subjects is not None]
-        subjects = np.concatenate(named)
-        return len(np.unique(subjects := subjects[subjects != ""])) < len(subjects)
+        subjects = [folded(subject) for subject in np.concatenate(named).tolist() if subject]
+        return len(set(subjects)) < len(subjects)
 
     def _filtered(self, rules: Rules | None = None) -> FilteredSource:
         labelled = self._data.options.labelled
@@ -185,19 +179,18 @@ class SiteRun:
         self._rules = replace(self._rules, excluded=self._rules.excluded | small)
         return bool(small)
 
-    def _surveyed(self) -> tuple[FirstPass, FilteredSource, GroupCounts]:
-        filtered, groups = self._filtered(), GroupCounts(self._rules.least)
-        return FirstPass.of(filtered, self._data.name, groups.add), filtered, groups
-
     def _checked_survey(self) -> FirstPass:
-        name, (survey, filtered, groups) = self._data.name, self._surveyed()
-        check_relabelling(relabel := self._rules.relabel, filtered.own_labels)
+        name, relabel, filtered = self._data.name, self._rules.relabel, self._filtered()
+        groups = GroupCounts(self._rules.least)
+        survey = FirstPass.of(filtered, name, groups.add)
+        check_relabelling(relabel, filtered.own_labels)
         # Under a bound, one row must not decide which spelling a whole class gets.
         may_join = not (self._rules.public_labels or self._rules.max_norm)
         if may_join and (usual := usual_spellings(name, survey.labels)):
-            renamed = {old: usual.get(str(new), new) for old, new in relabel.items()}
-            self._rules = replace(self._rules, relabel=usual | renamed)
-            survey, filtered, groups = self._surveyed()
+            joined = {old: new for old, new in usual.items() if old in filtered.own_labels}
+            joined |= {old: usual.get(str(new), new) for old, new in relabel.items()}
+            self._rules = replace(self._rules, relabel=joined)
+            return self._checked_survey()
         self._has_subjects = filtered.has_subjects
         if self._data.options.labelled and not self._rules.targets:
             is_folder = self._data.is_file and os.path.isdir(name)
@@ -228,15 +221,15 @@ class SiteRun:
             uploads = step.push(uploads)
         if self._later:
             uploads = uploads.require(Needs(self._level, "The upload"))
-        return uploads.apart() if self._task.subsets > 1 else uploads
+        return uploads.apart() if self._upload.subsets > 1 else uploads
 
     def _stream(self) -> Outcome:
-        task, n_rows = replace(self._task, rules=self._rules), self.survey.n_rows
+        task, scheduler = replace(self._task, rules=self._rules), self._upload.scheduler
         if isinstance(self.source, cluster.Partitions):
-            return cluster.run_partitions(task, self.source, self._upload.scheduler)
-        if self._upload.scheduler is None:
-            return task.run(self._filtered(), n_rows, is_all=True)
-        return cluster.run_source(task, self._filtered(), n_rows, self._upload.scheduler)
+            return cluster.run_partitions(task, self.source, scheduler)
+        if scheduler is None:
+            return task.run(self._filtered(), self.survey.n_rows, is_all=True)
+        return cluster.run_source(task, self._filtered(), self.survey.n_rows, scheduler)
 
 
 def _has_indicator(batch: Batch) -> bool:

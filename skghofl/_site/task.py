@@ -1,7 +1,8 @@
 """Streaming some of a site's inputs into statistics: all of them, or one Dask task's share."""
 
+import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,7 +12,6 @@ from skghofl._base.types import RowsLike
 from skghofl._io.source import Batch, ReadOptions, Source
 from skghofl._model.chain import Chain
 from skghofl._model.run import LeftOut, embedded
-from skghofl._privacy.disclosure.cells import Variable
 from skghofl._privacy.disclosure.guard import Guard
 from skghofl._privacy.disclosure.rules import Rules
 from skghofl._privacy.disclosure.subjects import GroupCounts, subject_numbers
@@ -19,8 +19,8 @@ from skghofl._site.checks import OutlierMonitor
 from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import read_bare_rows
 from skghofl._stats.maps import with_targets
-from skghofl._stats.scatters import buffer_rows
-from skghofl._stats.summarise import RunningStatistics, checked_rank
+from skghofl._stats.moments import buffer_rows
+from skghofl._stats.summarise import RunningStatistics
 from skghofl._stats.summary import Contribution, Summary
 
 # Each update passes over the scatters, so small batches wait for company.
@@ -41,24 +41,20 @@ class Outcome:
     taken: Counter[str] = field(default_factory=Counter)  # each subject's rows, under a cap
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Task:
     """All that a worker needs."""
 
     chain: Chain
     bound: Chain  # what shortens rows after that, for differential privacy
-    contribution: Contribution
-    level: str
-    rank: int | None
-    n_features: int
-    is_table: bool
-    variables: Sequence[Variable]  # the columns that are a table's, or targets
     spec: Spec
+    contribution: Contribution
     rules: Rules
     reading: ReadOptions
-    subsets: int
-    with_fourth: bool
-    max_bytes: float
+    is_table: bool
+    # These two stay empty, as each run fills its own copies.
+    guard: Guard
+    statistics: RunningStatistics
 
     def run(self, source: Source, n_rows: int = 0, *, is_all: bool = False) -> Outcome:
         """Unless these are all of the site's rows, some go on waiting in the guard."""
@@ -75,50 +71,39 @@ class Task:
         return outcome
 
     def begun(self) -> Outcome:
-        rank = checked_rank(self.level, self.rank)
-        guard = Guard(self.rules, self.level, rank, self.n_features, self.variables)
-        return Outcome(guard, GroupCounts(self.rules.least))
+        return Outcome(copy.deepcopy(self.guard), GroupCounts(self.rules.least))
 
     def summarised(self, samples: Iterable[Sample]) -> list[Summary]:
-        running = RunningStatistics(
-            self.contribution,
-            self.level,
-            self.spec,
-            self.subsets,
-            self.max_bytes,
-            self.rank,
-            with_fourth=self.with_fourth,
-        )
-        least = _ROWS_PER_FULL_UPDATE if self.level == "full" else _ROWS_PER_UPDATE
+        running = copy.deepcopy(self.statistics)
+        least = _ROWS_PER_FULL_UPDATE if self.guard.level == "full" else _ROWS_PER_UPDATE
         for sample in _gathered(samples, least):
             running.add(sample)
-        return running.summaries()
+        return [replace(summary, spec=self.spec) for summary in running.summaries()]
 
     def _passed(self, batch: Batch, embeddings: RowsLike, outcome: Outcome) -> Iterator[Sample]:
         """Send usable rows through the steps, the bound and the guard."""
         clients = self.contribution.client or batch.clients
         mapped = self.chain.transform(embeddings, clients, batch.table)
         rows, n_cut, n_clipped = read_bare_rows(mapped, first_row=batch.number(0)), 0, 0
-        if self.rules.max_norm is not None:
+        if (max_norm := self.rules.max_norm) is not None:
             with np.errstate(over="ignore"):
-                n_cut = np.sum(np.linalg.norm(rows.values, axis=1) > 1.001 * self.rules.max_norm)
+                n_cut = np.sum(np.linalg.norm(rows.values, axis=1) > 1.001 * max_norm)
             rows = replace(rows, values=self.bound.transform(rows.values))
         if self.spec.targets is not None and batch.targets is not None:
             clipped = self.spec.targets.clipped(batch.targets)
             n_clipped = np.sum(clipped != batch.targets)
             rows = with_targets(rows, self.spec.targets, clipped)
-        sample = Sample.of(
-            rows, batch.labels if self.reading.labelled else UNLABELLED, batch.weights
-        )
+        labels = batch.labels if self.reading.labelled else UNLABELLED
+        sample = Sample.of(rows, labels, batch.weights)
         if not len(sample.values):
             return
         outcome.groups.add(batch, batch.usable, None if self.is_table else rows.values)
-        counts = slice(None) if batch.weights is None else batch.weights > 0
+        weighs = slice(None) if batch.weights is None else batch.weights > 0
         by_column = self.is_table or rows.feature_names is not None
-        names = np.asarray(batch.names)[counts]
+        names = np.asarray(batch.names)[weighs]
         monitor = OutlierMonitor.of(sample.values, sample.weights, names, by_column)
         outcome.monitor += replace(monitor, n_cut=int(n_cut), n_clipped=int(n_clipped))
-        subjects = None if batch.subjects is None else subject_numbers(batch.subjects[counts])
+        subjects = None if batch.subjects is None else subject_numbers(batch.subjects[weighs])
         yield outcome.guard.passed(sample, subjects)
 
 

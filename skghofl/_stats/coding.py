@@ -25,21 +25,36 @@ from skghofl._stats.moments import Moments
 _ROUNDING = 1e-12  # of a scatter that is a difference of larger ones
 
 
-@dataclass(frozen=True, eq=False)
 class Coding:
-    """Its values are the numbers and the categories' 0 or 1; the numbers' gaps come after them."""
+    """Its values are the numbers and the categories' 0 or 1; the numbers' gaps come after them.
 
-    schema: Schema
-    max_norm: float | None = None  # with it, each column gets an equal share of a row's length
-    n_embedded: int = 0  # features that stand before the columns, and pass through
+    With ``max_norm``, each column gets an equal share of a row's length. ``n_embedded`` features
+    stand before the columns, and pass through.
+    """
 
-    def __post_init__(self) -> None:
-        unbounded = [c.name for c in self.schema.features if c.type == "number" and not c.range]
-        if self.max_norm and unbounded:
+    def __init__(self, schema: Schema, max_norm: float | None = None, n_embedded: int = 0) -> None:
+        unbounded = [c.name for c in schema.features if c.type == "number" and not c.range]
+        if max_norm and unbounded:
             raise InputError(
                 f"Differential privacy scales numbers by their ranges, but {listing(unbounded)} "
                 f"has none. Give each a range, or leave {setting('epsilon')} out until it has."
             )
+        self.schema, self.max_norm, self.n_embedded = schema, max_norm, n_embedded
+        counts = np.array([len(column.categories) or 1 for column in schema.features])  # of values
+        self.is_number = np.array([column.type == "number" for column in schema.features])
+        self.firsts = counts.cumsum() - counts  # the position of each column's first value
+        self.owners = np.repeat(np.arange(len(counts)), counts)  # the column of each value
+        self.first_categories = self.firsts[(counts > 1) & (not max_norm)]  # of those with several
+        self.n_values, n_numbers = len(self.owners), int(self.is_number.sum())
+        self.width = n_embedded + self.n_values + n_numbers
+
+        # The bound on the columns, and on any embedding, which then gets half of the square.
+        self.block_norm = max_norm and max_norm / math.sqrt(2 if n_embedded else 1)
+        share = self.block_norm / math.sqrt(len(counts)) if self.block_norm else 1.0
+        # Under a bound, categories are centred. They are then shorter, and so can be scaled up.
+        centres = (counts > 1) / counts * bool(max_norm)
+        self.sizes = share / np.sqrt(1 - centres)  # what each column is multiplied by
+        self.shifts = np.pad((centres * self.sizes)[self.owners], (0, n_numbers))  # then taken off
 
     @classmethod
     def of(cls, spec: Spec) -> Self | None:
@@ -53,35 +68,6 @@ class Coding:
     def record(self) -> CodingRecord:
         digest = self.schema.digest(with_ranges=bool(self.max_norm))
         return CodingRecord(digest, self.max_norm, self.n_embedded)
-
-    @cached_property
-    def is_number(self) -> BoolArray:
-        """Of each column."""
-        return np.array([column.type == "number" for column in self.schema.features])
-
-    @cached_property
-    def owners(self) -> IntArray:
-        """The column of each value."""
-        sizes = [len(column.categories) or 1 for column in self.schema.features]
-        return np.repeat(np.arange(len(sizes)), sizes)
-
-    @cached_property
-    def firsts(self) -> IntArray:
-        """The first value of each column."""
-        return np.flatnonzero(np.diff(self.owners, prepend=-1))
-
-    @property
-    def first_categories(self) -> IntArray:
-        """Of each column that has several."""
-        return np.asarray(self.firsts[(np.bincount(self.owners) > 1) & (not self.max_norm)])
-
-    @property
-    def n_values(self) -> int:
-        return len(self.owners)
-
-    @property
-    def width(self) -> int:
-        return self.n_embedded + self.n_values + int(self.is_number.sum())
 
     @property
     def indicators(self) -> IntArray:
@@ -98,28 +84,6 @@ class Coding:
             or [column.name]
         ]
         return values + _gap_names(np.array(self.schema.names)[self.is_number])
-
-    @cached_property
-    def _centres(self) -> FloatArray:
-        """Of each column's categories. Centred ones are shorter, and so can be scaled up."""
-        sizes = np.bincount(self.owners)
-        return (sizes > 1) / sizes * bool(self.max_norm)
-
-    @property
-    def block_norm(self) -> float | None:
-        """The bound on the columns, and on any embedding, which then gets half of the square."""
-        return self.max_norm and self.max_norm / math.sqrt(2 if self.n_embedded else 1)
-
-    @cached_property
-    def sizes(self) -> FloatArray:
-        """What each column is multiplied by."""
-        share = self.block_norm / np.sqrt(len(self.is_number)) if self.block_norm else 1.0
-        return share / np.sqrt(1 - self._centres)
-
-    @cached_property
-    def shifts(self) -> FloatArray:
-        """What has been taken off each coded column."""
-        return np.pad((self._centres * self.sizes)[self.owners], (0, self.is_number.sum()))
 
     def code(self, table: pd.DataFrame) -> FloatArray:
         """The columns of a table that its schema has read."""
@@ -254,10 +218,8 @@ class Imputation:
         if moments.level in ("means", "full") or not moments.has_class_variances:
             return pushed
         # A general map loses the classes' variances, but this one's follow from those before it.
-        diag, gaps = (
-            moments.scatter("diag"),
-            self._of_flags(coding.parts(moments.means)[1]).clip(0, 1),
-        )
+        diag = moments.scatter("diag")
+        gaps = self._of_flags(coding.parts(moments.means)[1]).clip(0, 1)
         values = (self._scatters(moments) * ~is_constant)[:, self.kept]
         flags = moments.counts[:, None] * gaps * (1 - gaps)
         diag = np.c_[diag[:, : ends[0]], values, flags, diag[:, coding.width :]]

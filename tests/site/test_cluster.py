@@ -97,6 +97,12 @@ def test_the_guard_counts_across_partitions(data):
     assert_same_stats(found, stats_of(X[y != 7], y[y != 7]))
 
 
+@pytest.mark.parametrize(("odd", "message"), [("NA", "20 rows labelled 'NA'"), ("Ill", "relabel")])
+def test_odd_labels_are_refused_in_any_partition(data, odd, message):
+    with pytest.raises(ValueError, match=message):
+        collect_stats(None, da.from_array(data[0], 20), np.repeat(["ill", "well", odd], 20))
+
+
 def test_a_dask_frame_serves_listed_columns_targets_and_a_holdout():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"age": rng.normal(size=200), "sex": rng.choice(["F", "M"], 200)})

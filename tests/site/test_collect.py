@@ -151,7 +151,7 @@ def test_no_row_moves_another_across_a_holdout():
 
 def test_rows_that_are_mostly_equal_need_subjects_for_a_holdout():
     X, y = np.arange(400)[:, None] % 20, np.arange(400) % 2
-    with pytest.raises(ValueError, match="most of its rows have the same values.*`subject`"):
+    with pytest.raises(ValueError, match=r"most of its rows have the same values.*`subject`"):
         collect_stats(None, X, y, holdout=0.3, exact=True)
     stats = collect_stats(None, X, y, subjects=np.arange(400), holdout=0.3, exact=True)
     assert stats.counts.sum() == pytest.approx(280, abs=30)

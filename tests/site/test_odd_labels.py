@@ -58,6 +58,12 @@ def test_sound_labels_raise_no_warning(labels):
     assert len(collect(labels).classes) == len(set(labels))
 
 
+def test_spellings_are_joined_after_relabelling():
+    with pytest.warns(SkghoflWarning, match="'Cat' of X count as 'cat'"):
+        found = collect(["cat", "cat", "puss", "dog"], relabel={"puss": "Cat"})
+    assert dict(zip(found.classes, found.counts, strict=True)) == {"cat": 3, "dog": 1}
+
+
 def folder_of(root, names):
     for name in names:
         (root / name).mkdir(parents=True)

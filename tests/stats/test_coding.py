@@ -6,21 +6,27 @@ from numpy.testing import assert_allclose
 
 from skghofl._io.schema import Schema
 from skghofl._stats.coding import Coding, Imputation
-from skghofl._stats.moments import of_rows
+from skghofl._stats.moments import Scatters
 from tests.model.test_columns import COLUMNS, patients
 
 SCHEMA = Schema(COLUMNS)
 TABLE = SCHEMA.read(patients()[0])
 
 
+def moments_of(rows, classes, level, rank=32):
+    sums = Scatters(level, 2, rows.shape[1], rank)
+    sums.add_rows(rows, np.ones(len(rows)), classes)
+    return sums.finished()
+
+
 @pytest.mark.parametrize("rank", [2, 32])
 def test_compact_moments_are_imputed_as_their_rows_are(rank):
-    coding, weights, classes = Coding(SCHEMA), np.ones(180), np.arange(180) % 2
+    coding, classes = Coding(SCHEMA), np.arange(180) % 2
     coded = coding.code(TABLE)
     imputation = Imputation.of(coding, coded.mean(0), 180, is_noised=False)
-    compact = of_rows(coded, weights, classes, "compact", rank)
+    compact = moments_of(coded, classes, "compact", rank)
     found = imputation.push(compact, imputation.constants(compact))
-    expected = of_rows(imputation(coded), weights, classes, "full")
+    expected = moments_of(imputation(coded), classes, "full")
     assert found.level == "compact"
     for name in ("means", "diag", "pooled"):
         assert_allclose(getattr(found, name), getattr(expected, name), atol=1e-8)
