@@ -39,19 +39,17 @@ def active() -> Kernels:
 @contextmanager
 def using(device: object) -> Iterator[None]:
     """Compute on this device meanwhile. A ``torch.device`` selects torch even on the CPU."""
-    token = _active.set(_kernels_for(device))
+    kernels = _NUMPY
+    name = (
+        "cpu" if str(device) == "cpu" else resolve_device(device)
+    )  # so a server never imports torch
+    # MPS has no float64, so it is left to NumPy.
+    if name.startswith("cuda") or (name == "cpu" and not isinstance(device, str)):
+        from skghofl._base.torch_kernels import TorchKernels
+
+        kernels = TorchKernels(name)
+    token = _active.set(kernels)
     try:
         yield
     finally:
         _active.reset(token)
-
-
-def _kernels_for(device: object) -> Kernels:
-    if isinstance(device, str) and device == "cpu":  # so a server never imports torch
-        return _NUMPY
-    name = resolve_device(device)
-    if name == "mps" or (name == "cpu" and isinstance(device, str)):  # MPS has no float64
-        return _NUMPY
-    from skghofl._base.torch_kernels import TorchKernels
-
-    return TorchKernels(name)

@@ -1,7 +1,7 @@
 """A model as the package sees it: an embedder, transformers of rows, and a head."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -29,19 +29,15 @@ from skghofl._stats.accumulator import StatsAccumulator, read_bare_rows
 from skghofl._stats.step import Step, Transformer
 
 
-def _head_has(method: str) -> Callable[[Pipeline], bool]:
-    return lambda model: hasattr(model[-1], method)
-
-
 class ModelPipeline(Pipeline):
     """A Pipeline that also passes on the two methods of a head that scikit-learn does not know."""
 
-    @available_if(_head_has("rejects"))
+    @available_if(lambda model: hasattr(model[-1], "rejects"))
     def rejects(self, X: ArrayLike) -> AnyArray:
         """Transform the input, and tell which rows belong to none of the classes."""
         return self[-1].rejects(self[:-1].transform(X) if len(self) > 1 else X)
 
-    @available_if(_head_has("with_priors"))
+    @available_if(lambda model: hasattr(model[-1], "with_priors"))
     def with_priors(self, priors: Priors) -> Self:
         """Return a copy whose head has other class priors. The earlier steps are shared."""
         model, (name, head) = copy.copy(self), self.steps[-1]
@@ -124,7 +120,8 @@ class Chain:
     def model(self) -> BaseEstimator:
         """A Pipeline of our steps under their usual names; a single step stays as it is."""
         named: dict[str, BaseEstimator] = {}
-        for step in self.on_rows if self.embedder is None else [self.embedder, *self.on_rows]:
+        steps = self.on_rows if self.embedder is None else [self.embedder, *self.on_rows]
+        for step in steps:
             name = step.step_name
             named[f"{name}{len(named)}" if name in named else name] = unwrapped(step)
         return assembled(list(named.items())) if len(named) > 1 else next(iter(named.values()))
@@ -149,7 +146,8 @@ class Chain:
             return self
         position = self.steps.index(columns)
         later = [step for step in self.steps[position + 1 :] if not step.is_affine(1)]
-        if wrong := later or (self.steps[:position] if self.embedder is None else []):
+        earlier = self.steps[:position] if self.embedder is None else []
+        if wrong := [*later, *earlier]:
             raise InputError(
                 f"A site cannot run {wrong[0]!r} beside a TableEncoder, as only the server can "
                 "fill in the gaps. It can then scale, sketch and align the statistics, or use PCA."
@@ -216,8 +214,10 @@ class Chain:
     def bind(self, spec: Spec, n_features: int) -> Sequence[Transformer]:
         """Match the leading steps to the record and pin the embedder; return the steps left."""
         remaining = list(self.steps)
-        if self._takes_final_rows(spec):
-            return remaining
+        has_only_aligners = self.embedder is None and len(self.steps) == len(self.aligners)
+        sites_aligned = any(isinstance(record, AlignmentRecord) for record in spec.steps)
+        if has_only_aligners and not (self.steps and sites_aligned):
+            return remaining  # with none of the sites' steps, it takes rows as the sites made them
         for record in spec.steps:
             width = record.n_features if isinstance(record, MapRecord) else n_features
             while remaining and not remaining[0].changes_rows(width):
@@ -234,12 +234,6 @@ class Chain:
         if self.embedder is not None:
             self.embedder.pin(spec, None if spec.steps else n_features)
         return remaining
-
-    def _takes_final_rows(self, spec: Spec) -> bool:
-        """With nothing of the sites' own in it, a model takes rows as the sites made them."""
-        if self.embedder is not None or len(self.steps) > len(self.aligners):
-            return False
-        return not (self.steps and any(isinstance(step, AlignmentRecord) for step in spec.steps))
 
 
 def _recorded_step(record: StepRecord, spec: Spec) -> Transformer:

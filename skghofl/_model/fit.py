@@ -1,6 +1,6 @@
 """The work of the server: from statistics to a fitted model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -11,7 +11,6 @@ from skghofl._stats.federation import Statistics, as_stats, uploads_of
 from skghofl._stats.maps import features_of
 from skghofl._stats.moments import covers
 from skghofl._stats.screening import check_sites
-from skghofl._stats.step import Transformer
 from skghofl._stats.uploads import Needs, Uploads
 
 Model = TypeVar("Model")
@@ -65,28 +64,22 @@ def fit_from_stats(estimator: Model, stats: Statistics, *, keep: Iterable[str] =
 
 
 def fit_chain(chain: Chain, uploads: Uploads) -> None:
-    first = uploads.first
-    n_features, names = features_of(first)
-    at_server = Chain(None, chain.bind(first.spec, n_features), chain.head)
+    n_features, names = features_of(uploads.first)
+    at_server = Chain(None, chain.bind(uploads.first.spec, n_features), chain.head)
     if at_server.columns is None:
-        _name_columns(chain.steps[: len(chain.steps) - len(at_server.steps)], n_features, names)
+        # A map that keeps its columns records no names, so it takes those of what follows it.
+        width = n_features
+        for step in reversed(chain.steps[: len(chain.steps) - len(at_server.steps)]):
+            step.adopt_columns(width, names)
+            if step.input_width is None:
+                break
+            width, names = step.input_width, step.input_names
     if at_server.steps:
         uploads = uploads.require(needs_of(at_server, uploads.level, n_features))
     for step in at_server.steps:
         uploads = step.fit_push(uploads)
     if chain.head is not None:
         chain.head.fit_uploads(uploads)
-
-
-def _name_columns(
-    site_steps: Sequence[Transformer], n_features: int, names: Sequence[str] | None
-) -> None:
-    """A map that keeps its columns records no names, so it takes those of what follows it."""
-    for step in reversed(site_steps):
-        step.adopt_columns(n_features, names)
-        if step.input_width is None:
-            return
-        n_features, names = step.input_width, step.input_names
 
 
 def needs_of(at_server: Chain, held: str, n_features: int = 1) -> Needs:
@@ -96,20 +89,17 @@ def needs_of(at_server: Chain, held: str, n_features: int = 1) -> Needs:
         raise InputError(
             f"The sites did not run {bent[0]!r}, or did not record it. Statistics can only go "
             "through an OTAligner, a StandardScaler or PCA that no rows have fitted, or a linear "
-            "sketch, which is FeatureMap(power=1, "
-            "normalize=False, n_components=...). Leave it out, or collect the statistics through "
-            "it, with collect_stats."
+            "sketch, which is FeatureMap(power=1, normalize=False, n_components=...). Leave it "
+            "out, or collect the statistics through it, with collect_stats."
         )
     if at_server.head is None and at_server.aligners:
         return ALIGNMENT_NEEDS
     needs = at_server.head.needs(held) if at_server.head else Needs("means", "")
     for step in at_server.steps:
         # Under noise, variances are known only as the diagonal of the pooled scatter.
-        level = (
-            "pooled"
-            if step.needed_moments == "diag" and covers(held, "pooled")
-            else step.needed_moments
-        )
+        level = step.needed_moments
+        if level == "diag" and covers(held, "pooled"):
+            level = "pooled"
         if not covers(needs.level, level):
             needs = replace(needs, level=level, purpose=repr(step))
     mixing = (step for step, width in widths if step.changes_rows(width))
@@ -119,11 +109,9 @@ def needs_of(at_server: Chain, held: str, n_features: int = 1) -> Needs:
         needs = replace(needs, level="full", purpose=purpose)
     if not at_server.aligners:
         return needs
-    return (
-        replace(needs, apart=True, allow_sums=False)
-        if covers(needs.level, "pooled")
-        else ALIGNMENT_NEEDS
-    )
+    if not covers(needs.level, "pooled"):
+        return ALIGNMENT_NEEDS
+    return replace(needs, apart=True, allow_sums=False)
 
 
 def register(chain: Chain, uploads: Uploads) -> None:

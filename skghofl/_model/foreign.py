@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from numbers import Number
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 
 import numpy as np
 import pandas as pd
@@ -111,7 +111,8 @@ class ForeignStep(Transformer):
         return _RowwiseStep(self.wrapped)
 
     def _record(self, *, with_hidden: bool) -> TransformRecord:
-        text, contents = f"{self.name} sha256:{public_hash(self.wrapped)}", Contents(self.wrapped)
+        public = hashlib.sha256(b"".join(_public(self.wrapped))).hexdigest()[:32]
+        text, contents = f"{self.name} sha256:{public}", Contents(self.wrapped)
         if with_hidden and contents.has_hidden:
             text += f" state:{contents.hash}"
         return TransformRecord(text)
@@ -163,15 +164,8 @@ def _values(row: RowsLike) -> FloatArray:
     return np.nan_to_num(pd.to_numeric(cells, errors="coerce").astype(float), posinf=0, neginf=0)
 
 
-def public_hash(step: object) -> str:
-    """Of its public attributes. Stored uploads hold this hash, so it must not change."""
-    digest = hashlib.sha256()
-    for piece in _public(step):
-        digest.update(piece)
-    return digest.hexdigest()[:32]
-
-
 def _public(value: object) -> Iterator[bytes]:
+    """A step's public attributes. Stored uploads hold their hash, so it must not change."""
     if isinstance(value, sparse.sparray | sparse.spmatrix):
         value = [value.shape, *sparse.find(value)]
     if isinstance(value, np.ndarray) and value.dtype != object:
@@ -197,7 +191,7 @@ class Contents:
     """All the values that a step can reach: attributes, tensors, closures and globals."""
 
     def __init__(self, step: object) -> None:
-        self.has_hidden = False  # something that `public_hash` may not see
+        self.has_hidden = False  # something that `_public` may not see
         self.has_data = False  # something that may have been learned from rows
         self.unreadable: set[str] = set()  # the user's own code, and types that cannot be read
         self._met: dict[int, tuple[object, bytes]] = {}  # holding each value keeps its id its own
@@ -291,9 +285,15 @@ def _settings_of(layer: object) -> dict[str, object]:
 
 
 def _values_read_by(function: FunctionType) -> list[object]:
-    found = inspect.getclosurevars(function)
-    defaults = [*(function.__defaults__ or ()), function.__kwdefaults__]
-    return [*found.nonlocals.values(), *found.globals.values(), *defaults]
+    closure, scope = inspect.getclosurevars(function).nonlocals, function.__globals__
+    read = [scope[name] for name in sorted(_names_in(function.__code__)) if name in scope]
+    return [*closure.values(), *read, *(function.__defaults__ or ()), function.__kwdefaults__]
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """With those of its comprehensions and inner functions."""
+    inner = (_names_in(part) for part in code.co_consts if isinstance(part, CodeType))
+    return set(code.co_names).union(*inner)
 
 
 def _is_code(value: object) -> bool:

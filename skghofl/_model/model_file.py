@@ -174,21 +174,16 @@ def model_from_state(state: State) -> BaseEstimator:
     for stored in state["steps"]:
         if stored["class"] not in _STORED:
             raise NewerVersionError
-        steps.append(
-            (stored["name"], unwrapped(_STORED[stored["class"]].restored(stored["state"])))
-        )
+        step = _STORED[stored["class"]].restored(stored["state"])
+        steps.append((stored["name"], unwrapped(step)))
     model = assembled(steps) if state["pipeline"] else steps[0][1]
-    _check_chain(Chain.of(model))
-    return model
-
-
-def _check_chain(chain: Chain) -> None:
-    """Each step must take what the one before it gives."""
+    chain = Chain.of(model)
     if chain.head is None and not chain.aligners:
         raise ValueError("it has no head or aligner")
     width: int | None = None
-    for step in chain.on_rows:
+    for step in chain.on_rows:  # each must take what the one before it gives
         takes = width if step.input_width is None else step.input_width
         if width not in (None, takes):
             raise ValueError("its steps do not fit together")
         width = takes and step.output_width(takes)
+    return model

@@ -145,21 +145,18 @@ class ScalerStep(AffineStep):
     def affine(self) -> AffineMap:
         wrapped, zeros = self.wrapped, np.zeros(self.wrapped.n_features_in_)
         scales = zeros + (wrapped.scale_ if wrapped.with_std else 1)
-        return AffineMap(
-            zeros + (wrapped.mean_ if wrapped.with_mean else 0), np.diag(1 / scales), zeros
-        )
+        centre = wrapped.mean_ if wrapped.with_mean else zeros
+        return AffineMap(zeros + centre, np.diag(1 / scales), zeros)
 
     def _fit(self, moments: Moments, n_features: int) -> None:
         wrapped, n_rows = self.wrapped, moments.counts.sum()
         variances = total_variances(moments)[:n_features] * max(n_rows - 1, 1) / n_rows
         wrapped.n_samples_seen_ = n_rows
-        wrapped.mean_ = (
-            moments.overall_mean[:n_features] if wrapped.with_mean or wrapped.with_std else None
-        )
-        wrapped.var_ = variances if wrapped.with_std else None
-        wrapped.scale_ = (
-            np.where(variances > 0, np.sqrt(variances), 1) if wrapped.with_std else None
-        )
+        wrapped.mean_ = wrapped.var_ = wrapped.scale_ = None
+        if wrapped.with_mean or wrapped.with_std:
+            wrapped.mean_ = moments.overall_mean[:n_features]
+        if wrapped.with_std:
+            wrapped.var_, wrapped.scale_ = variances, np.where(variances > 0, np.sqrt(variances), 1)
 
     def _push(self, summary: Summary) -> Moments:
         moments, found = summary.moments, super()._push(summary)
@@ -184,13 +181,10 @@ class PCAStep(AffineStep):
 
     @property
     def affine(self) -> AffineMap:
-        wrapped = self.wrapped
-        scales = (
-            np.sqrt(wrapped.explained_variance_).clip(np.finfo(float).eps) if wrapped.whiten else 1
-        )
-        return AffineMap(
-            wrapped.mean_, wrapped.components_.T / scales, np.zeros(wrapped.n_components_)
-        )
+        matrix = self.wrapped.components_.T
+        if self.wrapped.whiten:
+            matrix = matrix / np.sqrt(self.wrapped.explained_variance_).clip(np.finfo(float).eps)
+        return AffineMap(self.wrapped.mean_, matrix, np.zeros(self.wrapped.n_components_))
 
     def _fit(self, moments: Moments, n_features: int) -> None:
         wrapped, n_rows = self.wrapped, moments.counts.sum()
@@ -207,10 +201,8 @@ class PCAStep(AffineStep):
             )
         wrapped.n_components_, wrapped.n_samples_ = size, round(n_rows)
         wrapped.mean_, wrapped.components_ = moments.overall_mean[:n_features], axes[:size]
-        wrapped.explained_variance_, wrapped.explained_variance_ratio_ = (
-            values[:size],
-            shares[:size],
-        )
+        wrapped.explained_variance_ = values[:size]
+        wrapped.explained_variance_ratio_ = shares[:size]
         wrapped.singular_values_ = np.sqrt(values[:size] * max(n_rows - 1, 1))
         wrapped.noise_variance_ = values[size:].mean() if size < most else 0.0
 

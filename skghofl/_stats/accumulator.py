@@ -124,9 +124,9 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         rows = replace(read_rows(self, X, reset=True), clients=None)
         sample, targets = sample_for(as_targets(self.task), rows, y, sample_weight)
         declared, seen = Spec.declared(self.provenance), spec_of(X)
-        facts = {**seen.facts, **declared.facts}
+        facts, precisions = {**seen.facts, **declared.facts}, seen.precisions or declared.precisions
         steps = seen.steps if declared.steps == seen.steps else declared.steps + seen.steps
-        spec = replace(seen, facts=facts, steps=steps, targets=targets)
+        spec = replace(seen, facts=facts, steps=steps, targets=targets, precisions=precisions)
         with using(self.device):
             found = Uploads.of_sample(sample, self.moments, spec, 1, self.max_bytes, self.rank)
         return self._hold(ClassStatistics(replace(found.first, contributions=(origin,))))

@@ -137,8 +137,8 @@ class Directions:
         """Add every class's FᵀF to one triangle, and return their diagonals."""
         diag, waiting, n_waiting = np.empty((len(self), self.n_features)), [], 0
         for c in range(len(self)):
-            waiting.append(own := self[c])
-            diag[c], n_waiting = np.einsum("ij,ij->j", own, own), n_waiting + len(own)
+            waiting.append(rows := self[c])
+            diag[c], n_waiting = np.einsum("ij,ij->j", rows, rows), n_waiting + len(rows)
             if n_waiting >= _ROWS_AT_ONCE or c == len(self) - 1:
                 add_products(packed, np.concatenate(waiting))
                 waiting, n_waiting = [], 0

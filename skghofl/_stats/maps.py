@@ -84,9 +84,8 @@ def features_of(summary: Summary) -> tuple[int, tuple[str, ...] | None]:
 def pushed(summary: Summary, affine: AffineMap) -> Moments:
     if not (n_targets := summary.n_features - len(affine.source)):
         return affine.push(summary.moments)
-    source, destination = (
-        np.pad(end, (0, n_targets)) for end in (affine.source, affine.destination)
-    )
+    source = np.pad(affine.source, (0, n_targets))
+    destination = np.pad(affine.destination, (0, n_targets))
     matrix = block_diag(affine.matrix, np.eye(n_targets))
     return AffineMap(source, matrix, destination).push(summary.moments)
 

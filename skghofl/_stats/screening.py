@@ -67,7 +67,9 @@ class Screen:
     def add(self, uploads: Uploads) -> None:
         sites: dict[str, list[Summary]] = defaultdict(list)
         for client, summary in uploads:
-            name = client or _site_name(summary)
+            # A sum of several, or a site that gave no name, is known by its file.
+            sole = summary.contributions[0].client if len(summary.clients) == 1 else None
+            name = client or sole or summary.name
             self._note_repeat(name, summary)
             if summary.moments.noise is None:  # noise would pass for symptoms
                 sites[name].append(summary)
@@ -119,12 +121,6 @@ class Screen:
                 f"{' '.join(texts)} Leave out the upload of {sites}, or name a sound site with "
                 f"{setting('keep')}{where}."
             )
-
-
-def _site_name(summary: Summary) -> str:
-    """A sum of several, or a site that gave no name, is known by its file."""
-    client = summary.contributions[0].client
-    return client if client and len(summary.clients) == 1 else summary.name
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,9 +191,8 @@ class _Reference:
         if len(spreads) < min(len(sites), 3):
             spreads = [np.full_like(self._sizes, np.nan)]
         self._spreads = np.median(spreads, axis=0)
-        self._units = np.maximum(
-            self._spreads, np.median(self._spreads) if self._is_embedding else 0
-        )
+        least = np.median(self._spreads) if self._is_embedding else 0
+        self._units = np.maximum(self._spreads, least)
         # Label skew, or heavy tails, make some columns' spreads differ among sound sites too.
         log_deviations = np.median(np.abs(np.log(spreads / self._spreads)), axis=0)
         self._column_slack = np.exp(3 * np.nan_to_num(log_deviations))
@@ -233,7 +228,7 @@ class _Reference:
 
     def _scale(self, site: _Profile) -> Finding | None:
         varies = (self._spreads > 0) & (site.spreads > 0)
-        if varies.any() and not np.isnan(site.spreads[0]):
+        if varies.any():
             ratio = np.median(site.spreads[varies] / self._spreads[varies])
             limit = _SCALE_RATIO * site.sampling_slack
             is_odd, what = not 1 / limit < ratio < limit, "spread"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from types import MappingProxyType
 
 import numpy as np
@@ -280,15 +281,12 @@ class ClassStatistics:
         if not isinstance(other, ClassStatistics):
             return NotImplemented
         ours, theirs = self._summary, summary_of(other)
-        facts = ("contributions", "spec", "feature_names")
-        arrays = ("counts", "means", "diag", "pooled", "full")
+        facts = attrgetter("contributions", "spec", "feature_names", "moments.compact")
+        arrays = attrgetter("counts", "means", "diag", "pooled", "full")
         return (
-            all(getattr(ours, name) == getattr(theirs, name) for name in facts)
+            facts(ours) == facts(theirs)
             and ours.classes.tolist() == theirs.classes.tolist()
-            and all(
-                np.array_equal(*(getattr(s.moments, n) for s in (ours, theirs))) for n in arrays
-            )
-            and ours.moments.compact == theirs.moments.compact
+            and all(map(np.array_equal, arrays(ours.moments), arrays(theirs.moments)))
         )
 
     def __hash__(self) -> int:

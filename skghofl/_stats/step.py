@@ -78,7 +78,7 @@ def spec_of(X: ArrayLike) -> Spec:
 
 
 def _some_columns(values: AnyArray) -> AnyArray:
-    return values[:, :: values.shape[1] // _COLUMNS_TRIED + 1].astype(float)
+    return values[:, :: values.shape[1] // _COLUMNS_TRIED + 1].astype(float, order="F")
 
 
 @np.errstate(all="ignore")  # reading the rows refuses what is not finite
@@ -86,9 +86,10 @@ def _are_self_scaled(values: AnyArray) -> bool:
     """Whether they show the marks of a scaler or a PCA that was fitted to these very rows."""
     some = _some_columns(values)
     # Two marks in one column are no chance, and a ColumnTransformer may scale only a few.
-    low, median, high = np.quantile(some, [0.25, 0.5, 0.75], axis=0)
-    is_marked = np.abs(median) + np.abs(high - low - 1) <= _ROUNDING  # RobustScaler
-    is_marked |= np.abs(some.mean(0)) + np.abs(some.std(0) - 1) <= _ROUNDING  # StandardScaler
+    is_marked = np.abs(some.mean(0)) + np.abs(some.std(0) - 1) <= _ROUNDING  # StandardScaler
+    # RobustScaler leaves a median of 0, and quartiles that are 1 apart.
+    for c in np.flatnonzero(np.maximum((some < 0).mean(0), (some > 0).mean(0)) <= 0.5):
+        is_marked[c] |= abs(np.ptp(np.quantile(some[:, c], [0.25, 0.75])) - 1) <= _ROUNDING
     is_marked |= _share_a_mark(some) and _share_a_mark(values)
     # Ratings and designed experiments are centred, or span 0 to 1, by nature.
     return any(len(np.unique(column)) > len(column) / 2 for column in some.T[is_marked])

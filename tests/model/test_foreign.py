@@ -130,6 +130,9 @@ HIDDEN = {
     "array's method": lambda n: FunctionTransformer(np.full(4, n + 1.0).__rmul__),
     "default": lambda n: FunctionTransformer(lambda X, by=n + 1: X * by),
     "global": lambda n: FunctionTransformer(defined("made = lambda X: X * SCALE", n)),
+    "inner global": lambda n: FunctionTransformer(
+        defined("import numpy\nmade = lambda X: numpy.array([x * SCALE for x in X])", n)
+    ),
     "table": long_table,
 }
 
@@ -283,6 +286,11 @@ def test_the_record_passes_through_a_pipelines_memory(output, tmp_path):
     computed, recalled = (clone(site).fit(WIDE, Y)[-1].stats_ for _ in range(2))
     assert list(recalled.provenance) == ["feature_map_1"]
     assert recalled.provenance == computed.provenance
+
+
+def test_an_accumulator_keeps_a_declared_precision():
+    declared = {"encoder": "clip", "precision": "int8"}
+    assert stats_of(X, Y, provenance=declared).provenance == declared
 
 
 def test_a_record_that_is_both_declared_and_seen_counts_once():

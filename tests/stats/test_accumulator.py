@@ -5,7 +5,8 @@ from numpy.testing import assert_array_equal
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
-from skghofl import StatsAccumulator
+from skghofl import StatsAccumulator, collect_stats
+from skghofl._stats.statistics import summary_of
 from tests.helpers import LEVELS, assert_same_stats, check_all, stats_of
 
 
@@ -90,3 +91,15 @@ def test_a_constant_column_has_exactly_no_spread(dtype, weighted):
     stats = StatsAccumulator().fit(X, np.arange(len(X)) < 7, weights).stats_
     assert_array_equal(stats.means, X[:2])
     assert not stats.covariance().any()
+
+
+def test_further_rows_keep_what_the_guard_withheld():
+    X, y = np.random.default_rng(0).normal(size=(60, 130)), np.arange(60) % 2
+    accumulator = StatsAccumulator().fit(X, y)
+    accumulator.stats_ = guarded = collect_stats(None, X, y)
+    before, after = (
+        summary_of(stats).moments.withheld
+        for stats in (guarded, accumulator.partial_fit(X, y).stats_)
+    )
+    assert before.variances.any()
+    assert_array_equal(after.variances, before.variances)
