@@ -48,6 +48,7 @@ _MEANINGS = {
     "rest_rows": "the directions in which classes vary besides",
     "rest_diagonals": "how much each feature varies outside its class's directions",
     "is_cut": "which classes vary outside their directions",
+    "withheld.variances": "how much each feature varies in the directions that were kept back",
     "fourth_moment": "how far rows lie from their average, to the fourth power",
     "noise.sums": "the variance of the noise in each class's sum",
 }
@@ -103,7 +104,8 @@ def _show_statistics(summary: Summary) -> None:
     _show_facts([("moments", moments.level), *_origin(summary)])
     if guarantee := describe_guarantee(Uploads.of([summary])):
         say(f"{guarantee} Every number is noised, the counts too.\n")
-    rows = [*zip(summary.classes, moments.counts, strict=True)] if summary.labelled else []
+    has_classes = summary.labelled and summary.spec.targets is None
+    rows = [*zip(summary.classes, moments.counts, strict=True)] if has_classes else []
     rows.append(("(all)" if summary.labelled else "(no labels)", moments.counts.sum()))
     show_table(["Class", "Rows"], [(label, f"{count:,.10g}") for label, count in rows])
     say()

@@ -86,7 +86,7 @@ def stats(
         aligner=aligner,
         ledger=ledger,
     )
-    is_usual = not (study or aligner or settings.keys() & {"preset", "moments"})
+    is_usual = not (study or aligner or settings.keys() & {"preset", "moments", "epsilon"})
     announce = partial(_announce, site, dtype=dtype, mention_presets=is_usual)
     if check or output is None:
         announce(site.check())

@@ -178,12 +178,29 @@ def test_inspect_shows_all_that_leaves_the_site(cli, image_model, tmp_path):
     shown = cli("inspect", "oslo.stats")
     for expected in (TINY, "blue 4", "(all) 12", "pooled_scatter", "fewer rows than features"):
         assert expected in shown
+    assert "withheld.variances how much" in shown
     content = Path("oslo.stats").read_bytes()
     assert b".png" not in content
     assert str(tmp_path.parent).encode() not in content
     cli("merge", "oslo.stats", "lima.stats", "-o", "all")
     assert cli("inspect", "all").count("pooled_scatter") == 2
     assert "blue, green, red" in cli("inspect", "m")
+
+
+def test_inspect_counts_the_rows_of_a_regression_once(cli, tables):
+    cli(
+        "stats",
+        "oslo.csv",
+        "--task",
+        "regression",
+        "--targets",
+        "a",
+        "--ignore",
+        "label",
+        "-o",
+        "s",
+    )
+    assert "Class Rows (all) 30 " in " ".join(cli("inspect", "s").replace("─", "").split())
 
 
 def test_the_default_head_suits_the_uploads(cli, tables):
