@@ -69,9 +69,6 @@ class Federation(Mapping[str, ClassStatistics]):
         self._members = uploads
         self._checks: SumChecks | None = None
 
-    def _uploads(self) -> Uploads:  # TRANSITIONAL
-        return self._members
-
     @cached_property
     def _parts(self) -> dict[str, list[Summary]]:
         return self._members.parts()

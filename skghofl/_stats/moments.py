@@ -391,14 +391,6 @@ def _one_fewer(block: FloatArray, weights: FloatArray) -> FloatArray:
     return block[1:] - np.outer(roots[1:], block[0] / (1 + roots[0]))
 
 
-def of_rows(  # TRANSITIONAL
-    rows: FloatArray, weights: FloatArray, codes: IntArray, level: str, rank: int = USUAL_RANK
-) -> Moments:
-    sums = Scatters(level, codes.max() + 1, rows.shape[1], rank)
-    sums.add_rows(rows, weights, codes)
-    return sums.finished()
-
-
 def merge(parts: Sequence[Moments], codes: IntArray) -> Moments:
     """Add moments, where ``codes`` gives the new class of each part's classes, laid end to end."""
     level = min((part.level for part in parts), key=LEVELS.index)

@@ -1,1 +1,0 @@
-from skghofl._stats.moments import buffer_rows as buffer_rows  # TRANSITIONAL
