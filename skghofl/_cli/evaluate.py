@@ -194,9 +194,7 @@ def calibrate(
             f"takes the calibration error from {errors[0]:.3f} to {errors[1]:.3f}."
         )
         if point is None:
-            say(
-                "With unequal priors it also moves sensitivities. Evaluate the new model for those."
-            )
+            say("With unequal priors it can move sensitivities, so evaluate the new model.")
     elif after.probabilistic:
         say(f"The temperature stays at {before.temperature:.3g}.")
     if point is not None:

@@ -13,12 +13,16 @@ from skghofl._base.errors import InputError, listing
 from skghofl._base.rows import client_name
 from skghofl._base.types import PathLike
 from skghofl._evaluation.calibration import Calibration, Rates, TargetRate
-from skghofl._evaluation.entries import LOCAL, Entry, chosen_metric, count_sites, task_for
-from skghofl._evaluation.files import (
+from skghofl._evaluation.entries import (
+    LOCAL,
+    Entry,
     EvaluationSums,
     are_masked,
+    chosen_metric,
+    count_sites,
     open_masked,
     read_entries,
+    task_for,
     write_entries,
 )
 from skghofl._evaluation.intervals import UNKNOWN, Scores

@@ -18,9 +18,17 @@ from skghofl._base.labels import lookalikes
 from skghofl._base.params import check_flag
 from skghofl._base.rows import client_groups, client_name, take_rows
 from skghofl._base.types import IntArray, PathLike, Relabelling
-from skghofl._evaluation.entries import LOCAL, Entry, Model, chosen_metric
+from skghofl._evaluation.entries import (
+    KIND,
+    LOCAL,
+    Entry,
+    EvaluationSums,
+    Model,
+    Vectors,
+    chosen_metric,
+    topic_of,
+)
 from skghofl._evaluation.evaluation import Evaluation, as_they_leave
-from skghofl._evaluation.files import KIND, EvaluationSums, Vectors, topic_of
 from skghofl._evaluation.local import Local, TrainingRows, local_model
 from skghofl._evaluation.predictions import GROUP_SIZE, Grouping, Predictions
 from skghofl._evaluation.record import Record

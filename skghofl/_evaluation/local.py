@@ -16,7 +16,7 @@ from skghofl._base.rows import read_rows
 from skghofl._base.types import PathLike
 from skghofl._evaluation.predictions import row_columns
 from skghofl._heads.registry import default_head, named_head
-from skghofl._io.container import kind_of
+from skghofl._io.container import Header
 from skghofl._io.source import Batch
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data
@@ -98,15 +98,8 @@ def local_model(run: ModelRun, local: Local, rules: Rules) -> tuple[BaseEstimato
 def _uploads(chain: Chain, evaluated: Data, local: Local, rules: Rules, level: Level) -> Uploads:
     if not isinstance(local, str | os.PathLike):
         return uploads_of(local)
-    if _is_ours(local):
+    if Header.of(local).kind:
         return read_uploads(local)
     options = evaluated.options  # a share of 1 holds nothing out of the training rows
     data = Data(replace(options, holdout=None) if options.holdout == 1 else options, local)
     return SiteRun(chain, data, UploadOptions(exact=True), level=level, rules=rules).run()
-
-
-def _is_ours(path: PathLike) -> bool:
-    try:
-        return os.path.isfile(path) and bool(kind_of(path))
-    except InputError:
-        return False

@@ -61,43 +61,34 @@ class Predictions:
         return is_same and np.array_equal(self.truth, other.truth)
 
     @cached_property
-    def _members(self) -> sparse.csr_array:
-        """The rows' weights, as (named subjects, rows)."""
-        named = np.flatnonzero(self.subjects != "")
-        codes, spellings = pd.factorize(self.subjects[named])
-        subject_of, ids = pd.factorize(np.array([folded(each) for each in spellings], object))
-        shape = len(ids), len(self.weights)
-        return sparse.csr_array((self.weights[named], (subject_of[codes], named)), shape)
-
-    @cached_property
-    def _lone_weights(self) -> FloatArray:
-        """A row of no subject stands for as many independent rows as it weighs."""
-        return self.weights * (self.subjects == "")
-
-    @cached_property
     def owners(self) -> IntArray:
-        """Each row's subject, as the position of that subject's first row."""
-        owners, members = np.arange(len(self.weights)), self._members.tocoo()
-        firsts = self._members.indices[self._members.indptr[:-1]]
-        owners[members.col] = firsts[members.row]
+        """Each row's subject, as a number under that of the rows. A row of none has its own."""
+        is_named = self.subjects != ""
+        codes, spellings = pd.factorize(self.subjects[is_named])
+        subject_of, ids = pd.factorize(np.array([folded(each) for each in spellings], object))
+        owners = len(ids) - 1 + np.cumsum(~is_named)
+        owners[is_named] = subject_of[codes]
         return owners
 
     @property
     def has_repeats(self) -> bool:
-        """Whether any subject has more than one row."""
-        return bool((self._members.sum(1) > 1).any())
+        """Whether any named subject has more than one row."""
+        return bool(np.bincount(self.owners, self.weights * (self.subjects != "")).max() > 1)
+
+    @cached_property
+    def _members(self) -> sparse.csr_array:
+        """Adds up rows by subject, for products of those sums."""
+        # A row of no subject stands for as many independent rows as it weighs.
+        factors = np.where(self.subjects == "", np.sqrt(self.weights), self.weights)
+        return sparse.csr_array((factors, (self.owners, np.arange(len(factors)))))
 
     def products(self, left: Array, right: Array) -> Array:
         """Add up each subject's rows of both arrays, and then the outer products of those sums."""
-        lone = left.T @ (right.T * self._lone_weights).T
-        return (self._members @ left).T @ (self._members @ right) + lone
+        return (self._members @ left).T @ (self._members @ right)
 
     def column_products(self, left: Array, right: Array) -> FloatArray:
         """The diagonal of `products`."""
-        lone = self._lone_weights @ (left * right)
-        if not self._members.shape[0]:
-            return lone
-        return lone + ((self._members @ left) * (self._members @ right)).sum(0)
+        return ((self._members @ left) * (self._members @ right)).sum(0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,10 +82,13 @@ class Record:
         return cls(layout, arrays)
 
     def to_state(self) -> State:
-        return {
-            name: _table_state(self.table(name)) if self.layout[name].is_sparse else self[name]
-            for name in self.arrays
-        }
+        state: State = dict(self.arrays)
+        for name in self.arrays:
+            if self.layout[name].is_sparse:
+                table = self.table(name).tocoo()
+                cells = np.ravel_multi_index((table.row, table.col), table.shape)
+                state[name] = {"cells": cells.astype(np.int64), "counts": table.data}
+        return state
 
     @classmethod
     def from_state(cls, layout: Layout, state: State) -> Self:
@@ -105,11 +108,6 @@ class Record:
 
 def total(records: Iterable[Record]) -> Record:
     return reduce(operator.add, records)
-
-
-def _table_state(table: sparse.csr_array) -> State:
-    cells = table.tocoo()
-    return {"cells": cells.row.astype(np.int64) * cells.shape[1] + cells.col, "counts": cells.data}
 
 
 def stored_table(state: State, shape: tuple[int, ...]) -> sparse.csr_array:

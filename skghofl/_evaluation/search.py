@@ -3,7 +3,6 @@
 import copy
 import os
 import re
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -333,12 +332,12 @@ class SiteSearch:
 
     def _scores(self, evaluation: Evaluation, metric: str) -> pd.DataFrame:
         """A row for each candidate, and a column for each site."""
-        ids, by_site = [each.id for each in self._candidates], defaultdict[str, State](dict)
+        ids = [candidate.id for candidate in self._candidates]
+        by_site: dict[str, State] = {entry.site: {} for entry in evaluation.entries_of()}
         for entry in evaluation.entries_of():
             if entry.model.id in ids:
                 by_site[entry.site][entry.model.id] = overall([entry]).intervals[metric].value
-        senders = dict.fromkeys(entry.site for entry in evaluation.entries_of())
-        if others := [s for s in senders if len(by_site[s]) < len(set(ids))]:
+        if others := [site for site, found in by_site.items() if found.keys() != set(ids)]:
             raise InputError(
                 f"The evaluation of {listing(others)} is not of this search's candidates. Have it "
                 "made from the file that this search wrote, or leave it out."

@@ -1,30 +1,49 @@
-"""The study's report, and what it says of the uploads."""
+"""The study's report: what it says of the uploads, of a table's columns and of evaluations."""
 
 import os
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import pandas as pd
 
-from skghofl._base.errors import InputError, byte_size, counted, listing, require_extra
+from skghofl._base.errors import (
+    InputError,
+    SkghoflWarning,
+    byte_size,
+    counted,
+    listing,
+    require_extra,
+)
 from skghofl._base.linalg import Triangles
 from skghofl._base.types import FloatArray, PathLike
-from skghofl._evaluation.evaluation import Evaluation, metric_for, read_evaluations
+from skghofl._evaluation.entries import LOCAL
+from skghofl._evaluation.evaluation import Evaluation, leader, metric_for, read_evaluations
+from skghofl._evaluation.tasks.classes import ClassTask
+from skghofl._evaluation.tasks.labels import LabelTask
+from skghofl._evaluation.text import (
+    as_text,
+    coefficients_text,
+    comparison_text,
+    describe_protection,
+    style_of,
+    verdict,
+)
+from skghofl._heads.linear.ridge import RidgeHeadRegressor
 from skghofl._io.atomic import check_destination
 from skghofl._io.container import kind_of
+from skghofl._model.chain import Chain
+from skghofl._model.fit import fit_chain
+from skghofl._model.table_encoder import TableEncoder
 from skghofl._privacy.masking.uploads import unmask
-from skghofl._report.evaluation_sections import evaluation_sections
+from skghofl._report import plots
 from skghofl._report.privacy_page import privacy_section
 from skghofl._report.section import Section, plot_height, write_page
-from skghofl._report.table_sections import imputed, table_sections
-from skghofl._report.upload_plots import (
-    draw_site_model,
-    plot_contributions,
-    plot_fisher_plane,
-    site_model,
-)
 from skghofl._spec.spec import field_name
+from skghofl._stats.coding import Coding
 from skghofl._stats.denoising import as_fewer_rows
 from skghofl._stats.federation import Federation, as_federation, uploads_of
 from skghofl._stats.maps import features_of
@@ -39,6 +58,9 @@ from skghofl._study.server import as_paths, each_file, lowest_moments
 from skghofl._study.study import Study
 
 _WORTH_ALIGNING = 0.25  # of the aligner's full strength
+_MOST_SITES = 12  # to describe side by side
+_MOST_COEFFICIENTS = 2000
+_MOST_MODELS = 6  # in one plot
 
 
 def write_report(
@@ -181,7 +203,9 @@ def _contributions(
     header = ["Site", "Rows", "Classes", "Upload"]
     if first.spec.targets is None:
         height = plot_height(len(sites))
-        section.plot("Rows of each class.", plot_contributions, _federation(sites), height=height)
+        section.plot(
+            "Rows of each class.", plots.plot_contributions, _federation(sites), height=height
+        )
     else:
         for row in (header, *rows):
             del row[2]
@@ -229,7 +253,7 @@ def _screening(sites: Mapping[str, Summary], findings: Sequence[Finding], level:
 def _classes(sites: Mapping[str, Summary]) -> Section:
     section = Section("How far apart are the classes?")
     caption = "The classes in the Fisher plane. A circle's radius is one deviation within a class."
-    section.plot(caption, plot_fisher_plane, _federation(imputed(sites)), height=6)
+    section.plot(caption, plots.plot_fisher_plane, _federation(imputed(sites)), height=6)
     section.say("Classes that overlap here may still lie apart in other directions.")
     return section
 
@@ -237,14 +261,14 @@ def _classes(sites: Mapping[str, Summary]) -> Section:
 def _differences(sites: Mapping[str, Summary], findings: Sequence[Finding]) -> Section:
     section = Section("Do the sites differ?")
     try:
-        model = site_model(imputed(sites))
+        model = plots.site_model(imputed(sites))
     except InputError as reason:
         section.say(f"This cannot be judged. {reason}")
         return section
     section.say(_advice(model, has_odd_sites=bool(findings)), verdict=True)
     caption = "How far apart two sites see the same classes; two classes are typically 1 apart."
     height = plot_height(len(sites))
-    section.plot(caption, draw_site_model, model, list(sites), height=height)
+    section.plot(caption, plots.draw_site_model, model, list(sites), height=height)
     return section
 
 
@@ -267,3 +291,218 @@ def _advice(model: SiteModel, *, has_odd_sites: bool) -> str:
         f"{advice} On average, {model.cells.mix_distances().mean():.0%} of a site's rows would "
         "have to change class for it to have the overall class mix."
     )
+
+
+def imputed(sites: Mapping[str, Summary]) -> dict[str, Summary]:
+    """With any gaps filled, as a model sees them."""
+    if (spec := next(iter(sites.values())).spec).coding is None:
+        return dict(sites)
+    step = Chain.of(TableEncoder(spec.columns[0].settings, max_norm=spec.coding.max_norm)).steps[0]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SkghoflWarning)  # the description shows an empty column
+        filled = step.fit_push(Uploads(Upload(name, site) for name, site in sites.items()))
+    return dict(zip(sites, filled.summaries, strict=True))
+
+
+def table_sections(sites: Mapping[str, Summary]) -> list[Section]:
+    """None for embeddings, and for rows that were scaled for noise or have it."""
+    first = next(iter(sites.values()))
+    coding = Coding.of(first.spec)
+    is_table = coding is not None or (first.is_table and first.feature_names is not None)
+    if any(site.moments.noise for site in sites.values()) or (coding and coding.max_norm):
+        return []
+    if not (is_table or first.spec.targets):
+        return []
+    total = add(list(sites.values()))
+    shown = {**sites, "All": total} if 1 < len(sites) <= _MOST_SITES else {"All": total}
+    columns = [dict(_described(site, coding, is_table=is_table)) for site in shown.values()]
+    section = Section("What do the sites hold?")
+    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+    no_gaps = [row for row in rows if row[0].endswith("missing") and {*row[1:]} == {"0.0%"}]
+    section.table(["", *shown], [row for row in rows if row not in no_gaps])
+    section.say(
+        "A number has its mean, with the standard deviation in brackets. Both, and a category's "
+        "share, are of the rows that have a value."
+    )
+    is_fittable = first.spec.task == "regression" and covers(total.moments.level, "pooled")
+    if is_table and is_fittable and first.spec.n_targets * first.n_features <= _MOST_COEFFICIENTS:
+        return [section, _coefficients(imputed({"": total})[""])]
+    return [section]
+
+
+def _described(
+    site: Summary, coding: Coding | None, *, is_table: bool
+) -> Iterator[tuple[str, str]]:
+    moments, targets = site.moments, site.spec.targets
+    n_rows, mean, (width, names) = moments.counts.sum(), moments.overall_mean, features_of(site)
+    scatters = np.full(len(mean), np.nan)
+    if covers(moments.level, "diag"):
+        scatters = moments.scatter("diag").sum(0) + (moments.between**2).sum(0)
+
+    def number(at: int, known: float = 1) -> str:
+        """Gaps were coded as zeros."""
+        if known * n_rows < 1e-6:
+            return "-"
+        scatter = scatters[at] - n_rows * (1 - known) / known * mean[at] ** 2
+        spread = np.sqrt(np.maximum(scatter, 0) / max(known * n_rows - 1, 1e-9))
+        is_known = np.isfinite(spread) and known * n_rows > 1.5
+        spread = 0 if spread < 1e-7 * abs(mean[at]) else spread
+        return f"{mean[at] / known:.4g}" + (f" ({spread:.3g})" if is_known else "")
+
+    yield "Rows", f"{n_rows:,.0f}"
+    if targets is not None:
+        for at, name in enumerate(targets.names, width):
+            yield f"Target {name}", f"{mean[at]:.1%}" if targets.are_labels else number(at)
+    if coding is None:
+        if is_table and names is not None:
+            yield from ((f"{name} ", number(at)) for at, name in enumerate(names))
+        return
+    values, gaps = coding.parts(mean)
+    for at, name in enumerate(coding.names[: coding.n_values]):
+        owner, known = coding.owners[at], 1 - gaps[at]
+        share = f"{max(values[at], 0) / known:.1%}" if known * n_rows > 1e-6 else "-"
+        yield (
+            f"{name} ",
+            number(coding.n_embedded + at, known) if coding.is_number[owner] else share,
+        )
+        if owner not in coding.owners[at + 1 : at + 2]:  # after the column's last value
+            yield f"{coding.schema.names[owner]} is missing", f"{abs(gaps[at]):.1%}"
+
+
+def _coefficients(total: Summary) -> Section:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SkghoflWarning)  # the section explains missing errors
+        fit_chain(Chain(None, [], head := RidgeHeadRegressor(alpha=0)), Uploads.of([total]))
+    section = Section("Which columns matter?")
+    section.table(*coefficients_text(head.summary()))
+    section.say(
+        "Each is the change in the number, by least squares, for one unit more in a column. They "
+        "come from all sites' uploads, with no shrinkage and no term for the site, and so differ "
+        "from a tuned model's. A category is set against its column's first."
+    )
+    section.say(
+        "The errors take imputed values to be known. There are none if subjects have several "
+        "rows, or for a column that follows from the others, whose estimate is then arbitrary."
+    )
+    return section
+
+
+def evaluation_sections(evaluation: Evaluation, metric: str) -> list[Section]:
+    scores = evaluation.scores()
+    first = leader(scores, metric)
+    ranked = [first, *scores[metric].drop(first).sort_values(ascending=False).index]
+    chosen = {*ranked[:_MOST_MODELS], LOCAL}
+    shown = [name for name in evaluation.models if name in chosen]
+    drawn = Evaluation(entry for name in shown for entry in evaluation.entries_of(name))
+    entries, sections = evaluation.entries_of(), [_overall(evaluation, scores, first)]
+    if len(shown) < len(ranked):
+        best = style_of(metric).in_words
+        sections[0].say(f"The plots show the {_MOST_MODELS} models of the highest {best}.")
+    if len(ranked) > 1:
+        sections.append(_comparison(evaluation, metric, first))
+    if not all(entry.sites[1:] for entry in entries):
+        sections.append(_sites(evaluation.scores(by_site=True), metric, first, chosen))
+    task, table = entries[0].task, evaluation.per_class(first)
+    if len(table) > 1 or "ppv" in table:  # else it repeats the overall scores
+        sections.append(_labels(evaluation, first, table))
+    if isinstance(task, ClassTask):
+        advice = "Below the diagonal a model is overconfident; skghofl calibrate helps."
+        sections[0].plot(f"Reliability. {advice}", plots.plot_reliability, drawn)
+    if isinstance(task, ClassTask | LabelTask):
+        sections.append(_thresholds(evaluation, drawn, first, table["rows"]))
+    return sections
+
+
+def _overall(evaluation: Evaluation, scores: pd.DataFrame, first: str) -> Section:
+    section, row = Section("How good is it?"), scores.loc[first]
+    # Where one class is common, always predicting it is accurate too.
+    names = [name for name in evaluation.entries_of(first)[0].task.metrics if pd.notna(row[name])]
+    values = [f"{row[n]:.1%}" if style_of(n).is_percent else f"{row[n]:.3f}" for n in names]
+    found = ", ".join(f"{style_of(n).in_words} {v}" for n, v in zip(names, values, strict=True))
+    where = f"{counted(row.rows, 'row')} at {counted(row.sites, 'site')}"
+    section.say(f"On {where}, {first} has {found or 'no known score'}.", verdict=True)
+    section.table(*as_text(scores))
+    section.say(
+        "The brackets are 95% intervals. They allow for rows that share a subject where a site "
+        "named its subjects, and elsewhere take the rows to be independent."
+    )
+    for sentence in describe_protection(evaluation):
+        section.say(sentence)
+    if (scores["sites"] < len(evaluation.sites)).any():
+        section.say("Not every site evaluated every model, so compare the models site by site.")
+    return section
+
+
+def _comparison(evaluation: Evaluation, metric: str, first: str) -> Section:
+    section, table = Section("Is one model better?"), evaluation.compare(metric, first)
+    if found := verdict(table, metric):
+        section.say(found, verdict=True)
+    section.table(*comparison_text(table, metric), n_text=2)
+    section.say(
+        "Each line is of the sites that evaluated both models. A lead counts as real where p is "
+        "under 0.05. That speaks of more rows from these sites, and not of other sites."
+    )
+    if not table["paired"].all():
+        section.say(
+            "An unpaired test misses small differences. For a paired one, each site evaluates the "
+            "models in one run."
+        )
+    return section
+
+
+def _sites(by_site: pd.DataFrame, metric: str, first: str, drawn: set[str]) -> Section:
+    section, models = Section("At which sites?"), by_site.index.get_level_values("model")
+    if LOCAL in models and first != LOCAL and "accuracy" in by_site:
+        gains = (by_site["accuracy"][first] - by_site["accuracy"][LOCAL]).dropna()
+        if len(gains):
+            section.say(
+                f"Against its own local-only model, {first} is more accurate at "
+                f"{(gains > 0).sum()} of {counted(len(gains), 'site')} and less at "
+                f"{(gains < 0).sum()}. The mean change is {100 * gains.mean():+.1f} points.",
+                verdict=True,
+            )
+            section.say(
+                "A local-only model knows its site's class mix, and cannot predict a class that "
+                "the site lacks. Balanced accuracy leaves the mix out."
+            )
+    caption = f"The {style_of(metric).in_words} at each site."
+    section.plot(caption, plots.draw_site_scores, by_site[models.isin(drawn)], metric)
+    table = by_site.swaplevel().sort_index(level=0, sort_remaining=False)
+    section.table(*as_text(table), n_text=2)
+    return section
+
+
+def _labels(evaluation: Evaluation, first: str, table: pd.DataFrame) -> Section:
+    if table.index.name == "class":
+        section, height = Section("On which classes?"), plot_height(len(table))
+        section.plot(
+            f"Confusion of {first}.", plots.plot_confusion, evaluation, first, height=height
+        )
+    else:
+        section = Section(f"On which {table.index.name}s?")
+    section.table(*as_text(table))
+    if "ppv" in table:
+        section.say(
+            "PPV is the share of the rows taken for it that are of it, and NPV the share of the "
+            "rest that are not. Both hold for the mix of the evaluated rows alone."
+        )
+    return section
+
+
+def _thresholds(evaluation: Evaluation, drawn: Evaluation, first: str, sizes: pd.Series) -> Section:
+    section = Section("At other thresholds?")
+    section.say("Each curve is of one against the rest, with a dot where the model predicts now.")
+    if sizes.index.name == "class":
+        section.say("skghofl calibrate --sensitivity or --specificity moves it along the curve.")
+    if sizes.index.name == "class" and len(sizes) == 2:  # so there is room for every model
+        rarer = sizes.idxmin()  # the other class's ROC is its mirror image
+        section.plot(f"ROC for {rarer}.", partial(plots.plot_roc, label=rarer), drawn)
+        for label in sizes.index:
+            of_label = partial(plots.plot_precision_recall, label=label)
+            section.plot(f"Precision and recall for {label}.", of_label, drawn)
+    else:
+        section.plot(f"ROC of {first}.", plots.plot_roc, evaluation, first)
+        section.plot(
+            f"Precision and recall of {first}.", plots.plot_precision_recall, evaluation, first
+        )
+    return section

@@ -31,6 +31,11 @@ def test_every_temperature_is_counted_as_its_own_softmax_gives(scale, n_classes,
         assert sums["brier"][step] == pytest.approx(weights @ np.square(errors).sum(1), rel=1e-9)
 
 
+def test_the_first_of_tied_classes_is_the_prediction():
+    sums = calibration_sums(np.zeros((6, 3)), np.zeros(3), np.array([0, 1, 1, 2, 2, 2]), np.ones(6))
+    assert_allclose(sums["calibration"][2].sum(1), 1)
+
+
 def test_many_rows_at_once_count_as_a_few_at_a_time(monkeypatch):
     y = np.arange(900) % 4
     X = np.random.default_rng(0).normal(size=(900, 4)) + np.eye(4)[y]

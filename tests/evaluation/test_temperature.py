@@ -17,7 +17,7 @@ def test_calibrating_shows_the_new_models_error_and_says_that_sensitivities_move
     new = load_model("final")
     before, after = (calibration_error(each.predict_proba(X), Y) for each in (head, new))
     assert f"calibration error from {before:.3f} to {after:.3f}" in shown
-    assert "moves sensitivities" in shown
+    assert "can move sensitivities" in shown
     assert (new.predict(X) != head.predict(X)).any()
 
 

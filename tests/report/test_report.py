@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import skghofl
 from skghofl import Federation, GaussianHeadClassifier, Study, evaluate, with_clients, write_report
-from skghofl._report import upload_plots
+from skghofl._report import plots
 from skghofl._report.page import read_sites
 from skghofl._report.section import Section
 from skghofl._stats.federation import uploads_of
@@ -152,7 +152,7 @@ def test_files_give_the_plots_of_the_statistics_that_they_hold(tmp_path):
     whole = uploads_of(Federation(parts)).by_client()
     for ours, theirs in zip(by_name.values(), whole.values(), strict=True):
         assert_allclose(ours.moments.diag, theirs.moments.diag)
-    ours, theirs = (upload_plots.site_model(own) for own in (to_compare, whole))
+    ours, theirs = (plots.site_model(own) for own in (to_compare, whole))
     assert_allclose(ours.within.pooled, theirs.within.pooled, atol=1e-6)
 
 

@@ -5,7 +5,7 @@ import pytest
 from sklearn import metrics
 
 from skghofl import GaussianHeadClassifier, evaluate, write_report
-from skghofl._report.evaluation_plots import plot_precision_recall, plot_roc
+from skghofl._report.plots import plot_precision_recall, plot_roc
 from skghofl._report.section import Section
 from tests.helpers import sites_with
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from skghofl import TableEncoder, collect_stats
-from skghofl._report.table_sections import table_sections
+from skghofl._report.page import table_sections
 from skghofl._stats.federation import uploads_of
 from tests.model.test_columns import COLUMNS, SITES, by_hand, federation, patients
 

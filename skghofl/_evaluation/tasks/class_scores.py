@@ -112,9 +112,9 @@ def per_class(sites: Sequence[Record]) -> Scores:
     record = total(sites)
     cells = outcomes(record.table("confusion"))
     shares = outcome_shares(cells, cells[..., None] * np.eye(4) + record["outcome_products"])
-    first, second, *others = ((name, share.interval) for name, share in shares.items())
-    intervals = dict([first, second, ("auroc", Aurocs(sites).intervals), *others])
-    return Scores(shares["sensitivity"].rows, intervals)
+    found = {name: shares[name].interval for name in shares} | {"auroc": Aurocs(sites).intervals}
+    order = "sensitivity", "specificity", "auroc", "ppv", "npv"
+    return Scores(shares["sensitivity"].rows, {name: found[name] for name in order})
 
 
 def difference(sites: Sequence[Matched], metric: str) -> Difference:
@@ -136,7 +136,8 @@ def _lead_in_auroc(
     if not paired:
         return auroc - rival_auroc, variance + rival_variance, dof
     product, *squares = total(site.both for site in paired if site.both)["influence"][0]
-    n_paired, n_all = (sum(s.ours.table("confusion").sum() for s in of) for of in (paired, sites))
+    n_paired = sum(site.ours.table("confusion").sum() for site in paired)
+    n_all = sum(site.ours.table("confusion").sum() for site in sites)
     correlation = n_paired / n_all * np.nan_to_num(product / np.sqrt(np.prod(squares)))
     return auroc - rival_auroc, ours.variance_of_lead(theirs, correlation), dof
 

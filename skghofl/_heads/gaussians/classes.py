@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from skghofl._heads.classes import GaussianClasses as GaussianClasses

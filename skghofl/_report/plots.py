@@ -1,0 +1,507 @@
+"""Plots of evaluations and of uploads."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.spatial.distance import pdist, squareform
+from sklearn import metrics
+
+from skghofl._base.errors import InputError, listing
+from skghofl._base.labels import as_name, unite
+from skghofl._base.params import check_choice
+from skghofl._base.types import FloatArray, IntArray
+from skghofl._evaluation.entries import require_exact
+from skghofl._evaluation.evaluation import Evaluation
+from skghofl._evaluation.histograms import AS_IT_IS, histograms_of
+from skghofl._evaluation.record import total
+from skghofl._evaluation.tasks.classes import ClassTask
+from skghofl._evaluation.tasks.labels import LabelTask
+from skghofl._evaluation.text import scores_in, style_of
+from skghofl._heads.classes import GaussianClasses
+from skghofl._report.section import (
+    MOST_DRAWN,
+    MOST_NAMES,
+    axes,
+    axis_title,
+    evenly,
+    foremost,
+    heat_map,
+    model_colour,
+    name_ticks,
+    plain,
+)
+from skghofl._stats.covariances import ShrinkageTarget
+from skghofl._stats.denoising import as_fewer_rows, denoised
+from skghofl._stats.federation import Federation, uploads_of
+from skghofl._stats.site_effects import Cells, SiteModel
+from skghofl._stats.statistics import ClassStatistics
+from skghofl._stats.summary import Summary, add
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+
+_MOST_NAMED, _WORST_NAMED = 10, 5
+_MOST_POINTS, _FAINT_POINTS = 1000, 150
+_STEADY_ROWS = 10  # a line through bins of fewer would draw noise
+_ALPHA = 0.3  # enough that noise in a few rows does not pass for separation
+_MOST_PAIRED = 1000  # classes, whose distances stand for those of all
+
+
+def plot_confusion(
+    evaluation: Evaluation,
+    model: str | None = None,
+    site: Hashable = None,
+    *,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw where each class's rows went, shaded by their share of the class.
+
+    Of over 100 classes, the 30 in the most mistakes are drawn.
+
+    Parameters
+    ----------
+    evaluation : Evaluation
+        The sites' counts.
+    model : str, default=None
+        The name of a model; by default the first.
+    site : str, default=None
+        The name of a site; by default all together.
+    ax : matplotlib.axes.Axes, default=None
+        Where to draw; by default on a new figure. Plots need the ``report`` extra.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes with the plot.
+
+    See Also
+    --------
+    Evaluation.confusion : The same counts as a table.
+    write_report : Put the plots on one page.
+    """
+    table, ax = evaluation.confusion(model, site), axes(ax)
+    counts, n_classes = table.to_numpy(), table.shape[1]
+    sizes = counts.sum(1)
+    columns = foremost(sizes[:n_classes] + counts.sum(0) - 2 * counts.diagonal())
+    rows = np.r_[columns, n_classes : len(table)]  # with any row of other classes
+    counts = counts[np.ix_(rows, columns)]
+    shares = 100 * counts / np.maximum(sizes[rows, None], 1e-300)
+    texts, meaning = np.char.mod("%.0f", counts), "Share of the class's rows, %"
+    names = list(table.index[rows]), list(table.columns[columns])
+    heat_map(ax, shares, *names, meaning, texts=texts, top=100)
+    title = axis_title("Truth", len(columns), n_classes, "the most confused")
+    ax.set(xlabel="Prediction", ylabel=title)
+    return ax
+
+
+def plot_site_scores(
+    evaluation: Evaluation, score: str = "accuracy", *, ax: "Axes | None" = None
+) -> "Axes":
+    """Draw a score for each model at each site, with its 95% interval.
+
+    Of over 100 sites, 100 are drawn, at even steps from the lowest to the highest.
+
+    Parameters
+    ----------
+    evaluation : Evaluation
+        The sites' counts.
+    score : str, default="accuracy"
+        One of those in `Evaluation.scores`. Sites go from its lowest mean over the models to its
+        highest.
+    ax : matplotlib.axes.Axes, default=None
+        Where to draw; by default on a new figure. Plots need the ``report`` extra.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes with the plot.
+
+    See Also
+    --------
+    Evaluation.scores : The same scores as a table.
+    write_report : Put the plots on one page.
+    """
+    table = evaluation.scores(by_site=True)
+    check_choice("score", score, scores_in(table))
+    return draw_site_scores(table, score, ax=ax)
+
+
+def draw_site_scores(table: pd.DataFrame, score: str, *, ax: "Axes | None") -> "Axes":
+    ranked, ax = table[score].groupby("site").mean().sort_values().index, axes(ax)
+    sites, models = list(ranked[evenly(len(ranked), MOST_DRAWN)]), table.index.unique("model")
+    is_crowded, marks = len(sites) > MOST_NAMES, []
+    for number, model in enumerate(models):
+        value, low, high = (
+            table[score + end][model].reindex(sites) for end in ("", "_low", "_high")
+        )
+        dodge = 0.5 * (number + 0.5) / len(models) - 0.25
+        style = {"markersize": 3, "elinewidth": 0.4} if is_crowded else {"capsize": 3}
+        places, reach = np.arange(len(sites)) + dodge, np.maximum([value - low, high - value], 0)
+        colour = model_colour(number, model)
+        marks.append(ax.errorbar(places, value, reach, fmt="o", color=colour, **style))
+    name_ticks(ax.xaxis, sites)
+    ax.set_xlabel(axis_title("Site", len(sites), len(ranked), "at even steps of rank"))
+    ax.set_ylabel(f"{style_of(score).title}, with its 95% interval")
+    ax.grid(axis="y", alpha=0.3)
+    names = plain(models)
+    ax.legend(marks, names, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    return ax
+
+
+def plot_reliability(evaluation: Evaluation, *, ax: "Axes | None" = None) -> "Axes":
+    """Draw how often each model is right against how sure it is.
+
+    A dot's area shows its share of the rows. Below the diagonal, a model is overconfident.
+
+    Parameters
+    ----------
+    evaluation : Evaluation
+        The sites' counts. Models without probabilities are left out.
+    ax : matplotlib.axes.Axes, default=None
+        Where to draw; by default on a new figure. Plots need the ``report`` extra.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes with the plot.
+
+    See Also
+    --------
+    Evaluation.calibrate : Correct a model's confidence.
+    write_report : Put the plots on one page.
+    """
+    if evaluation.entries_of()[0].task.name is not None:
+        raise InputError("This plot needs one class a row. See per_class.")
+    require_exact(evaluation.entries_of(), "This plot")
+    ax, marks, names = axes(ax), [], []
+    ax.plot([0, 1], [0, 1], color="black", linewidth=0.8, linestyle=":")
+    for number, model in enumerate(evaluation.models):
+        record = total(entry.record for entry in evaluation.entries_of(model))
+        bins = record["calibration"][:, AS_IT_IS]
+        rows, confidence, hits = bins[:, bins[0] > 0]
+        if len(rows):
+            points, colour = (confidence / rows, hits / rows), model_colour(number, model)
+            steady = rows >= min(_STEADY_ROWS, rows.max())
+            marks += ax.plot(*(axis[steady] for axis in points), color=colour, linewidth=1)
+            ax.scatter(*points, 6 + 250 * rows / rows.sum(), colour, alpha=0.7, clip_on=False)
+            names.append(model)
+    ax.set(xlabel="Confidence", ylabel="Share that is right", xlim=(0, 1.02), ylim=(-0.02, 1.02))
+    if marks:
+        ax.legend(marks, plain(names), loc="upper left")
+    return ax
+
+
+def plot_roc(
+    evaluation: Evaluation,
+    model: str | None = None,
+    *,
+    label: Hashable = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw sensitivity against false alarms at every threshold, for a class against the rest.
+
+    A dot marks the model's own predictions. Of over ten classes, the five weakest are named.
+
+    Parameters
+    ----------
+    evaluation : Evaluation
+        The sites' counts.
+    model : str, default=None
+        The name of a model. By default the first, or with a ``label``, all.
+    label : class, default=None
+        The one class to draw; by default each.
+    ax : matplotlib.axes.Axes, default=None
+        Where to draw; by default on a new figure. Plots need the ``report`` extra.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes with the plot.
+
+    See Also
+    --------
+    Evaluation.calibrate : Choose a point on the curve.
+    plot_precision_recall : The same thresholds, by their predictive value.
+    """
+    ax = _draw(_curves(evaluation, model, label, _roc), "AUROC", "default", ax)
+    ax.plot([0, 1], [0, 1], color="black", linewidth=0.8, linestyle=":")
+    ax.set(xlabel="1 - specificity", ylabel="Sensitivity")
+    return ax
+
+
+def plot_precision_recall(
+    evaluation: Evaluation,
+    model: str | None = None,
+    *,
+    label: Hashable = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw positive predictive value against sensitivity at every threshold.
+
+    A dot marks the model's own predictions. Of over ten classes, the five weakest are named.
+
+    Parameters
+    ----------
+    evaluation : Evaluation
+        The sites' counts.
+    model : str, default=None
+        The name of a model. By default the first, or with a ``label``, all.
+    label : class, default=None
+        The one class to draw; by default each.
+    ax : matplotlib.axes.Axes, default=None
+        Where to draw; by default on a new figure. Plots need the ``report`` extra.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes with the plot.
+
+    See Also
+    --------
+    Evaluation.per_class : The predictive values of the model's own predictions.
+    plot_roc : The same thresholds, whatever the class mix.
+    """
+    curves = _curves(evaluation, model, label, _precision_recall)
+    ax = _draw(curves, "Average precision", "steps-pre", ax)
+    ax.set(xlabel="Sensitivity (recall)", ylabel="Positive predictive value (precision)")
+    return ax
+
+
+class _Curve(NamedTuple):
+    line: tuple[FloatArray, FloatArray]
+    area: float
+    point: tuple[float, float]  # where the model's own predictions are
+    name: str = ""
+    colour: str = ""
+
+
+def _roc(truth: IntArray, bins: IntArray, weights: FloatArray, outcomes: FloatArray) -> _Curve:
+    alarms, found, _ = metrics.roc_curve(truth, bins, sample_weight=weights)
+    hits, misses, false_alarms, passes = outcomes
+    point = false_alarms / (false_alarms + passes), hits / (hits + misses)
+    return _Curve((alarms, found), metrics.auc(alarms, found), point)
+
+
+def _precision_recall(
+    truth: IntArray, bins: IntArray, weights: FloatArray, outcomes: FloatArray
+) -> _Curve:
+    precision, recall, _ = metrics.precision_recall_curve(truth, bins, sample_weight=weights)
+    hits, misses, alarms, _ = outcomes
+    point = hits / (hits + misses), hits / (hits + alarms) if hits + alarms else 1
+    return _Curve((recall[::-1], precision[::-1]), -np.diff(recall) @ precision[:-1], point)
+
+
+def _curves(
+    evaluation: Evaluation,
+    model: str | None,
+    label: Hashable,
+    trace: Callable[[IntArray, IntArray, FloatArray, FloatArray], _Curve],
+) -> list[_Curve]:
+    curves: list[_Curve] = []
+    by_default = evaluation.models[:1] if label is None else evaluation.models
+    names = [model] if model else by_default
+    for name in names:
+        require_exact(entries := evaluation.entries_of(name), "A curve")
+        if not isinstance(task := entries[0].task, ClassTask | LabelTask):
+            raise InputError("Numbers to predict have no such curve. See per_class.")
+        record = total(entry.record for entry in entries)
+        for column, outcomes in enumerate(task.outcomes(record)):
+            counts = histograms_of(record.table("scores"), column)
+            is_chosen = label is None or task.labels[column] == as_name(label)
+            if not (is_chosen and counts.sum(1).all()):
+                continue
+            is_positive, bins = np.nonzero(counts)  # each bin counts as one row of its weight
+            curve = trace(is_positive, bins, counts[is_positive, bins], outcomes)
+            if label is None:
+                curves.append(curve._replace(name=task.labels[column], colour=f"C{len(curves)}"))
+            else:
+                colour = model_colour(evaluation.models.index(name), name)
+                curves.append(curve._replace(name=name, colour=colour))
+    if not curves:
+        which = "a class" if label is None else listing([label])
+        raise InputError(f"A curve needs evaluated rows of {which}, and of other classes.")
+    return curves
+
+
+def _draw(curves: list[_Curve], area: str, style: str, ax: "Axes | None") -> "Axes":
+    ax, named, faint = axes(ax), curves, []
+    if len(curves) > _MOST_NAMED:
+        ranked = sorted(curves, key=lambda curve: curve.area)
+        named = [curve._replace(colour=f"C{n}") for n, curve in enumerate(ranked[:_WORST_NAMED])]
+        faint = [ranked[_WORST_NAMED + n] for n in evenly(len(ranked) - _WORST_NAMED, MOST_DRAWN)]
+
+    def line(curve: _Curve, most: int, **look: object) -> "Line2D":
+        kept = evenly(len(curve.line[0]), most)
+        return ax.plot(*(axis[kept] for axis in curve.line), drawstyle=style, **look)[0]
+
+    marks = [line(curve, _MOST_POINTS, color=curve.colour, zorder=3) for curve in named]
+    names = [f"{plain([curve.name])[0]}: {curve.area:.3f}" for curve in named]
+    for curve in named:
+        ax.plot(*curve.point, "o", color=curve.colour, markeredgecolor="white", zorder=4)
+    rest = [line(curve, _FAINT_POINTS, color="silver", linewidth=0.5) for curve in faint]
+    if rest:
+        marks.append(rest[0])
+        names.append(f"{len(rest)} others: {faint[0].area:.3f} to {faint[-1].area:.3f}")
+    ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
+    ax.grid(alpha=0.3)
+    ax.legend(marks, names, title=area, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return ax
+
+
+def _sites_of(stats: ClassStatistics | Federation) -> dict[str, Summary]:
+    """Each client's statistics; a sum of several stands as one."""
+    uploads = uploads_of(stats)
+    is_sum = uploads[0].client is None and len(uploads.contributors) > 1
+    return {"all sites": uploads.first} if is_sum else uploads.by_client()
+
+
+def plot_contributions(stats: ClassStatistics | Federation, *, ax: "Axes | None" = None) -> "Axes":
+    """Draw how many rows of each class each site contributed.
+
+    Of over 100 sites, or classes, the 30 largest are drawn.
+
+    Parameters
+    ----------
+    stats : Federation or ClassStatistics
+        The uploads. A sum of several is drawn as one site.
+    ax : matplotlib.axes.Axes, default=None
+        Where to draw; by default on a new figure. Plots need the ``report`` extra.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes with the plot.
+
+    See Also
+    --------
+    plot_site_differences : Draw how the sites' features differ.
+    write_report : Put the plots on one page.
+    """
+    sites = _sites_of(stats)
+    cells, names, ax = Cells.of(list(sites.values())), list(sites), axes(ax)
+    rows = foremost(np.bincount(cells.sites, cells.counts))
+    columns = foremost(np.bincount(cells.codes, cells.counts))
+    table = sparse.csr_array((cells.counts, (cells.sites, cells.codes)))[rows][:, columns].toarray()
+    classes = [str(label) or "(no labels)" for label in cells.classes[columns]]
+    texts = np.char.mod("%.0f", table)
+    heat_map(ax, table, [names[row] for row in rows], classes, "Rows", texts=texts)
+    ax.set_xlabel(axis_title("Class", len(columns), len(cells.classes), "the largest"))
+    ax.set_ylabel(axis_title("Site", len(rows), len(names), "the largest"))
+    return ax
+
+
+def plot_fisher_plane(stats: ClassStatistics | Federation, *, ax: "Axes | None" = None) -> "Axes":
+    """Draw the classes in the plane where they lie furthest apart.
+
+    Each circle has a radius of one within-class deviation. Small dots are single sites' means,
+    for up to 100 sites.
+
+    Parameters
+    ----------
+    stats : Federation or ClassStatistics
+        Statistics of two classes or more, whose ``moments`` are ``"pooled"`` or ``"full"``.
+    ax : matplotlib.axes.Axes, default=None
+        Where to draw; by default on a new figure. Plots need the ``report`` extra.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes with the plot.
+
+    See Also
+    --------
+    plot_confusion : Draw which classes a model mixes up.
+    write_report : Put the plots on one page.
+    """
+    sites = [site.require("pooled", "The Fisher plane") for site in _sites_of(stats).values()]
+    total = denoised(add(sites))
+    if len(total.classes) < 2:
+        raise InputError("The Fisher plane needs two classes or more. Give labelled statistics.")
+    ax = axes(ax)
+    from matplotlib import colormaps, patches
+
+    moments, n_classes = total.moments, len(total.classes)
+    subspace = GaussianClasses(moments, ShrinkageTarget.of(moments, "auto"), _ALPHA).subspace
+    basis = subspace.basis[:, :2]
+    deviations = np.sqrt(np.diag(basis.T @ moments.scatter("pooled") @ basis) / moments.dof)
+    basis = basis / np.where(deviations > 0, deviations, 1)
+    basis = np.pad(basis, ((0, 0), (0, 2 - basis.shape[1])))  # two classes have one direction
+    means = (moments.means - subspace.centre) @ basis
+    colours = colormaps["tab10" if n_classes <= 10 else "tab20"](np.arange(n_classes) % 20)
+    is_crowded = n_classes > MOST_NAMES
+    for c in evenly(n_classes, MOST_DRAWN):  # more circles would hide the dots
+        shade = 0.06 if is_crowded else 0.2
+        ax.add_patch(patches.Circle(means[c], 1, color=colours[c], alpha=shade, lw=0))
+    if len(sites) > 1 and not is_crowded and not any(site.moments.noise for site in sites):
+        cells = Cells.of([sites[k] for k in evenly(len(sites), MOST_DRAWN)])
+        codes = unite([total.classes, cells.classes])[1][n_classes:][cells.codes]
+        ax.scatter(*((cells.means - subspace.centre) @ basis).T, 9, colours[codes], alpha=0.7)
+    ax.scatter(*means.T, 20 if is_crowded else 50, colours, edgecolors="black", linewidths=0.6)
+    # The outermost are named first, and a name that would cover another is left out.
+    named: list[FloatArray] = []
+    room = np.ptp(means, axis=0).max() * np.array([0.16, 0.04])
+    for c in np.argsort(-np.linalg.norm(means, axis=1)):
+        if all((np.abs(means[c] - other) >= room).any() for other in named) or n_classes <= 10:
+            named.append(means[c])
+            (name,) = plain([total.classes[c]])
+            ax.annotate(name, means[c], (5, 4), textcoords="offset points", size="small")
+    ax.set(xlabel="First Fisher direction, in deviations", ylabel="Second Fisher direction")
+    ax.set_aspect("equal", "datalim")
+    return ax
+
+
+def site_model(by_site: Mapping[str, Summary]) -> SiteModel:
+    sites = [site.require("pooled", "Comparing sites") for site in by_site.values()]
+    if len(sites) < 2 or not sites[0].labelled:
+        raise InputError("Comparing sites needs the labelled uploads of two or more, kept apart.")
+    return SiteModel.of([as_fewer_rows(site) for site in sites])
+
+
+def plot_site_differences(
+    stats: ClassStatistics | Federation, *, ax: "Axes | None" = None
+) -> "Axes":
+    """Draw how far apart each two sites see the same classes.
+
+    A distance of 1 is the usual one between two classes. A difference in class mix does not count.
+    Of over 100 sites, the 30 that lie furthest from the average are drawn.
+
+    Parameters
+    ----------
+    stats : Federation
+        Labelled uploads of two sites or more, whose ``moments`` are ``"pooled"`` or ``"full"``.
+    ax : matplotlib.axes.Axes, default=None
+        Where to draw; by default on a new figure. Plots need the ``report`` extra.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes with the plot.
+
+    See Also
+    --------
+    OTAligner : Reduce the differences between sites.
+    PersonalizedClassifier : Give each site its own head.
+    write_report : Put the plots on one page.
+    """
+    sites = _sites_of(stats)
+    return draw_site_model(site_model(sites), list(sites), ax=ax)
+
+
+def draw_site_model(model: SiteModel, names: list[str], *, ax: "Axes | None") -> "Axes":
+    units = ShrinkageTarget.of(model.within, "auto").units
+    of_classes, of_sites = model.effects.of_classes / units, model.effects.of_sites / units
+    between_classes = pdist(of_classes[evenly(len(of_classes), _MOST_PAIRED)])
+    if not between_classes.any():
+        raise InputError("Sites are measured against the classes' distances, so give two classes.")
+    drawn = foremost(np.linalg.norm(of_sites, axis=1))
+    distances = squareform(pdist(of_sites[drawn])) / np.median(between_classes)
+    ax, texts = axes(ax), np.char.mod("%.2f", distances)
+    shown = [names[site] for site in drawn]
+    heat_map(ax, distances, shown, shown, "Distance", texts=texts, top=max(distances.max(), 1))
+    if len(drawn) < len(names):
+        ax.set_xlabel(axis_title("Site", len(drawn), len(names), "the furthest from the average"))
+    return ax
