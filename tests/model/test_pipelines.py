@@ -23,6 +23,7 @@ from skghofl import (
     PersonalizedClassifier,
     ProtoHyperClassifier,
     SkghoflWarning,
+    StatsAccumulator,
     collect_stats,
     fit_from_stats,
     load_model,
@@ -164,3 +165,16 @@ def test_the_design_cards_search_embeds_each_image_once(embedder, tmp_path):
     assert search.best_score_ == 1
     assert n_embedded == 24
     assert not get_config()["enable_metadata_routing"]
+
+
+def test_a_search_with_an_accumulator_records_the_best_steps(embedder, tmp_path):
+    paths, labels = write_images(tmp_path / "images", per_class=8)
+    embedder.set_params(cache=tmp_path / "cache")
+    pipe = make_pipeline(embedder, OTAligner(), StatsAccumulator(), GaussianHeadClassifier())
+    search = GridSearchCV(pipe, {"otaligner__tau": [0.2, 0.4]}, cv=2, error_score="raise")
+    best = search.fit(with_clients(paths, np.arange(24) % 2), labels).best_estimator_
+    stats = best[2].stats_
+    assert {"encoder", "alignment_1"} <= set(stats.provenance)
+    assert fit_from_stats(best, stats) is best
+    with pytest.raises(ValueError, match="very steps"):
+        fit_from_stats(make_pipeline(embedder, OTAligner(), GaussianHeadClassifier()), stats)
