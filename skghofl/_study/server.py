@@ -181,9 +181,9 @@ def served_heads(study: StudySettings) -> list[str]:
     held = "full" if study.moments == "compact" else study.moments  # which they stand in for
 
     def is_served(head: Head) -> bool:
-        if head.task != study.task or (study.epsilon and not head.allows_noise):
-            return False
         needs = head.needs(study.moments)
+        if head.task != study.task or (study.epsilon and needs.class_variances):
+            return False
         return covers(held, needs.level) and not (is_sum and needs.apart and not needs.allow_sums)
 
     return [name for name, head in HEADS.items() if is_served(head)]

@@ -289,7 +289,9 @@ def test_a_second_round_changes_no_cell_that_the_first_showed(cli):
     table.loc[[0, 1, 3, 5, 7, 9], "pain"] = "severe"
     save_aligner([table, patients(60, 1)[0], patients(60, 2)[0]])
     collect = partial(Study(columns=COLUMNS).collect, table, y, client="lima", aligner="aligner")
-    assert_same_stats(collect(), collect(exact=True))
+    found, exact = collect(), collect(exact=True)
+    assert_allclose(found.means, exact.means)
+    assert_allclose(found.covariance(), exact.covariance())
 
 
 def test_a_secure_sum_keeps_a_sites_small_classes_but_not_the_sums(cli):

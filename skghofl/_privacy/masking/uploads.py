@@ -312,7 +312,7 @@ class MaskedUpload(MaskedFile):
         if self.noise:
             sizes, n_words, dtype = [self.noise.size + 1], 2, "<u4"
         found = [(words.shape, words.dtype) for words in self.segments]
-        is_whole = found == [((size, n_words), dtype) for size in sizes]
+        is_whole = found == [((size, n_words), np.dtype(dtype)) for size in sizes]
         if not (is_whole and self.level in LEVELS and 0 < len(classes) * width < sum(sizes)):
             raise ValueError("its numbers do not fit its header")
         ones = np.ones(len(classes))
