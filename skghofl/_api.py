@@ -27,20 +27,18 @@ from skghofl._model.table_encoder import TableEncoder
 from skghofl._privacy.masking.masks import create_key
 from skghofl._privacy.noise.ledger import PrivacyLedger
 from skghofl._privacy.noise.noising import add_noise
-from skghofl._report.evaluation_plots import (
+from skghofl._report.page import write_report
+from skghofl._report.plots import (
     plot_confusion,
+    plot_contributions,
+    plot_fisher_plane,
     plot_precision_recall,
     plot_reliability,
     plot_roc,
+    plot_site_differences,
     plot_site_scores,
 )
-from skghofl._report.page import write_report
 from skghofl._report.privacy_page import write_privacy_page
-from skghofl._report.upload_plots import (
-    plot_contributions,
-    plot_fisher_plane,
-    plot_site_differences,
-)
 from skghofl._simulation import dirichlet_clients, domain_label_skew
 from skghofl._stats.accumulator import StatsAccumulator
 from skghofl._stats.federation import Federation
