@@ -169,7 +169,7 @@ class Side(Source):
                 "another, so they would be held out in a few large groups. Give it a `subject` "
                 "column, for which the rows' numbers will do."
             )
-        if not (n_taken or self._may_be_empty):
+        if n_usable and not (n_taken or self._may_be_empty):
             amount = "none" if self._is_held_out else "all"
             raise InputError(
                 f"{setting('holdout', self._share)} holds out {amount} of the subjects of "
@@ -200,21 +200,26 @@ class Side(Source):
         rows = batch.inputs if batch.table is None else batch.table
         if batch.table is not None and self.kind == "text":
             rows = np.c_[batch.table.to_numpy(object), np.array(batch.inputs, object)]
-        rows = rows.toarray() if sparse.issparse(rows) else getattr(rows, "values", rows)
-        return [_digest(np.atleast_1d(row)) for row in rows]
+        rows = rows.toarray() if sparse.issparse(rows) else rows
+        cells = np.asarray(rows, None if hasattr(rows, "shape") else object)
+        return _digests(cells.reshape(len(cells), -1))
 
 
 @np.errstate(over="ignore")
-def _digest(cells: AnyArray) -> str:
+def _digests(cells: AnyArray) -> list[str]:
     """The same for a row's cells in any order, and in any type that a file or a frame gives."""
-    texts = []
+    texts: list[list[str]] = [[]] * len(cells)
     if cells.dtype.kind not in "biuf":
-        cells = cells[~pd.isna(cells)]
-        is_number = np.array([isinstance(cell, Real | np.bool_) for cell in cells], bool)
-        cells, texts = cells[is_number], sorted(folded(str(cell)) for cell in cells[~is_number])
-    numbers = np.sort(cells.astype("<f4")) + 0  # adding makes -0.0 into 0.0
-    content = numbers[~np.isnan(numbers)].tobytes() + ascii(texts).encode()
-    return hashlib.sha256(content).hexdigest()
+        is_number = np.vectorize(lambda cell: isinstance(cell, Real | np.bool_))(cells)
+        words = np.where(is_number | pd.isna(cells), None, cells)
+        texts = [sorted(folded(str(cell)) for cell in row if cell is not None) for row in words]
+        cells = np.where(is_number, cells.astype(object), np.nan)
+    # Zero and NaN each have several spellings in bits.
+    numbers = np.nan_to_num(np.sort(cells.astype("<f4")) + 0, nan=np.inf)
+    return [
+        hashlib.sha256(row.tobytes() + ascii(text).encode()).hexdigest()
+        for row, text in zip(numbers, texts, strict=True)
+    ]
 
 
 def _place(subject: str) -> float:

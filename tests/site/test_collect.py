@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.decomposition import PCA
+from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, Normalizer, StandardScaler
 
@@ -140,6 +141,15 @@ def test_a_rows_side_does_not_depend_on_its_types_or_on_dask(listed, tmp_path):
     assert held_out(embed, table) == expected
     frame = pytest.importorskip("dask.dataframe").from_pandas(table, npartitions=3)
     assert held_out(embed, frame) == expected
+
+
+def test_texts_are_held_out_alike_from_a_file_and_from_a_list(tmp_path):
+    texts, step = [f"note {row}" for row in range(200)], HashingVectorizer(n_features=8)
+    table = pd.DataFrame({"text": [f"{text} " for text in texts], "label": range(200)})
+    table.to_csv(tmp_path / "a.csv", index=False)
+    expected = held_out(step, texts, np.arange(200))
+    assert len(expected) == pytest.approx(60, abs=20)
+    assert held_out(step, tmp_path / "a.csv") == held_out(step, table) == expected
 
 
 def test_no_row_moves_another_across_a_holdout():
