@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-import pandas as pd
 import typer
 from scipy.special import expit
 
@@ -18,7 +17,6 @@ from skghofl._evaluation.evaluation import Evaluation, metric_for, read_evaluati
 from skghofl._evaluation.evaluator import SiteEvaluation
 from skghofl._evaluation.search import SERVER_FILE, SiteSearch, check_folder, opened_models
 from skghofl._evaluation.text import (
-    Table,
     as_text,
     comparison_text,
     describe_protection,
@@ -128,8 +126,7 @@ def _describe_file(study: Study) -> str:
     return f"has {noise}. The exact scores above stay here" if noise else "holds counts and no rows"
 
 
-def _show(table: pd.DataFrame, text: Table | None = None) -> None:
-    (header, rows), n_text = text or as_text(table), table.index.nlevels
+def _show(header: list[str], rows: list[list[str]], n_text: int) -> None:
     if not fits_terminal(header, rows):  # each interval then goes under its score
         header = [title.replace(", ", " ").replace(" ", "\n") for title in header]
         for row in rows:
@@ -141,16 +138,16 @@ def _show(table: pd.DataFrame, text: Table | None = None) -> None:
 def show_scores(
     evaluation: Evaluation, *, per_class: bool = False, metric: str | None = None
 ) -> None:
-    _show(overall := evaluation.scores())
+    _show(*as_text(overall := evaluation.scores()))
     if len({entry.site for entry in evaluation.entries_of()}) > 1:
-        _show(evaluation.scores(by_site=True))
+        _show(*as_text(evaluation.scores(by_site=True)))
     if per_class:
         for model in evaluation.models:
             say(model, "bold")
-            _show(evaluation.per_class(model))
+            _show(*as_text(evaluation.per_class(model)))
     if len(evaluation.models) > 1:
         metric = metric_for(evaluation, metric)
-        _show(table := evaluation.compare(metric), comparison_text(table, metric))
+        _show(*comparison_text(table := evaluation.compare(metric), metric))
         if found := verdict(table, metric):
             say(found)
     say(" ".join(["Each score has its 95% interval.", *describe_protection(evaluation)]))
@@ -205,7 +202,7 @@ def calibrate(
         )
         say(f"{point.label!r} is predicted where {least}.")
     if rate is not None:
-        _show(calibration.scores_at(rate))
+        _show(*as_text(calibration.scores_at(rate)))
     known, unknown = calibration.reject_threshold(reject_rate)[1]
     others = "" if np.isnan(unknown) else f", and {unknown:.1%} of those of other classes"
     say(f"`predict --reject` would reject {known:.1%} of the rows of known classes{others}.")

@@ -6,7 +6,7 @@ import math
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -132,7 +132,7 @@ def write_entries(entries: Sequence[Entry], path: PathLike) -> None:
             state |= {"rivals": entry.rivals, "pairs": entry.pairs.to_state()}
         if entry.release is not None:
             noise = {"variance": entry.record.noise_variance, "cap": entry.record.cap}
-            state["noise"] = asdict(entry.release) | noise
+            state["noise"] = entry.release.to_state() | noise
         stored.append(state)
     # The header tells a later write that this file was paid for.
     paid = {"noise": True} if any(entry.release for entry in entries) else {}
@@ -155,10 +155,9 @@ def _stored_entry(state: State, file: str) -> Entry:
     first, *others = map(str, state["sites"])
     record, release = Record.from_state(model.task.layout, state["sums"]), None
     if noise := state.get("noise"):
-        epsilon, delta, variance = (float(noise[key]) for key in ("epsilon", "delta", "variance"))
-        if not all(0 < number < np.inf for number in (epsilon, delta, variance)):
+        release, variance = Release.from_state(noise), float(noise["variance"])
+        if not all(0 < number < np.inf for number in (release.epsilon, release.delta, variance)):
             raise ValueError("its noise should be positive")
-        release = Release(epsilon, delta, str(noise["id"]), str(noise["condition"]))
         record = replace(record, noise_variance=variance, cap=int(noise["cap"]))
     rivals = tuple(map(str, state.get("rivals", ())))
     pairs = Record.from_state(model.pair_layout(len(rivals)), state["pairs"]) if rivals else None

@@ -12,7 +12,7 @@ from skghofl._evaluation.evaluation import Evaluation
 from skghofl._evaluation.tasks.base import NoisyTask
 from skghofl._stats.summary import Release
 
-Table = tuple[list[str], list[list[str]]]  # the header and the rows
+Table = tuple[list[str], list[list[str]], int]  # the header, the rows, and the columns of names
 
 _LEVEL = 0.05
 
@@ -74,7 +74,7 @@ def as_text(table: pd.DataFrame) -> Table:
         ]
         for key, row in table.iterrows()
     ]
-    return header + [style_of(name).heading for name in scores], rows
+    return header + [style_of(name).heading for name in scores], rows, table.index.nlevels
 
 
 def _cell(row: pd.Series, name: str, style: Style, sign: str = "") -> str:
@@ -97,11 +97,11 @@ def comparison_text(table: pd.DataFrame, metric: str) -> Table:
 
     lead = f"Lead in {style.in_words}" + ", points" * style.is_percent
     rows = [[*names, str(row.sites), *cells(row)] for names, row in table.iterrows()]
-    return ["Model", "Against", "Sites", lead, "p", "Test"], rows
+    return ["Model", "Against", "Sites", lead, "p", "Test"], rows, 2
 
 
-def coefficients_text(table: pd.DataFrame) -> tuple[list[str], list[list[str]], int]:
-    """The same for `RidgeHeadRegressor.summary`, and how many of the columns are names."""
+def coefficients_text(table: pd.DataFrame) -> Table:
+    """The same for `RidgeHeadRegressor.summary`."""
 
     def cells(row: pd.Series) -> list[str]:
         if np.isnan(row.standard_error):

@@ -305,11 +305,11 @@ def imputed(sites: Mapping[str, Summary]) -> dict[str, Summary]:
 
 
 def table_sections(sites: Mapping[str, Summary]) -> list[Section]:
-    """None for embeddings, and for rows that were scaled for noise or have it."""
+    """None for embeddings, and for rows that were scaled for noise."""
     first = next(iter(sites.values()))
     coding = Coding.of(first.spec)
     is_table = coding is not None or (first.is_table and first.feature_names is not None)
-    if any(site.moments.noise for site in sites.values()) or (coding and coding.max_norm):
+    if first.spec.bound or (coding and coding.max_norm):
         return []
     if not (is_table or first.spec.targets):
         return []
@@ -437,7 +437,7 @@ def _comparison(evaluation: Evaluation, metric: str, first: str) -> Section:
     section, table = Section("Is one model better?"), evaluation.compare(metric, first)
     if found := verdict(table, metric):
         section.say(found, verdict=True)
-    section.table(*comparison_text(table, metric), n_text=2)
+    section.table(*comparison_text(table, metric))
     section.say(
         "Each line is of the sites that evaluated both models. A lead counts as real where p is "
         "under 0.05. That speaks of more rows from these sites, and not of other sites."
@@ -468,7 +468,7 @@ def _sites(by_site: pd.DataFrame, metric: str, first: str, drawn: set[str]) -> S
     caption = f"The {style_of(metric).in_words} at each site."
     section.plot(caption, plots.draw_site_scores, by_site[models.isin(drawn)], metric)
     table = by_site.swaplevel().sort_index(level=0, sort_remaining=False)
-    section.table(*as_text(table), n_text=2)
+    section.table(*as_text(table))
     return section
 
 

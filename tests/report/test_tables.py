@@ -1,10 +1,11 @@
 """What the report says of a table's columns."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from skghofl import TableEncoder, collect_stats
+from skghofl import Study, TableEncoder, collect_stats, write_report
 from skghofl._report.page import table_sections
 from skghofl._stats.federation import uploads_of
 from tests.model.test_columns import COLUMNS, SITES, by_hand, federation, patients
@@ -48,3 +49,14 @@ def test_the_coefficients_of_numbers_are_those_of_least_squares(rows_a_subject):
         assert_allclose(errors.astype(float), expected.bse, rtol=1e-3)
     else:
         assert set(errors) == {"-"}
+
+
+def test_rows_that_were_scaled_for_noise_are_not_described(tmp_path):
+    X = pd.DataFrame(np.random.default_rng(0).normal(0, 0.1, (200, 2)), columns=["age", "dose"])
+    settings = {"targets": ["y"], "target_range": [-1, 1], "max_norm": 1}
+    study = Study(task="regression", epsilon=1, noise="server", **settings)
+    stats = study.collect(X, X["dose"].rename("y"), client="oslo")
+    write_report(tmp_path / "r", stats)
+    page = (tmp_path / "r").read_text("utf-8")
+    assert "this page has no guarantee" in page
+    assert "What do the sites hold?" not in page
