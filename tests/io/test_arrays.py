@@ -60,3 +60,27 @@ def test_a_changed_byte_is_noticed(tmp_path):
     path.write_bytes(content)
     with pytest.raises(ValueError, match="damaged"):
         collect_stats(None, path)
+
+
+def test_subjects_clients_and_incomplete_rows_stay_with_their_rows(data, tmp_path):
+    (X, y), subjects, clients = data, np.arange(60) // 2, np.resize(["oslo", "lima"], 60)
+    X[9, 1] = np.nan
+    np.savez(tmp_path / "a.npz", X=X, y=y[:, None], subject=subjects, client=clients)
+    _, batch, *_ = open_source(tmp_path / "a.npz", ReadOptions(drop_incomplete=True)).batches(7)
+    assert batch.subjects.tolist() == [*map(str, subjects[7:14])]
+    assert batch.clients.tolist() == clients[7:14].tolist()
+    assert batch.dropped == {2: f"row 9 of {tmp_path / 'a.npz'}: NaN or infinity"}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"Y": np.eye(3)}, "2 rows but there are 3"),
+        ({"Y": np.eye(2), "labels": ["a"]}, "must name each column of Y"),
+        ({"Y": 2 * np.eye(2), "labels": ["a", "b"]}, "holds 2 in row 0, column 'a'"),
+    ],
+)
+def test_unusable_targets_are_refused(tmp_path, arrays, message):
+    np.savez(tmp_path / "a.npz", X=np.eye(2), **arrays)
+    with pytest.raises(ValueError, match=message):
+        collect_stats(None, tmp_path / "a.npz", task="multilabel", exact=True)

@@ -223,3 +223,12 @@ def test_a_blank_check_box_is_not_simply_dropped():
         ValueError, match=r"column 'old': neither 0 nor 1. If that means no, write 0"
     ):
         collect_stats(None, "boxes.csv", task="multilabel", targets=["old"])
+
+
+def test_labels_in_lists_are_relabelled_as_columns_are():
+    rows = ROWS[["ef"]].assign(label=np.resize(["a", "a|b", "a"], 60))
+    options = {"task": "multilabel", "targets": ["a", "b"], "relabel": {"a": "b", "b": "a"}}
+    for table in (rows, ROWS[["ef"]].assign(a=1, b=np.resize([0, 1, 0], 60))):
+        assert_allclose(collect_stats(None, table, **options, exact=True).means[0, 1:], [1 / 3, 1])
+    with pytest.raises(ValueError, match="row 0, column 'label': 'c' is none of 'a', 'b'"):
+        collect_stats(None, rows.assign(label="a; c"), **options)

@@ -180,3 +180,12 @@ def test_a_holdout_is_taken_on_the_basis_that_the_upload_used(data):
         stats = collect_stats(None, X, y, subjects=uploaded, holdout=0.3, exact=True)
         with pytest.raises(ValueError, match="just as for the upload"):
             evaluate(GaussianHeadClassifier().fit_stats(stats), X, y, subjects=scored, holdout=0.3)
+
+
+def test_a_subject_in_two_letter_cases_counts_as_repeated(data):
+    X, subjects = data[0], [f"p{row}" for row in range(59)]
+    stats = [
+        collect_stats(None, X, X[:, 0], task="regression", subjects=[*subjects, last], exact=True)
+        for last in ("p59", "P0")
+    ]
+    assert stats[0].provenance != stats[1].provenance
