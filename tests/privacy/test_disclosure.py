@@ -305,6 +305,31 @@ def test_a_secure_sum_keeps_a_sites_small_classes_but_not_the_sums(cli):
     assert moments_of(total).withheld.n_shown == (29 - 10) // 4
 
 
+@quietly
+def test_full_moments_of_a_small_sum_keep_their_variances_and_hide_their_rows(cli):
+    keys = {site: sk.create_key(f"{site}.key") for site in SITES}
+    study, (X, y) = (
+        Study(labels=range(3), sites=keys, secure_sum=True, moments="full"),
+        embeddings(30),
+    )
+    y[1] = 2
+    total = study.total(masked_files(study, [(X[n::3], y[n::3]) for n in range(3)]))
+    assert_allclose(total.covariance("diag"), stats_of(X[y < 2], y[y < 2]).covariance("diag"))
+    assert np.linalg.matrix_rank(total.covariance("full")).tolist() == [130, 130]
+
+
+@quietly
+def test_full_moments_hide_a_tables_small_class_and_a_feature_of_one_row():
+    table, y = patients(100)[0], np.repeat([0, 1], [6, 94])
+    small, large = (
+        Study(columns=COLUMNS, moments="full").collect(table, y, client="a").covariance("full")
+    )
+    assert (small[0, 1], large[0, 1]) == (0, pytest.approx(table["age"][6:].cov(table["bp"][6:])))
+    X, y = embeddings(400)
+    X[:, 0] = 0.7 * (np.arange(400) == 5)
+    assert not collect_stats(None, X, y, moments="full").covariance("full")[:, 0, 1:].any()
+
+
 def test_the_commands_exchange_counts(cli, tmp_path):
     roster = [cli("keygen", "-o", f"{s}.key") and f"--site={s}={s}.key.pub" for s in SITES]
     for seed, site in enumerate(SITES):
