@@ -211,8 +211,11 @@ def _digests(cells: AnyArray) -> list[str]:
     texts: list[list[str]] = [[]] * len(cells)
     if cells.dtype.kind not in "biuf":
         is_number = np.vectorize(lambda cell: isinstance(cell, Real | np.bool_))(cells)
-        words = np.where(is_number | pd.isna(cells), None, cells)
-        texts = [sorted(folded(str(cell)) for cell in row if cell is not None) for row in words]
+        is_text = ~is_number & ~pd.isna(cells)
+        texts = [
+            sorted(folded(str(cell)) for cell in row[mask])
+            for row, mask in zip(cells, is_text, strict=True)
+        ]
         cells = np.where(is_number, cells.astype(object), np.nan)
     # Zero and NaN each have several spellings in bits.
     numbers = np.nan_to_num(np.sort(cells.astype("<f4")) + 0, nan=np.inf)
