@@ -12,8 +12,8 @@ from skghofl._base.params import options_of
 from skghofl._cli.console import say, show_table
 from skghofl._cli.evaluate import show_scores
 from skghofl._cli.privacy import ledger, show_roll_call, show_roster
+from skghofl._evaluation.entries import MaskedEvaluation
 from skghofl._evaluation.evaluation import Evaluation
-from skghofl._evaluation.files import MaskedEvaluation
 from skghofl._evaluation.search import SiteSearch
 from skghofl._evaluation.text import describe_contents
 from skghofl._io.container import foreign, read_metadata

@@ -12,8 +12,8 @@ from skghofl._base.params import option
 from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
 from skghofl._cli.evaluate import Metric, show_scores
+from skghofl._evaluation.entries import are_masked
 from skghofl._evaluation.evaluation import read_evaluations
-from skghofl._evaluation.files import are_masked
 from skghofl._evaluation.text import coefficients_text
 from skghofl._export.export import export_onnx, save_timm
 from skghofl._features.feature_map import linear_map
