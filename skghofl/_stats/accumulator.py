@@ -127,6 +127,7 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         facts, precisions = {**seen.facts, **declared.facts}, seen.precisions or declared.precisions
         steps = seen.steps if declared.steps == seen.steps else declared.steps + seen.steps
         spec = replace(seen, facts=facts, steps=steps, targets=targets, precisions=precisions)
+        origin = replace(origin, is_unrecorded=not facts)
         with using(self.device):
             found = Uploads.of_sample(sample, self.moments, spec, 1, self.max_bytes, self.rank)
         return self._hold(ClassStatistics(replace(found.first, contributions=(origin,))))

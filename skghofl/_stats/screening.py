@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.special import fdtri
 from sklearn.metrics.pairwise import euclidean_distances
 
 from skghofl._base.errors import InputError, by_caller, listing, setting
@@ -31,6 +32,8 @@ _SPREAD_RATIO, _MOST_OFFSET = 5, 3  # of one column's spread, and of its mean in
 _EMBEDDING_SLACK = 4  # an encoder's single features differ far more between domains
 _RARE_SLACK = 5
 _LEAST_FRACTION, _LEAST_Z, _LEAST_JOINT_Z = 0.75, 3, 7  # see `_Reference._labels`
+_UNLIKE_DOF, _UNLIKE_LEVEL = 40, 1e-6
+_UNLIKE_SHARE = 0.2  # of the classes' spread; unrelated features give 1
 
 
 class Finding(NamedTuple):
@@ -358,3 +361,24 @@ def _in_columns(site: _Profile, symptom: str, is_odd: AnyArray, worst: int, foun
     found += f", and also differs in {listing(rest, 4)}" if rest else ""
     cure = "Check the unit, and look for codes such as -9999. If that is real, keep the site."
     return Finding(site.name, symptom, columns, found, cure)
+
+
+@np.errstate(all="ignore")
+def seem_unlike(one: Summary, other: Summary) -> bool:
+    """Whether the classes that both hold lie otherwise, beyond chance and beyond a common shift."""
+    names = (summary.classes.astype(str) for summary in (one, other))
+    _, here, there = np.intersect1d(*names, return_indices=True)
+    ours, theirs = one.moments, other.moments
+    dof = ours.cell_dof + theirs.cell_dof
+    if len(here) < 2 or dof < _UNLIKE_DOF or ours.diag is None or theirs.diag is None:
+        return False
+    spreads = np.sqrt((ours.diag.sum(0) + theirs.diag.sum(0)) / dof)
+    weights = 1 / (1 / ours.counts[here] + 1 / theirs.counts[there])
+    contrasts = []
+    for means in (ours.means[here], theirs.means[there]):
+        centred = (means - np.average(means, 0, weights))[:, spreads > 0] / spreads[spreads > 0]
+        contrasts.append(np.sqrt(weights)[:, None] * centred)
+    n_terms = (len(here) - 1) * np.count_nonzero(spreads > 0)
+    by_chance = n_terms * fdtri(n_terms, dof, 1 - _UNLIKE_LEVEL)
+    gap = np.square(contrasts[0] - contrasts[1]).sum()
+    return bool(gap > by_chance + _UNLIKE_SHARE * np.square(contrasts).sum())

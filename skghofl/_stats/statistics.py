@@ -8,13 +8,14 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from skghofl._base.errors import InputError
+from skghofl._base.errors import InputError, warn
 from skghofl._base.labels import as_labels
 from skghofl._base.params import check_choice
 from skghofl._base.types import AnyArray, FloatArray, PathLike, Relabelling
 from skghofl._io.container import read_file, write_file
 from skghofl._spec.spec import Spec
 from skghofl._stats import covariances
+from skghofl._stats.screening import seem_unlike
 from skghofl._stats.state import checked_states, from_state
 from skghofl._stats.summary import Contribution, Summary, add, privacy_spent
 from skghofl._stats.uploads import SumChecks, Uploads
@@ -271,6 +272,13 @@ class ClassStatistics:
         checks = self._checks.copy() if self._checks else SumChecks.of([self._summary])
         (addend,) = checks.admit([summary_of(other)])
         checks.check_labels()
+        if addend.contributions[0].is_unrecorded and seem_unlike(self._summary, addend):
+            warn(
+                f"The classes of {addend.name} lie otherwise than those of {self._summary.name}, "
+                "and nothing records how their rows were made. If a step was fitted or seeded at "
+                "each site, the sum is wrong: use collect_stats with one shared step. If the "
+                "features are alike, declare that, as in provenance={'features': 'v1'}."
+            )
         return ClassStatistics(add([self._summary, addend]), checks)
 
     def __radd__(self, other: object) -> "ClassStatistics":

@@ -35,6 +35,8 @@ class Contribution:
     id: str
     file: str | None = field(default=None, compare=False)  # for messages; never saved
     release: Release | None = None
+    # An accumulator had no record of its rows, which any step may have made. Never saved.
+    is_unrecorded: bool = field(default=False, compare=False)
 
     @classmethod
     def new(cls, client: object = None, part: object = None) -> "Contribution":

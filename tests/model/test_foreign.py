@@ -13,9 +13,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
-from sklearn.decomposition import PCA
+from sklearn.decomposition import PCA, TruncatedSVD
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
-from sklearn.pipeline import make_pipeline
+from sklearn.feature_selection import SelectKBest
+from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import (
     FunctionTransformer,
     MaxAbsScaler,
@@ -25,6 +26,7 @@ from sklearn.preprocessing import (
     RobustScaler,
     StandardScaler,
 )
+from sklearn.random_projection import GaussianRandomProjection
 
 from skghofl import (
     FeatureMap,
@@ -422,3 +424,28 @@ def test_saving_a_foreign_step_gives_advice_that_works_and_leaks_nothing(tmp_pat
     save_model(model[1:], tmp_path / "m")
     joined = make_pipeline(model[0], load_model(tmp_path / "m"))
     assert_array_equal(joined.predict(X), model.predict(X))
+
+
+UNRECORDED = {
+    "after ours": lambda n: [FeatureMap(n_components=30, random_state=n), Normalizer()],
+    "around ours": lambda n: [make_union(FeatureMap(n_components=30, random_state=n))],
+    "seeded": lambda n: [GaussianRandomProjection(30, random_state=n)],
+    "selected": lambda n: [SelectKBest(k=20)],
+    "decomposed": lambda n: [TruncatedSVD(3, random_state=0)],
+}
+
+
+@pytest.mark.parametrize("make", UNRECORDED.values(), ids=UNRECORDED)
+def test_unlike_features_with_no_record_do_not_add_unsaid(make):
+    rows = np.roll(WIDE, 80, axis=1)
+    one, other = (
+        site_pipeline(*make(n), rows=rows, own=at)
+        for n, at in enumerate([slice(45), slice(45, 90)])
+    )
+    with pytest.warns(SkghoflWarning, match="lie otherwise"):
+        one + other
+
+
+def test_like_features_with_no_record_add_quietly_though_a_site_is_shifted():
+    parts = StatsAccumulator().fit(WIDE[:45], Y[:45]), StatsAccumulator().fit(WIDE[45:] + 7, Y[45:])
+    assert sum(parts).counts.sum() == 90
