@@ -49,7 +49,6 @@ from skghofl._stats.federation import (
     uploads_of,
 )
 from skghofl._stats.maps import AffineMap, features_of, pushed, sample_for
-from skghofl._stats.moments import merge
 from skghofl._stats.site_effects import SiteModel
 from skghofl._stats.state import stored_names
 from skghofl._stats.statistics import ClassStatistics
@@ -582,10 +581,7 @@ def _origin(spec: Spec) -> Spec:
 
 def _label_free(summary: Summary) -> Summary:
     """The pooled statistics that the same rows would give without their labels."""
-    pooled = summary.require("pooled", ALIGNMENT_NEEDS.purpose)
-    moments = merge([pooled.moments], np.zeros(len(summary.classes), np.int64))
-    moments = moments.but(fourth=pooled.moments.fourth)
-    return replace(summary, classes=np.array([""]), moments=moments, labelled=False)
+    return summary.require("pooled", ALIGNMENT_NEEDS.purpose).label_free()
 
 
 def _without_targets(summary: Summary) -> Summary:

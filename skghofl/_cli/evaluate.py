@@ -72,7 +72,7 @@ def evaluate(
     key: Annotated[
         Path | None, opt.privacy_option(help="This site's private key: mask -o, with any noise.")
     ] = None,
-    ledger: opt.SumChecks = None,
+    ledger: opt.Ledger = None,
     exact: Annotated[bool, opt.flag(UploadOptions, "exact")] = False,
     *,
     machine: opt.Machine,

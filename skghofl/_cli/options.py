@@ -112,7 +112,7 @@ OnlyClient = Annotated[str | None, align_option(help="Keep this client's part al
 Classes = Annotated[
     list[str] | None, typer.Option(metavar="A,B,...", help="The public list of labels. Repeatable.")
 ]
-SumChecks = Annotated[
+Ledger = Annotated[
     Path | None,
     privacy_option(help="Record what leaves in this file from `ledger`; else in $SKGHOFL_LEDGER."),
 ]

@@ -118,7 +118,7 @@ def answer(
     output: opt.Output,
     study: _Study,
     key: Annotated[Path, typer.Option(help="This site's private key.")],
-    ledger: opt.SumChecks = None,
+    ledger: opt.Ledger = None,
 ) -> None:
     """At a site: answer a roll call, so that the sum opens without the absent sites."""
     opt.check_output(output, [roll_call, study, key], "answer")

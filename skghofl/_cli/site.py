@@ -63,7 +63,7 @@ def stats(
     key: Annotated[
         Path | None, opt.privacy_option(help="This site's private key, for a study's secure sum.")
     ] = None,
-    ledger: opt.SumChecks = None,
+    ledger: opt.Ledger = None,
     allow_small_classes: Annotated[
         bool,
         opt.privacy_option("--allow-small-classes", help="No warning for one or two rows a class."),

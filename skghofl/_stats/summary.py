@@ -135,6 +135,12 @@ class Summary:
             )
         return replace(self, moments=self.moments.reduced(level))
 
+    def label_free(self) -> "Summary":
+        """The statistics that the same rows would give without their labels."""
+        moments = merge([self.moments], np.zeros(len(self.classes), np.int64))
+        moments = moments.but(fourth=self.moments.fourth)
+        return replace(self, classes=np.array([""]), moments=moments, labelled=False)
+
     def relabelled(self, mapping: Relabelling) -> "Summary":
         if (targets := self.spec.targets) is not None:
             targets = targets.renamed({as_name(old): new for old, new in mapping.items()})

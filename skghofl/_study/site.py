@@ -1,6 +1,8 @@
 """A site's upload as a study's settings say: for `Study.collect`, the command and Flower."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from skghofl._base.errors import InputError, require_extra, setting
@@ -17,7 +19,7 @@ from skghofl._site.run import SiteRun, UploadOptions
 from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Bound, Protection, Spec
 from skghofl._stats.moments import check_size
-from skghofl._stats.summary import Contribution
+from skghofl._stats.summary import Contribution, Summary
 from skghofl._stats.uploads import Uploads
 from skghofl._study.exit import Exit
 from skghofl._study.outputs import check_difference, counts_of
@@ -81,7 +83,7 @@ class Site:
             run.run()
         return run
 
-    def _surveyed(self) -> SiteRun:
+    def _surveyed(self, data: Data | None = None) -> SiteRun:
         study, chain = self.study, self.steps or self._chain()
         declared = Spec.declared(self.provenance)
         rules = replace(rules_of(study, self.relabel), is_aligned=bool(chain.after_site()))
@@ -102,7 +104,7 @@ class Site:
             facts["study"] = study.fingerprint
         run = SiteRun(
             chain,
-            self.data,
+            data or self.data,
             self.upload,
             level=study.moments,
             rank=study.rank,
@@ -113,6 +115,22 @@ class Site:
             n_classes, most = len(public_classes(study)), self.upload.max_bytes
             check_size(study.moments, n_classes, run.n_features, most, masked_itemsize=4 * WORDS)
         return run
+
+    def _surveyed_with_labels(self) -> SiteRun | None:
+        """For a label-free upload of an input that does have labels.
+
+        It must lack what the guard will keep out of the labelled upload that follows it, or the
+        difference of the two would be just those rows.
+        """
+        if self.data.options.labelled or self.upload.exact:
+            return None
+        data = copy.copy(self.data)
+        data.options = replace(data.options, labels="required")
+        with suppress(InputError):  # it has no labels that could be uploaded
+            run = self._surveyed(data)
+            if 2 * run.survey.labels.total() > run.survey.n_rows:  # else they are no classes
+                return run
+        return None
 
     def _chain(self) -> Chain:
         study = self.study
@@ -150,8 +168,9 @@ class Site:
         if not self.data.options.labelled:
             way = replace(way, what="label-free statistics")
         way.check()
-        announce(run := self._surveyed())
-        uploads = run.run()
+        with_labels = self._surveyed_with_labels()
+        announce(run := with_labels or self._surveyed())
+        uploads = run.run().map(Summary.label_free) if with_labels else run.run()
         if study.secure_sum:
             return mask(study, uploads, path, key, self.ledger)
         if not way.is_noised:

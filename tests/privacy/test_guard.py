@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from numpy.testing import assert_allclose
 
 from skghofl import ClassStatistics, SkghoflWarning, collect_stats
 from tests.helpers import assert_same_stats, stats_of
@@ -52,3 +53,18 @@ def test_a_table_that_names_subjects_has_them_counted(cli, data):
     assert "Row 5 of rows.csv has no subject" in cli(
         "stats", "rows.csv", "--min-count", 2, "-o", "s", status=1
     )
+
+
+@pytest.mark.filterwarnings("ignore::skghofl.SkghoflWarning")
+def test_a_label_free_upload_does_not_differ_from_the_labelled_one():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(121, 3)), columns=["u", "v", "w"])
+    table["smoker"] = np.r_[1, np.zeros(59), np.arange(61) % 2]  # one alone in its class
+    table["label"] = ["ill"] * 60 + ["well"] * 60 + ["rare"]
+    free, labelled = (
+        collect_stats(None, table, use_labels=flag, moments="full") for flag in (False, True)
+    )
+    assert (free.labelled, free.counts.tolist()) == (False, [120])
+    assert_allclose(free.covariance("total"), labelled.covariance("total"), atol=1e-12)
+    assert collect_stats(None, table, use_labels=False, exact=True).counts.tolist() == [121]
+    assert collect_stats(None, table.drop(columns="label")).counts.tolist() == [121]
