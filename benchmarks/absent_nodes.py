@@ -13,7 +13,7 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from skghofl import GaussianHeadClassifier, Study, create_key, load_model
-from skghofl._io.atomic import locked
+from skghofl._io.files import locked
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "flower" / "run_locally.py"
 SITES, ENDED = [f"site{number}" for number in range(10)], ["site3", "site7"]

@@ -767,7 +767,6 @@ def test_scores_and_their_intervals(judged):
         close([scores[name + end] for end in ("", "_low", "_high")], values)
 
 
-@pytest.mark.filterwarnings("ignore:With unequal priors")
 def test_the_calibrated_temperature_and_threshold(judged):
     head, X, y, evaluation = judged
     i, priors = np.arange(-24, 81), np.log(head.priors_)

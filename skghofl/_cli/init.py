@@ -11,8 +11,8 @@ from skghofl._cli.console import say, show_table
 from skghofl._cli.privacy import Sites, parse_sites, show_roster
 from skghofl._features.embedders import EMBEDDER_OF_KIND
 from skghofl._features.encoder_names import check_encoder_name
-from skghofl._io.atomic import check_destination
 from skghofl._io.draft import draft_columns
+from skghofl._io.files import check_destination
 from skghofl._io.schema import Schema
 from skghofl._io.source import ReadOptions
 from skghofl._study.server import served_heads

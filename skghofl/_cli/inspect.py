@@ -17,7 +17,7 @@ from skghofl._evaluation.evaluation import Evaluation
 from skghofl._evaluation.search import SiteSearch
 from skghofl._evaluation.text import describe_contents
 from skghofl._io.container import foreign, read_metadata
-from skghofl._io.kinds import KINDS, kind_in
+from skghofl._io.files import KINDS, kind_in
 from skghofl._model.chain import named_steps
 from skghofl._model.model_file import load_model
 from skghofl._privacy.disclosure.scatters import describe_cut

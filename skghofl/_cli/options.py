@@ -16,8 +16,7 @@ from skghofl._base.params import options_of
 from skghofl._base.params import parse_classes as parse_classes
 from skghofl._base.params import parse_value as parse_value
 from skghofl._features.base import MachineOptions, SiteOptions
-from skghofl._io.atomic import check_destination
-from skghofl._io.kinds import check_replaceable
+from skghofl._io.files import check_destination, check_replaceable
 from skghofl._io.source import ReadOptions
 from skghofl._study.server import gather
 from skghofl._study.study import Study

@@ -10,7 +10,7 @@ import typer
 from skghofl._base.errors import InputError, file_size, listing
 from skghofl._cli import options as opt
 from skghofl._cli.console import say, show_table
-from skghofl._io.atomic import locked, replacing
+from skghofl._io.files import locked, replacing
 from skghofl._privacy.disclosure.guard import Merge, listing_of
 from skghofl._privacy.masking.masks import KEY_PREFIX, create_key, fingerprint
 from skghofl._privacy.masking.recovery import RollCall

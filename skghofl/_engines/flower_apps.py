@@ -28,8 +28,7 @@ from skghofl._evaluation.evaluation import Evaluation, read_evaluations
 from skghofl._evaluation.evaluator import FoldModel, SiteEvaluation
 from skghofl._evaluation.search import SiteSearch, opened_models
 from skghofl._features.base import MachineOptions
-from skghofl._io.atomic import check_destination
-from skghofl._io.kinds import check_replaceable
+from skghofl._io.files import check_destination, check_replaceable
 from skghofl._io.source import ReadOptions
 from skghofl._model.chain import Chain
 from skghofl._model.data import Data

@@ -27,9 +27,8 @@ from skghofl._evaluation.candidates import Candidate, Fitter, Grid, configured, 
 from skghofl._evaluation.evaluation import Evaluation, metric_for, overall, read_evaluations
 from skghofl._evaluation.evaluator import FoldModel, Models, evaluate
 from skghofl._evaluation.text import style_of
-from skghofl._io.atomic import check_destination
 from skghofl._io.container import check_version, kind_of, read_file, write_file
-from skghofl._io.kinds import check_replaceable
+from skghofl._io.files import check_destination, check_replaceable
 from skghofl._model.chain import Chain
 from skghofl._model.model_file import model_from_state, model_state, open_model, set_machine
 from skghofl._stats.federation import uploads_of

@@ -18,7 +18,7 @@ from skghofl._base.rows import client_name
 from skghofl._base.types import AnyArray, FloatArray, PathLike, RowsLike
 from skghofl._features.embedders import TimmEmbedder
 from skghofl._heads.scorers import LinearScorer
-from skghofl._io.atomic import check_destination, replacing
+from skghofl._io.files import check_destination, replacing
 from skghofl._model.chain import Chain
 
 if TYPE_CHECKING:

@@ -30,7 +30,7 @@ from skghofl._stats.moments import LEVELS
 from skghofl._stats.screening import check_sites
 from skghofl._stats.state import stored_names
 from skghofl._stats.step import LOST_IDS, Step
-from skghofl._stats.summarise import OWN_RANK, affordable_level, extend
+from skghofl._stats.summary import OWN_RANK, affordable_level, extend
 from skghofl._stats.uploads import Needs, Upload, Uploads
 
 

@@ -15,8 +15,7 @@ from skghofl._base.errors import InputError
 from skghofl._base.linalg import pack_triangle, triangle_size, unpack_triangle
 from skghofl._base.types import AnyArray, FloatArray, PathLike, State
 from skghofl._base.version import __version__
-from skghofl._io.atomic import replacing
-from skghofl._io.kinds import KINDS, MAX_HEADER_BYTES, metadata_in
+from skghofl._io.files import KINDS, MAX_HEADER_BYTES, metadata_in, replacing
 
 FORMAT_VERSION = 1
 _LONG_VERSION = 2  # of a file whose state is too long for the header, and so is a tensor

@@ -15,7 +15,7 @@ from sklearn.base import BaseEstimator
 from skghofl._base.errors import InputError, listing, setting, warn
 from skghofl._base.labels import folded, meant_by
 from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, RowsLike
-from skghofl._io.atomic import replacing
+from skghofl._io.files import replacing
 from skghofl._io.source import Batch, ReadOptions
 from skghofl._model.data import Data
 from skghofl._model.run import ModelRun

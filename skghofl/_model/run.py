@@ -27,8 +27,7 @@ from skghofl._model.chain import Chain
 from skghofl._model.data import Data
 from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import read_bare_rows
-from skghofl._stats.summarise import RunningStatistics
-from skghofl._stats.summary import Contribution
+from skghofl._stats.summary import Contribution, RunningStatistics
 from skghofl._stats.uploads import Uploads
 
 _MOST_LISTED = 50

@@ -33,8 +33,8 @@ from skghofl._evaluation.text import (
     verdict,
 )
 from skghofl._heads.linear.ridge import RidgeHeadRegressor
-from skghofl._io.atomic import check_destination
 from skghofl._io.container import kind_of
+from skghofl._io.files import check_destination
 from skghofl._model.chain import Chain
 from skghofl._model.fit import fit_chain
 from skghofl._model.table_encoder import TableEncoder

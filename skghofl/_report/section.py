@@ -14,7 +14,7 @@ from skghofl._base.errors import InputError, require_extra
 from skghofl._base.types import AnyArray, IntArray, PathLike
 from skghofl._base.version import __version__
 from skghofl._evaluation.entries import LOCAL
-from skghofl._io.atomic import replacing
+from skghofl._io.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

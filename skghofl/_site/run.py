@@ -25,8 +25,7 @@ from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._spec.spec import Bound, Spec
 from skghofl._stats.coding import Coding
 from skghofl._stats.moments import MAX_BYTES, Moments, check_size
-from skghofl._stats.summarise import RunningStatistics, checked_rank
-from skghofl._stats.summary import Contribution, Summary, add
+from skghofl._stats.summary import Contribution, RunningStatistics, Summary, add, checked_rank
 from skghofl._stats.uploads import Needs, Uploads
 
 _PROBED_ROWS = 256

@@ -20,8 +20,7 @@ from skghofl._spec.spec import Spec
 from skghofl._stats.accumulator import read_bare_rows
 from skghofl._stats.maps import with_targets
 from skghofl._stats.moments import buffer_rows
-from skghofl._stats.summarise import RunningStatistics
-from skghofl._stats.summary import Contribution, Summary
+from skghofl._stats.summary import Contribution, RunningStatistics, Summary
 
 # Each update passes over the scatters, so small batches wait for company.
 _ROWS_PER_UPDATE, _ROWS_PER_FULL_UPDATE = 512, 4096

@@ -23,8 +23,7 @@ from skghofl._stats.maps import features_of, sample_for
 from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics, starts_sum, summary_of
 from skghofl._stats.step import spec_of
-from skghofl._stats.summarise import extend
-from skghofl._stats.summary import Contribution
+from skghofl._stats.summary import Contribution, extend
 from skghofl._stats.uploads import Uploads
 
 

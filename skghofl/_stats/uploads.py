@@ -10,8 +10,7 @@ from skghofl._base.labels import locate, lookalikes
 from skghofl._base.rows import Sample, client_groups
 from skghofl._spec.spec import Spec
 from skghofl._stats.moments import LEVELS, MAX_BYTES
-from skghofl._stats.summarise import RunningStatistics
-from skghofl._stats.summary import Contribution, Summary, add
+from skghofl._stats.summary import Contribution, RunningStatistics, Summary, add
 
 
 @dataclass(frozen=True)

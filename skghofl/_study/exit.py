@@ -15,9 +15,8 @@ from skghofl._base.errors import InputError, require_extra, setting
 from skghofl._base.rows import client_name
 from skghofl._base.termination import tidy_on_termination
 from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, State
-from skghofl._io.atomic import check_destination, locked, replacing
 from skghofl._io.container import write_file
-from skghofl._io.kinds import check_replaceable
+from skghofl._io.files import check_destination, check_replaceable, locked, replacing
 from skghofl._privacy.masking.masks import Round, Spending
 from skghofl._privacy.masking.rounds import mask_words, site_key
 from skghofl._privacy.noise.ledger import LedgerEntry, check_affordable, ledger_path, record

@@ -34,7 +34,7 @@ from skghofl._privacy.noise.noising import USUAL_DELTA
 from skghofl._spec.combinations import Feature, check_combination, in_use
 from skghofl._stats.moments import Level
 from skghofl._stats.step import Transformer
-from skghofl._stats.summarise import checked_rank
+from skghofl._stats.summary import checked_rank
 
 _FOR_INPUTS: dict[tuple[str | None, str], dict[str, object]] = {
     ("fast", "image"): {"encoder": "resnet18.a1_in1k", "resize": "squash", "layers": "all"},

@@ -9,7 +9,7 @@ import tomlkit
 
 from skghofl._base.errors import InputError, by_caller, listing
 from skghofl._base.types import PathLike
-from skghofl._io.atomic import replacing
+from skghofl._io.files import replacing
 from skghofl._study.settings import StudySettings, section
 
 _VERSION = 1

@@ -8,8 +8,7 @@ from sklearn.covariance import ledoit_wolf
 from skghofl import OTAligner, collect_stats, load_model
 from skghofl._base.rows import Rows, Sample
 from skghofl._stats import covariances
-from skghofl._stats.summarise import RunningStatistics
-from skghofl._stats.summary import Contribution
+from skghofl._stats.summary import Contribution, RunningStatistics
 from tests.helpers import shifted_sites
 
 SETTINGS = {"method": "marginal", "shrinkage": "ledoit-wolf", "tau": 0.4}

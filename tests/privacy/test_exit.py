@@ -24,7 +24,7 @@ from skghofl import (
     private_stats,
     save_model,
 )
-from skghofl._io import atomic
+from skghofl._io import files
 from skghofl._io.container import kind_of, read_metadata
 from skghofl._privacy.masking.masks import Key
 from skghofl._study.roster import binding_of
@@ -191,7 +191,7 @@ def budget(route, carries, study, monkeypatch):
 
 def refund(route, carries, study, monkeypatch):
     monkeypatch.setenv("SKGHOFL_LEDGER", (ledger := PrivacyLedger("ledger", 1)).__fspath__())
-    replace_file = atomic.os.replace
+    replace_file = files.os.replace
     for error in (OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()):
 
         def fail(draft, target, error=error):
@@ -200,7 +200,7 @@ def refund(route, carries, study, monkeypatch):
             raise error
 
         with monkeypatch.context() as patch:
-            patch.setattr(atomic.os, "replace", fail)
+            patch.setattr(files.os, "replace", fail)
             with pytest.raises((type(error), ValueError)):
                 route(study)
         assert (ledger.spent, Key.load("oslo.key").masked) == ((0, 0), {})

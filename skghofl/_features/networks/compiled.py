@@ -29,7 +29,7 @@ from skghofl._base.errors import warn
 from skghofl._base.types import AnyArray, FloatArray
 from skghofl._features.networks.encoder import briefly
 from skghofl._features.networks.preprocessing import Preprocessing, probe_picture
-from skghofl._io.atomic import replacing
+from skghofl._io.files import replacing
 
 # Importing OpenVINO reports to its makers, unless the client for that cannot be imported.
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]

@@ -20,8 +20,8 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from skghofl._base.errors import InputError, by_caller
 from skghofl._base.types import AnyArray, FloatArray, IntArray, PathLike, State
-from skghofl._io.atomic import locked
 from skghofl._io.container import check_version, read_file, write_file
+from skghofl._io.files import locked
 from skghofl._privacy.masking import shamir
 from skghofl._privacy.noise.shared_noise import UNIT
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from skghofl._base.errors import InputError, by_caller
 from skghofl._base.params import check_number
 from skghofl._base.types import PathLike, State
-from skghofl._io.atomic import locked
 from skghofl._io.container import check_version, read_file, write_file
+from skghofl._io.files import locked
 
 if TYPE_CHECKING:
     import pandas as pd
