@@ -366,8 +366,8 @@ def _in_columns(site: _Profile, symptom: str, is_odd: AnyArray, worst: int, foun
 @np.errstate(all="ignore")
 def seem_unlike(one: Summary, other: Summary) -> bool:
     """Whether the classes that both hold lie otherwise, beyond chance and beyond a common shift."""
-    names = (summary.classes.astype(str) for summary in (one, other))
-    _, here, there = np.intersect1d(*names, return_indices=True)
+    our_names, their_names = one.classes.astype(str), other.classes.astype(str)
+    _, here, there = np.intersect1d(our_names, their_names, return_indices=True)
     ours, theirs = one.moments, other.moments
     dof = ours.cell_dof + theirs.cell_dof
     if len(here) < 2 or dof < _UNLIKE_DOF or ours.diag is None or theirs.diag is None:
