@@ -50,7 +50,9 @@ class Workbook(Sheet):
         self._rows = sheet.to_python(skip_empty_area=False)
         self.header = as_header(map(self._as_text, self._rows[self._start]))
         self._marks = marks = _marks_of(path.resolve(), sheet.name, path.stat().st_mtime_ns)
-        for (top, left), (bottom, _) in sheet.merged_cell_ranges or marks.merged:
+        is_excel = path.suffix.lower() not in (".ods", ".xlsb")  # calamine tells only of those
+        merged = sheet.merged_cell_ranges if is_excel else marks.merged
+        for (top, left), (bottom, _) in merged or ():
             if bottom > self._start:
                 raise InputError(
                     f"{path}, row {top + 1}, column {left + 1}: cells are merged, so all but the "

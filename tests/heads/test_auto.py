@@ -16,7 +16,6 @@ from skghofl import (
 )
 from skghofl._base.linalg import whitener
 from skghofl._heads.scorers import QuadraticScorer, StretchedScorer, StudentScorer
-from skghofl._stats import moments
 from tests.helpers import LEVELS, check_all, stats_of
 
 DIGITS = load_digits(return_X_y=True)
@@ -72,7 +71,7 @@ def test_mixed_uploads_serve_at_the_lowest_level():
 
 
 def test_fit_gathers_less_where_full_moments_pass_the_limit(monkeypatch):
-    monkeypatch.setattr(moments, "MAX_BYTES", 100_000)
+    monkeypatch.setattr("skghofl._stats.summary.MAX_BYTES", 100_000)
     head = AutoHeadClassifier().fit(*DIGITS)
     assert head.choice_ == head.partial_fit(*DIGITS).choice_ == "shared"
 

@@ -78,7 +78,7 @@ def test_it_is_stored_and_exported_whole(small, tmp_path):
 def test_no_scatter_of_every_class_is_made(monkeypatch):
     monkeypatch.setattr(moments.Moments, "expanded", None)
     monkeypatch.setattr(moments.Moments, "from_triangles", None)
-    monkeypatch.setattr(moments, "LARGE_BYTES", 8 * CLASSES * WIDTH**2 / 2)
+    monkeypatch.setattr("skghofl._stats.summary.LARGE_BYTES", 8 * CLASSES * WIDTH**2 / 2)
     head = AutoHeadClassifier().fit(X, y)
     assert "compact" in head.reason_
     assert head.partial_fit(*draw(60, 3)).score(TEST, TRUTH) > 0.8

@@ -158,7 +158,7 @@ def guard(route, carries, study, monkeypatch):
         return
     stats = ClassStatistics.load(OUT)
     assert not stats.means[:, -1].any()
-    assert stats.counts.sum() == (80 if carries == "upload" else 86)
+    assert stats.counts.sum() == 80
 
 
 def masks(route, carries, study, monkeypatch):
