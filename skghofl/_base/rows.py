@@ -19,6 +19,7 @@ from skghofl._base.labels import as_labels, as_name, marks_a_gap
 from skghofl._base.types import AnyArray, FloatArray, Inputs, IntArray, RowIndex, RowsLike
 
 CLIENT = "client"
+_PASSED_THROUGH = f"remainder__{CLIENT}"  # what a ColumnTransformer calls that column
 _WHOLE_FLOAT = re.compile(r"^(\d+)\.0+$")
 _FLOATS = [np.float64, np.float32, np.float16]  # any other type becomes the first
 EMBEDDING_WIDTH = 128  # rows at least this wide are taken for embeddings, narrower ones for tables
@@ -121,8 +122,16 @@ def has_clients(X: object) -> bool:
 
 def split_clients(X: Any) -> tuple[Any, AnyArray | None]:
     """Return X with any ``client`` column moved to the index, and the ids if it has them."""
+    if isinstance(X, pd.DataFrame) and _PASSED_THROUGH in X.columns:
+        X = X.rename(columns={_PASSED_THROUGH: CLIENT})
     if CLIENT in list(getattr(X, "columns", ())):
-        declared, X = declared_clients(X), with_clients(X, np.asarray(X[CLIENT]))
+        ids = np.asarray(X[CLIENT])
+        if ids.dtype.kind == "f" and (scaled := ids[ids % 1 > 0]).size:
+            raise InputError(
+                f"The client column holds {scaled[0]:.4g}, so a step seems to have scaled the ids. "
+                "Attach them with with_clients, which keeps them out of the columns."
+            )
+        declared, X = declared_clients(X), with_clients(X, ids)
         if declared:
             held = X.index.levels[-1]
             X.index = X.index.set_levels(held.append(pd.Index(declared).difference(held)), level=-1)

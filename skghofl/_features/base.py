@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
 import numpy as np
 import pandas as pd
 from joblib import effective_n_jobs
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, gen_batches
 
 from skghofl._base.errors import InputError, listing, setting, warn
 from skghofl._base.kernels import resolve_device
-from skghofl._base.labels import locate
+from skghofl._base.labels import folded, locate
 from skghofl._base.params import check_options, option
 from skghofl._base.progress import progress_bar
 from skghofl._base.rows import keep_clients, split_clients
@@ -26,6 +27,7 @@ from skghofl._base.types import FloatArray, PathLike, State
 from skghofl._features import feeding
 from skghofl._features.feeding import Batches, EmbeddingCache, Input, Remarks, Tag
 from skghofl._io.container import check_version
+from skghofl._io.roles import is_id
 from skghofl._spec.spec import Spec, first_difference
 from skghofl._stats.step import RowMaker
 
@@ -197,6 +199,12 @@ class Embedder(
             if position is None or not columns:
                 raise InputError(
                     f"X needs a {self._column!r} column, but has {listing(columns)}. Rename one."
+                )
+            others = (name for name in columns if name != columns[position])
+            if lost := [name for name in others if _is_feature(name, values[name])]:
+                raise InputError(
+                    f"An embedder reads {columns[position]!r} alone, so {listing(lost)} would be "
+                    "lost. Give it only that column, or use TableEncoder(columns, embed=...)."
                 )
             values = values[columns[position]].to_numpy()
         elif isinstance(values, pd.Series):
@@ -397,3 +405,9 @@ class Embedder(
         tags.requires_fit = False
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
+
+
+def _is_feature(name: object, cells: ArrayLike) -> bool:
+    """Whether a column beside the inputs holds numbers, and has no other role."""
+    has_role = folded(str(name)) in ("label", "subject") or is_id(str(name))
+    return not has_role and np.asarray(cells).dtype.kind in "biuf"

@@ -47,7 +47,7 @@ _CUT = "cut"  # the remark on a text that is too long
 class TimmEmbedder(Embedder["ImageEncoder"]):
     """Embed images with a frozen timm or Hugging Face model, or with your own module.
 
-    ``X`` is a list of paths, PIL images or arrays (HW, HWC or CHW); an array of images; a
+    ``X`` is a list of paths, bytes, PIL images or arrays (HW, HWC or CHW); an array of images; a
     table with a ``path`` column; or an indexable data set of images or ``(image, label)``
     pairs. Each is embedded as a viewer shows it: upright, in RGB, on white.
 

@@ -22,6 +22,7 @@ _NO_LABEL = frozenset({"missing", "unlabeled", "unlabelled", "not available"})
 _BETWEEN_PARTS = re.compile(r"[|;,]|(?<!\d)[+&/]")  # 3+4 and 4+3 are different grades
 _LEAST_ROWS, _LEAST_ORDINARY = 20, 5
 _WILD_DEVIATIONS, _WILD_SHARE = 20, 0.9  # of the other rows; of the column's scatter
+_CODE = re.compile(r"-?9{2,}(\.9+)?")  # for a missing value
 _WILD_WEIGHT = 1e4  # as a mean
 _MOST_CUT = 0.1
 
@@ -51,7 +52,7 @@ def check_labels(
                 "a study's labels."
             )
     if is_folder:
-        _warn_of_folders(name, labels)
+        _check_folders(name, labels, are_listed=bool(public))
         return
     if gaps := [label for label in _gaps(labels) if label not in public]:
         rows = counted(sum(counts[label] for label in gaps), "row")
@@ -61,10 +62,11 @@ def check_labels(
             f"those rows{by_caller(python='', command=f', or {cure}')}. If it is a class, give it "
             f"another name with {setting('relabel')}."
         )
-    if _are_measurements(labels, counts.total()):
-        warn(
-            f"The labels of {name} look like measurements ({listing(labels, 3)}), but each counts "
-            "as a class. Group them into ranges, or check which column holds the labels."
+    if not public and _are_measurements(labels, counts.total()):
+        raise InputError(
+            f"The labels of {name} look like measurements ({listing(labels, 3)}), but each would "
+            f"count as a class. To predict numbers, give {setting('task', 'regression')}; if they "
+            "are classes, list them as a study's labels."
         )
 
 
@@ -81,7 +83,9 @@ def _reorderings(labels: Sequence[str]) -> list[list[str]]:
 def _gaps(labels: Sequence[str]) -> list[str]:
     classes = {"none", "-"} if "+" in labels else {"none"}  # as in none, mild and severe
     gaps = (label for label in labels if marks_a_gap(label) or folded(label) in _NO_LABEL)
-    return [label for label in gaps if folded(label) not in classes]
+    # scikit-learn's mark for no label. Beside 0 and 1 alone, it may well be a sentiment.
+    is_mark = {"-1", "0", "1", "2"} <= {*labels} and "-2" not in labels
+    return [label for label in gaps if folded(label) not in classes] + ["-1"] * is_mark
 
 
 def _are_measurements(labels: Sequence[str], n_rows: int) -> bool:
@@ -95,7 +99,7 @@ def _are_measurements(labels: Sequence[str], n_rows: int) -> bool:
     return seldom_repeat and 20 < len(numbers) < (max(numbers) - min(numbers)) / 2
 
 
-def _warn_of_folders(name: str, labels: Sequence[str]) -> None:
+def _check_folders(name: str, labels: Sequence[str], *, are_listed: bool) -> None:
     splits = [found[1] for label in labels if (found := _SPLIT.search(" ".join(words_of(label))))]
     if len(labels) == 1:
         warn(
@@ -103,8 +107,11 @@ def _warn_of_folders(name: str, labels: Sequence[str]) -> None:
             "classes lie inside that folder, give it instead."
         )
     # A train may be one class among vehicles, and a freight train another.
-    elif len(set(splits)) > 1 and len(splits) >= len(labels) / 2:
-        warn(f"The classes are {listing(labels)}. Did you mean a folder inside {name}?")
+    elif len(set(splits)) > 1 and len(splits) >= len(labels) / 2 and not are_listed:
+        raise InputError(
+            f"The classes of {name} would be {listing(labels)}. Give the folder inside it that "
+            "holds the classes; if these are classes, list them as a study's labels."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,9 +219,14 @@ class OutlierMonitor:
         where = (
             f"in column {listing(names[is_wild.any(0)], 4)}" if self.by_column else "as a length"
         )
-        warn(
+        found = (
             f"{name} has wild values {where}: {values[at]:.4g} in {counted(self.ties[at], 'row')}, "
             f"such as row {self.holders[at]}, where the rest have about "
-            f"{values[at] - gaps[at]:.4g}. They would swamp the study's statistics. If they stand "
-            "for missing values, fix or drop those rows."
+            f"{values[at] - gaps[at]:.4g}. They would swamp the study's statistics."
         )
+        if self.by_column and _CODE.fullmatch(f"{values[at]:.12g}"):
+            raise InputError(
+                f"{found} Such a value stands for a missing one. Drop those rows, or list it as "
+                "missing among a study's columns."
+            )
+        warn(f"{found} If they are mistakes, fix or drop those rows.")

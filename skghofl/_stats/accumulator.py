@@ -23,7 +23,7 @@ from skghofl._stats.maps import features_of, sample_for
 from skghofl._stats.moments import MAX_BYTES
 from skghofl._stats.statistics import ClassStatistics, starts_sum, summary_of
 from skghofl._stats.step import spec_of
-from skghofl._stats.summary import Contribution, extend
+from skghofl._stats.summary import Contribution, Summary, extend
 from skghofl._stats.uploads import Uploads
 
 
@@ -119,9 +119,9 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         """
         if self.max_bytes != math.inf:
             check_number("max_bytes", self.max_bytes)
-        origin = Contribution.new(self.client, self.part)
-        rows = replace(read_rows(self, X, reset=True), clients=None)
-        sample, targets = sample_for(as_targets(self.task), rows, y, sample_weight)
+        origin, rows = Contribution.new(self.client, self.part), read_rows(self, X, reset=True)
+        pooled = replace(rows, clients=None)
+        sample, targets = sample_for(as_targets(self.task), pooled, y, sample_weight)
         declared, seen = Spec.declared(self.provenance), spec_of(X)
         facts, precisions = {**seen.facts, **declared.facts}, seen.precisions or declared.precisions
         steps = seen.steps if declared.steps == seen.steps else declared.steps + seen.steps
@@ -129,7 +129,7 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         origin = replace(origin, is_unrecorded=not facts)
         with using(self.device):
             found = Uploads.of_sample(sample, self.moments, spec, 1, self.max_bytes, self.rank)
-        return self._hold(ClassStatistics(replace(found.first, contributions=(origin,))))
+        return self._hold(ClassStatistics(_crediting(found.first, origin, rows.clients)))
 
     def partial_fit(
         self,
@@ -245,3 +245,13 @@ class StatsAccumulator(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 def read_bare_rows(X: ArrayLike, *, first_row: int = 0) -> Rows:
     """Validate rows as a new accumulator would, where there is no estimator to hold them to."""
     return read_rows(StatsAccumulator(), X, reset=True, first_row=first_row)
+
+
+def _crediting(summary: Summary, origin: Contribution, ids: AnyArray | None) -> Summary:
+    """Rows of several clients are their sum, which must not pass for one client's upload."""
+    clients = [] if ids is None or origin.client else sorted(set(ids))
+    if len(clients) < 2:
+        return replace(summary, contributions=(origin,))
+    # The part keeps further rows of these clients from counting as a repeated upload.
+    each = (replace(origin, client=c, part=origin.id, id=f"{origin.id} {c}") for c in clients)
+    return replace(summary, contributions=tuple(each))

@@ -1,9 +1,11 @@
 """Steps of other libraries: their record, their place in a Pipeline, and their privacy."""
 
 import copy
+import io
 import pickle
 import threading
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -449,3 +451,38 @@ def test_unlike_features_with_no_record_do_not_add_unsaid(make):
 def test_like_features_with_no_record_add_quietly_though_a_site_is_shifted():
     parts = StatsAccumulator().fit(WIDE[:45], Y[:45]), StatsAccumulator().fit(WIDE[45:] + 7, Y[45:])
     assert sum(parts).counts.sum() == 90
+
+
+def test_a_client_column_passes_a_column_transformer_and_is_not_scaled_unsaid():
+    table = pd.DataFrame(X, columns=list("abcd")).assign(client=np.arange(90) // 30)
+    around = make_column_transformer((StandardScaler(), list("abcd")), remainder="passthrough")
+    model = make_pipeline(around, OTAligner(), GaussianHeadClassifier())
+    model.set_output(transform="pandas").fit(table, Y)
+    assert (model[1].clients_, model[-1].n_features_in_) == (("0", "1", "2"), 4)
+    assert model.score(table, Y) > 0.9
+    scaled = make_pipeline(StandardScaler(), GaussianHeadClassifier()).set_output(
+        transform="pandas"
+    )
+    with pytest.raises(ValueError, match="scaled the ids"):
+        scaled.fit(table, Y)
+
+
+def test_an_accumulator_knows_that_it_holds_several_clients():
+    rows, y = shifted_sites()
+    stats = StatsAccumulator().fit(rows, y).stats_
+    assert {*stats.clients} == {*rows.index.get_level_values("client")}
+    with pytest.raises(ValueError, match="can no longer be told apart"):
+        OTAligner().fit_stats(stats)
+    halves = (StatsAccumulator().fit(rows[start::2], y[start::2]) for start in (0, 1))
+    assert_same_stats(sum(halves).stats_, stats)
+
+
+def test_an_embedder_reads_bytes_and_loses_no_column_unsaid(embedder, site):
+    paths = site[1][:2]
+    contents = [Path(path).read_bytes() for path in paths]
+    given = [contents[0], io.BytesIO(contents[1])]
+    assert_array_equal(embedder.transform(given), embedder.transform(paths))
+    table = pd.DataFrame({"path": paths, "label": [0, 1]})
+    assert_array_equal(embedder.transform(table), embedder.transform(paths))
+    with pytest.raises(ValueError, match="'age' would be lost"):
+        embedder.transform(table.assign(age=60))

@@ -39,7 +39,7 @@ def test_the_same_parts_in_another_order_are_named_and_can_be_joined(pair):
     ],
 )
 def test_measurements_as_labels_are_named(labels):
-    with pytest.warns(SkghoflWarning, match="look like measurements"):
+    with pytest.raises(ValueError, match="look like measurements"):
         collect(labels)
 
 
@@ -48,6 +48,7 @@ def test_measurements_as_labels_are_named(labels):
     [
         ["None", "mild", "severe"],
         ["+", "-"],
+        [-1, 0, 1],
         ["3+4", "4+3"],
         ["a|b", "a|c", "a"],
         np.arange(100),
@@ -56,6 +57,11 @@ def test_measurements_as_labels_are_named(labels):
 )
 def test_sound_labels_raise_no_warning(labels):
     assert len(collect(labels).classes) == len(set(labels))
+
+
+def test_the_mark_for_no_label_is_no_class():
+    with pytest.raises(ValueError, match="labelled '-1'"):
+        collect([-1, 0, 1, 2])
 
 
 def test_spellings_are_joined_after_relabelling():
@@ -83,7 +89,8 @@ def folder_of(root, names):
     ],
 )
 def test_folders_that_are_no_classes_are_named(embedder, tmp_path, names):
-    with pytest.warns(SkghoflWarning, match=f"{names[0]}.*inside"):
+    is_told = pytest.raises if len(names) > 1 else pytest.warns
+    with is_told(ValueError if len(names) > 1 else SkghoflWarning, match=f"{names[0]}.*inside"):
         collect_stats(embedder, folder_of(tmp_path, names), exact=True)
 
 

@@ -27,10 +27,17 @@ def test_a_code_for_missing_is_named(moments, column, code, rows):
     collect_stats(None, X, y, moments=moments, exact=True)
     X.loc[rows, column] = code
     message = f"wild values in column '{column}': {code} in {len(rows)} row"
-    with pytest.warns(SkghoflWarning, match=f"{message}s?, such as row 7,"):
+    with pytest.raises(ValueError, match=f"{message}s?, such as row 7,"):
         collect_stats(None, X, y, moments=moments, exact=True)
-    with pytest.warns(SkghoflWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         in_partitions(X, y, moments=moments)
+
+
+def test_a_far_value_that_is_no_code_is_only_named():
+    X, y = patients()
+    X.loc[7, "age"] = 6100
+    with pytest.warns(SkghoflWarning, match="wild values in column 'age': 6100"):
+        collect_stats(None, X, y, exact=True)
 
 
 def test_a_wild_embedding_is_named_and_rounding_is_not():

@@ -69,11 +69,14 @@ def decode(
     scale = Scale(pixel_range, set() if remarks is None else remarks, least_side)
     with _reasons():
         if isinstance(item, str | os.PathLike):
-            return _from_file(item, scale)
+            return _from_path(item, scale)
+        if isinstance(item, bytes | io.BytesIO):
+            content = item if isinstance(item, bytes) else item.getvalue()
+            return _from_file(io.BytesIO(content), "", scale)
         if not isinstance(item, Image.Image):
             return _as_viewed(_from_array(item, scale), scale)
         if path := _unread_file(item):
-            return _from_file(path, scale)
+            return _from_path(path, scale)
         check_size(*item.size)
         with _lazy_load:
             item.load()
@@ -125,26 +128,29 @@ def _unread_file(image: Image.Image) -> str | None:
     return path if is_unread and is_delicate and os.path.isfile(path) else None
 
 
-def _from_file(path: PathLike, scale: Scale) -> Image.Image:
-    name = os.fspath(path).lower()
+def _from_path(path: PathLike, scale: Scale) -> Image.Image:
     with open(path, "rb") as file:
-        head = file.read(132)
-        file.seek(0)
-        is_bare_dicom = name.endswith(DICOM_SUFFIXES) and head.startswith(_BARE_DICOM_STARTS)
-        if head[128:] == b"DICM" or is_bare_dicom:  # first, as its preamble may be a TIFF's start
-            return read_dicom(file, scale).convert("RGB")
-        if head.startswith(_TIFF_STARTS):
-            if name.endswith(_RAW_SUFFIXES):  # its first page is a preview
-                raise InputError("camera raw is not read; convert it to PNG or TIFF")
-            from skghofl._features.images.tiff import read_tiff
+        return _from_file(file, os.fspath(path).lower(), scale)
 
-            if (image := read_tiff(file, scale)) is not None:
-                return _as_viewed(image, scale)
-        elif name.endswith(VOLUME_SUFFIXES):
-            raise InputError(f"it {IS_A_VOLUME}")
-        elif head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and b"avif" not in head[:40]:
-            return _as_viewed(_read_heic(file, scale), scale)
-        return _as_viewed(_by_pillow(file, scale), scale)
+
+def _from_file(file: IO[bytes], name: str, scale: Scale) -> Image.Image:
+    head = file.read(132)
+    file.seek(0)
+    is_bare_dicom = name.endswith(DICOM_SUFFIXES) and head.startswith(_BARE_DICOM_STARTS)
+    if head[128:] == b"DICM" or is_bare_dicom:  # first, as its preamble may be a TIFF's start
+        return read_dicom(file, scale).convert("RGB")
+    if head.startswith(_TIFF_STARTS):
+        if name.endswith(_RAW_SUFFIXES):  # its first page is a preview
+            raise InputError("camera raw is not read; convert it to PNG or TIFF")
+        from skghofl._features.images.tiff import read_tiff
+
+        if (image := read_tiff(file, scale)) is not None:
+            return _as_viewed(image, scale)
+    elif name.endswith(VOLUME_SUFFIXES):
+        raise InputError(f"it {IS_A_VOLUME}")
+    elif head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and b"avif" not in head[:40]:
+        return _as_viewed(_read_heic(file, scale), scale)
+    return _as_viewed(_by_pillow(file, scale), scale)
 
 
 def _by_pillow(file: IO[bytes], scale: Scale) -> Image.Image:
