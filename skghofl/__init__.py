@@ -3,7 +3,6 @@
 Only the names in ``__all__`` are public.
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,7 +12,8 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in ("__all__", "__version__") or not name.startswith("_"):
-            api = importlib.import_module("skghofl._api")
+            import skghofl._api as api
+
             globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})
         if name not in globals():
             raise AttributeError(f"module 'skghofl' has no attribute {name!r}")

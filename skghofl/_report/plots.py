@@ -493,6 +493,9 @@ def plot_site_differences(
 
 def draw_site_model(model: SiteModel, names: list[str], *, ax: "Axes | None") -> "Axes":
     units = ShrinkageTarget.of(model.within, "auto").units
+    # A column that is constant at each site, such as the flag of a gap, has no spread to go by.
+    spans = np.ptp(model.effects.of_sites, axis=0)
+    units = np.where(units < 1e-3 * spans, spans / 2, units)
     of_classes, of_sites = model.effects.of_classes / units, model.effects.of_sites / units
     between_classes = pdist(of_classes[evenly(len(of_classes), _MOST_PAIRED)])
     if not between_classes.any():

@@ -10,7 +10,15 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import skghofl
-from skghofl import Federation, GaussianHeadClassifier, Study, evaluate, with_clients, write_report
+from skghofl import (
+    Federation,
+    GaussianHeadClassifier,
+    Study,
+    evaluate,
+    plot_site_differences,
+    with_clients,
+    write_report,
+)
 from skghofl._report import plots
 from skghofl._report.page import read_sites
 from skghofl._report.section import Section
@@ -193,3 +201,10 @@ def test_of_many_classes_the_most_confused_are_drawn():
     ax = skghofl.plot_confusion(evaluation, ax=Figure().add_subplot())
     assert [label.get_text() for label in ax.get_yticklabels()[:2]] == ["50", "110"]
     assert ax.images[0].get_array()[1, :2].tolist() == [50, 50]
+
+
+def test_a_column_that_is_constant_at_each_site_does_not_drown_the_distances():
+    y, clients = np.arange(600) % 2, np.arange(600) // 200
+    X = np.c_[np.random.default_rng(0).normal(size=(600, 3)) + y[:, None], clients == 0]
+    ax = plot_site_differences(Federation.from_data(with_clients(X, clients), y))
+    assert ax.images[0].get_array()[0, 1] == pytest.approx(2 / np.sqrt(3), rel=0.2)
