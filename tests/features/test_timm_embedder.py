@@ -49,7 +49,7 @@ def test_every_form_of_input_gives_the_same_rows(embedder, site):
     for X in (
         np.array(paths, dtype=str),
         pd.Series(paths, index=range(12, 0, -1)),
-        pd.DataFrame({"age": 1, "Path": paths}),
+        pd.DataFrame({"label": 1, "Path": paths}),
         pictures,
         hwc,
         hwc.transpose(0, 3, 1, 2),
