@@ -83,14 +83,15 @@ class ForeignStep(Transformer):
 
     def spec_after(self, spec: Spec, probe: RowsLike | None) -> Spec:
         self._check_fitted()
-        is_steady = probe is None or not self._changes(probe)
+        is_steady = probe is None or not self._changes(probe, Contents(self.wrapped))
         return spec.after(self._record(with_hidden=is_steady))
 
     def doubt(self, probe: RowsLike) -> str | None:
         """Why two sites' copies could differ though their records are equal."""
-        if self._changes(probe):
+        contents = Contents(self.wrapped)
+        if self._changes(probe, contents):
             return "changes as it transforms"
-        unreadable = sorted(Contents(self.wrapped).unreadable)
+        unreadable = sorted(contents.unreadable)
         return f"holds {listing(unreadable)}, which cannot be compared" if unreadable else None
 
     def matches(self, record: StepRecord) -> bool:
@@ -112,8 +113,8 @@ class ForeignStep(Transformer):
 
     def _record(self, *, with_hidden: bool) -> TransformRecord:
         public = hashlib.sha256(b"".join(_public(self.wrapped))).hexdigest()[:32]
-        text, contents = f"{self.name} sha256:{public}", Contents(self.wrapped)
-        if with_hidden and contents.has_hidden:
+        text = f"{self.name} sha256:{public}"
+        if with_hidden and (contents := Contents(self.wrapped)).has_hidden:
             text += f" state:{contents.hash}"
         return TransformRecord(text)
 
@@ -128,10 +129,9 @@ class ForeignStep(Transformer):
         except (TypeError, AttributeError):
             pass  # not a scikit-learn estimator, so there is no telling
 
-    def _changes(self, probe: RowsLike) -> bool:
-        before = Contents(self.wrapped).hash
+    def _changes(self, probe: RowsLike, before: "Contents") -> bool:
         self.apply(probe, None)
-        return Contents(self.wrapped).hash != before
+        return Contents(self.wrapped).hash != before.hash
 
 
 class _RowwiseStep(ForeignStep):
