@@ -13,7 +13,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.metaestimators import available_if
 
 from skghofl._align.aligner import OTAligner
-from skghofl._base.errors import InputError, by_caller, listing, setting, warn
+from skghofl._base.errors import InputError, by_caller, listing, setting
 from skghofl._base.types import AnyArray, ClientIds, RowsLike
 from skghofl._features.base import Embedder
 from skghofl._features.embedders import recorded_embedder
@@ -203,7 +203,7 @@ class Chain:
         for step in self.steps:
             spec = step.spec_after(spec, probe)
             if isinstance(step, ForeignStep) and not declared.facts and (why := step.doubt(probe)):
-                warn(
+                raise InputError(
                     f"{step.name} {why}, so skghofl cannot vouch that all sites ran the same step. "
                     "Give them one copy, and declare its version, as in provenance={'step': 'v1'}."
                 )

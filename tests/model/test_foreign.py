@@ -163,7 +163,7 @@ def test_a_sites_device_is_no_difference():
 
 @pytest.mark.parametrize("step", [FunctionTransformer(lambda X: X / 2), Private(2), network(0)])
 def test_a_users_own_code_needs_a_declared_version(step):
-    with pytest.warns(SkghoflWarning, match="cannot vouch.*declare its version"):
+    with pytest.raises(ValueError, match=r"cannot vouch.*declare its version"):
         collect_stats(step, X, Y)
     with pytest.raises(ValueError, match="step v2"):
         collect_stats(step, X, Y, **VERSION) + collect_stats(step, X, Y, provenance={"step": "v2"})
@@ -213,11 +213,13 @@ def test_a_step_that_cannot_be_read_or_that_changes_is_not_vouched_for():
 
     locked = Private(2)
     locked._lock = threading.Lock()
-    with pytest.warns(SkghoflWarning, match="'lock'.*cannot vouch"):
+    with pytest.raises(ValueError, match=r"'lock'.*cannot vouch"):
         collect_stats(locked, X, Y)
     step = Counting()
-    with pytest.warns(SkghoflWarning, match="changes as it transforms"):
-        assert (collect_stats(step, X, Y) + collect_stats(step, X, Y)).counts.sum() == 180
+    with pytest.raises(ValueError, match="changes as it transforms"):
+        collect_stats(step, X, Y)
+    one, other = (collect_stats(step, X, Y, **VERSION) for _ in range(2))
+    assert (one + other).counts.sum() == 180
 
 
 def site_pipeline(*steps, rows=WIDE, own=slice(None)):
