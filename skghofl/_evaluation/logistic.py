@@ -42,7 +42,7 @@ def _regression(
 
 
 def slope_and_intercept(record: Record) -> tuple[float, float]:
-    """For the second of two classes: its log-odds times the one, plus the other (Platt, 1999)."""
+    """For the second of two classes: its log-odds times the one, plus the other."""
     counts = histograms_of(record.table("scores"), 1)
     if not counts.sum(1).all():
         return 1.0, 0.0
@@ -72,10 +72,11 @@ def calibrated_labels(record: Record, head: FittedHead) -> tuple[BetaScorer, Flo
     of_bins = np.repeat(bases, [len(each) for each in terms])
     about_bases = np.vstack(terms) - np.outer(of_bins, [1, 0, 0])
     shared = _regression(about_bases, np.hstack(counts), np.array([1.0, 1, 0]), _LOOSE, of_bins)
-    found = np.array([
+    fits = [
         _regression(own - [base, 0, 0], both, shared, _LIKE_THE_REST, base)
         for own, both, base in zip(terms, counts, bases, strict=True)
-    ])  # fmt: skip
+    ]
+    found = np.array(fits)
     found[:, 2] += bases * (1 - found[:, 0])
 
     # The threshold with the best F1 is half that F1 (Lipton et al., 2014). A common label takes

@@ -1,9 +1,8 @@
 """What a site can see and the server cannot: odd labels, wild values and weights, and cut rows."""
 
-import heapq
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -28,7 +27,6 @@ _WILD_DEVIATIONS, _WILD_SHARE = 20, 0.9  # of the other rows; of the column's sc
 _CODE = re.compile(r"-?9{2,}(\.9+)?")  # for a missing value
 _WILD_WEIGHT = 1e4  # as a mean
 _MOST_CUT = 0.1
-_FAR_LENGTH, _MOST_FAR = 3, 10  # times the mean length; more such rows are a group of their own
 
 
 def usual_spellings(name: str, counts: Counter[str]) -> dict[str, str]:
@@ -136,8 +134,6 @@ class OutlierMonitor:
     ends: Any = -np.inf  # (2, d): minus the least value, and the greatest
     ties: Any = 0  # (2, d): the rows that have them
     holders: Any = ""  # (2, d): the name of one such row
-    longest: tuple[float, ...] = ()  # the few greatest lengths, unless by_column
-    n_far: int = 0  # rows that were held back for their length
 
     @classmethod
     @np.errstate(all="ignore")
@@ -156,7 +152,6 @@ class OutlierMonitor:
             ends=ends * [[-1.0], [1.0]],
             ties=np.array([[*map(np.count_nonzero, marks.T)] for marks in is_end]),
             holders=names[[marks.argmax(0) for marks in is_end]].astype(str),
-            longest=() if by_column else _greatest(values[:, 0].tolist()),
         )
 
     @np.errstate(all="ignore")
@@ -175,16 +170,7 @@ class OutlierMonitor:
             ends,
             self.ties * (self.ends == ends) + other.ties * (other.ends == ends),
             np.where(self.ends == ends, self.holders, other.holders),
-            _greatest(self.longest + other.longest),
-            self.n_far + other.n_far,
         )
-
-    @property
-    def far_length(self) -> float | None:
-        """A length that a few embeddings exceed. Each would be a direction of the covariance."""
-        limit = _FAR_LENGTH * float(np.mean(self.means))
-        n_far = sum(length > limit for length in self.longest)
-        return limit if 0 < n_far <= _MOST_FAR and self.n_rows >= _LEAST_ROWS else None
 
     @np.errstate(all="ignore")
     def report(self, name: str, upload: Summary, rules: Rules) -> None:
@@ -193,12 +179,6 @@ class OutlierMonitor:
                 f"{counted(self.n_clipped, 'target')} in the {self.n_rows:,} rows of {name} lie "
                 f"outside {setting('target_range')}, and would be clipped to it. Check their unit, "
                 "or widen the range."
-            )
-        if self.n_far:
-            warn(
-                f"Held back {counted(self.n_far, 'row')} of {name} with a length of over "
-                f"{rules.far_length:.4g}, where the rest have about {np.mean(self.means):.4g}. "
-                "Such a row could be read from the covariance. Check the scale of its values."
             )
         if rules.is_noised:
             check_spread(name, upload, is_cut_table=self.by_column and 2 * self.n_cut > self.n_rows)
@@ -256,7 +236,3 @@ class OutlierMonitor:
                 "or list it as missing among a study's columns."
             )
         warn(f"{found} If they are mistakes, fix or drop those rows.")
-
-
-def _greatest(lengths: Iterable[float]) -> tuple[float, ...]:
-    return tuple(heapq.nlargest(_MOST_FAR + 1, lengths))

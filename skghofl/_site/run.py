@@ -21,7 +21,7 @@ from skghofl._privacy.disclosure.rules import FilteredSource, Rules
 from skghofl._privacy.disclosure.subjects import GroupCounts
 from skghofl._privacy.disclosure.variables import variables_of
 from skghofl._site import cluster
-from skghofl._site.checks import OutlierMonitor, check_labels, usual_spellings
+from skghofl._site.checks import check_labels, usual_spellings
 from skghofl._site.likelihood import Refined, with_likelihood
 from skghofl._site.task import Outcome, Task
 from skghofl._spec.spec import Bound, Spec
@@ -182,10 +182,8 @@ class SiteRun:
         self._n_held_back += sum(groups.rows[label] for label in small)
         return bool(small)
 
-    def _exclude_far(self, monitor: OutlierMonitor) -> bool:
-        # With targets, a row's length is partly theirs, and leaving large ones out would bias.
-        is_judged = self._rules.cuts_scatters and self._rules.targets is None
-        if not is_judged or (length := monitor.far_length) is None:
+    def _exclude_far(self, guard: Guard) -> bool:
+        if (length := guard.lengths.limit) is None:
             return False
         self._rules = replace(self._rules, far_length=length)
         return True
@@ -219,9 +217,10 @@ class SiteRun:
         """Return the statistics of each subset that got any rows."""
         outcome = self._stream()
         # Skipped inputs can leave a class smaller than the survey found it.
-        while self._exclude_small(outcome.groups) or self._exclude_far(outcome.monitor):
+        while self._exclude_small(outcome.groups) or self._exclude_far(outcome.guard):
             outcome = self._stream()
         outcome.left_out.report()
+        outcome.guard.lengths.report(self._data.name, self._rules.far_length)
         outcome.guard.report(self._data.name)
         if not outcome.summaries and outcome.guard.n_held_back:
             raise InputError(
@@ -246,7 +245,8 @@ class SiteRun:
     def _with_left_out(self, uploads: Uploads, outcome: Outcome) -> Uploads:
         """For the flow of participants in a report."""
         n_shown = sum(summary.moments.n_rows.sum() for summary in uploads.summaries)
-        n_held_back = self._n_held_back + outcome.guard.n_held_back + outcome.monitor.n_far
+        guard = outcome.guard
+        n_held_back = self._n_held_back + guard.n_held_back + guard.lengths.n_held_back
         counts = {
             "held_out": self.source.n_others,
             "unusable": self.survey.n_rows - n_shown - n_held_back,

@@ -106,10 +106,7 @@ class Task:
             clipped = self.spec.targets.clipped(batch.targets)
             n_clipped = np.sum(clipped != batch.targets)
             rows = with_targets(rows, self.spec.targets, clipped)
-        if self.rules.far_length is not None:
-            lengths = np.sqrt(np.einsum("ij,ij->i", rows.values, rows.values, dtype=float))
-            near = np.flatnonzero(lengths <= self.rules.far_length)
-            outcome.monitor += OutlierMonitor(n_far=len(lengths) - len(near))
+        if len(near := outcome.guard.near(rows.values, self.rules.far_length)) < len(rows.values):
             if not len(near):
                 return
             batch, rows = batch.take(near), rows.take(near)

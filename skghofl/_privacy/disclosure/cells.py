@@ -1,8 +1,9 @@
 """Keeping a table's subjects from being singled out.
 
 A column that is not zero for one subject alone gives that subject's whole row, as its products with
-the others. So does any such combination of columns and classes. The cell that stands out is given
-its column's usual value, or the nearest knot of its curve, which loses less than the row would.
+the others. So does any such combination of columns and classes, and nearly so a value that holds
+most of its column's variance. The cell that stands out is given a value that others have, which
+loses less than the row would.
 """
 
 from collections import Counter
@@ -22,12 +23,16 @@ from skghofl._privacy.disclosure.variables import MISSING, Variable, columns_of
 
 _SUBJECTS_A_COLUMN = 2  # with fewer, the products of 0/1 columns are apt to fix the rows
 _ALONE = 0.99  # the leverage at which a combination is as good as one subject's
+_FAR_SHARE = 0.8  # of a column's variance; its products then give a row to half a deviation
+_FAR_DEVIATIONS = 10  # of the other rows; at a small site an ordinary value may have that share
+_LEAST_ROWS, _LEAST_OF_CLASS = 10, 3  # among fewer, the deviation is unsure
 _MOST_CHANGES = 3  # of a row's cells; past that the row stays at the site
 _MINOR_SHARE = 0.25
 _OFF_SPAN = 1e-4  # in standard units
 _SPARSE = 0.05  # the share of cells that are not zero, below which sparse products are quicker
 _MOST_ROWS = 20_000  # that wait as a matter of course
 _USUAL, _KNOT = "became a typical or missing value", "moved to a knot"
+_CLIPPED = "became the next most extreme value"
 
 
 @dataclass
@@ -133,6 +138,29 @@ class Cells:
         values = variable.numbers(self.sample.values[:, variable.columns])
         return len(np.unique(np.nan_to_num(values))) > 2
 
+    def even_far_values(
+        self, rows: IntArray, variables: Sequence[Variable], *, may_change: bool
+    ) -> None:
+        """Clip a subject who holds most of a column's variance, or else keep that subject back."""
+        classes, owners = label_codes(self.sample.labels[rows])[1], self.owners[rows]
+        for variable in variables:
+            coded = self._coded(rows, variable.columns).astype(float)
+            numbers = variable.numbers(coded)
+            known = np.flatnonzero(~np.isnan(numbers) & self.is_kept[rows])
+            for piece in coded.T[: len(variable.knots) + 1] if len(known) >= _LEAST_ROWS else ():
+                is_far = _dominant(piece[known], classes[known], owners[known])
+                if not (is_far.any() and self._is_measured(variable)):
+                    continue
+                if not may_change:
+                    self.is_kept[rows[known[is_far]]] = False
+                    break
+                others = known[~is_far]
+                for at in known[is_far]:
+                    if len(alike := numbers[others[classes[others] == classes[at]]]):
+                        clipped = numbers[at].clip(alike.min(), alike.max())
+                        if clipped != numbers[at]:
+                            self._set(rows[[at]], variable, variable.coded(clipped), _CLIPPED)
+
     def even_lone_rows(self, rows: IntArray, variables: Sequence[Variable]) -> bool:
         """Return whether these rows are enough for their products to be shown."""
         columns = columns_of(variables)
@@ -194,10 +222,15 @@ class Cells:
         if self.n_changes == n_changes:  # no row stands out, but a subject's many do together
             self.is_kept[rows[is_alone]] = False
 
+    @property
+    def has_rare_values(self) -> bool:
+        """As opposed to far ones, which no count of other sites' values would excuse."""
+        return any(change[2] != _CLIPPED for change in self._changed)
+
     def describe(self) -> str:
         """What was done, in true counts."""
         cells, done = sorted({change[:3] for change in self._changed}), []
-        for how in (_USUAL, _KNOT):
+        for how in (_USUAL, _KNOT, _CLIPPED):
             columns = Counter(name for row, name, way in cells if way == how and self.is_kept[row])
             if columns:
                 names = listing(name for name, _ in columns.most_common())
@@ -226,6 +259,19 @@ def _usual_cells(variable: Variable, rows: FloatArray) -> Iterator[tuple[Variabl
         states = variable.states(coded, 0)
         for state in {MISSING, Counter(states.tolist()).most_common(1)[0][0]} & set(states):
             yield variable, variable.typical(coded, np.flatnonzero(states == state))
+
+
+def _dominant(values: FloatArray, classes: IntArray, owners: IntArray) -> BoolArray:
+    """The rows of a subject without whom most of the scatter within classes would be gone."""
+    sizes = np.bincount(classes)[classes]
+    squares = np.square(values - np.bincount(classes, values)[classes] / sizes)
+    drops = squares * (sizes >= _LEAST_OF_CLASS) * sizes / np.maximum(sizes - 1, 1)
+    shares = np.bincount(owners, drops)
+    freedom = max(len(values) - len(np.unique(classes)) - 1, 0)
+    far_share = max(_FAR_SHARE, _FAR_DEVIATIONS**2 / (_FAR_DEVIATIONS**2 + freedom))
+    # What is left of a constant column is rounding.
+    least = max(far_share * squares.sum(), 1e-20 * np.square(values).max())
+    return (owners == shares.argmax()) & (shares.max() > least)
 
 
 def _alone(whitened: FloatArray, owners: IntArray) -> BoolArray:
@@ -341,9 +387,11 @@ def _span_of(values: FloatArray, folds: IntArray) -> tuple[_Span, BoolArray]:
     (columns, centres, spreads), n_folds = _standardised(values), folds.max() + 1
     is_spanning, step = np.zeros(len(values), bool), 2 * columns.shape[1] + 20
     mixings = np.random.default_rng(0).normal(size=(n_folds, 1 + columns.shape[1], 4))
+    means, deviations = np.empty((2, n_folds, columns.shape[1]))
     for fold, mixing in enumerate(mixings):
         left = np.flatnonzero(folds == fold)
         design, products = np.c_[np.ones(len(left)), columns.T.take(left, 1).T], 0.0
+        means[fold], deviations[fold] = design[:, 1:].mean(0), design[:, 1:].std(0)
         while len(left):
             is_spanning[left[:step]] = True
             sizes, vectors = np.linalg.eigh(products := products + design[:step].T @ design[:step])
@@ -353,5 +401,8 @@ def _span_of(values: FloatArray, folds: IntArray) -> tuple[_Span, BoolArray]:
         mixing[:] = probes
     slopes, probes = np.zeros((len(spreads), 4)), mixings.sum(0)
     slopes[spreads > 0] = probes[1:] / spreads[spreads > 0, None]
-    ends = centres + np.outer([-1, 1], spreads) * np.sqrt(len(values) / n_folds)
+    # By each column's calmest fold, or one far value would widen the ends for the next.
+    calmest, ends = (deviations.argmin(0), np.arange(columns.shape[1])), np.array([centres] * 2)
+    reach = deviations[calmest] * np.sqrt(len(values) / n_folds) + _OFF_SPAN
+    ends[:, spreads > 0] += spreads[spreads > 0] * (means[calmest] + np.outer([-1, 1], reach))
     return _Span(slopes, probes[0] - centres @ slopes, ends), is_spanning

@@ -15,6 +15,7 @@ from skghofl._base.errors import InputError, setting, warn
 from skghofl._base.rows import Sample
 from skghofl._base.types import BoolArray, FloatArray, IntArray
 from skghofl._privacy.disclosure.cells import Cells, Waiting
+from skghofl._privacy.disclosure.lengths import Lengths
 from skghofl._privacy.disclosure.rules import FEWEST_SUBJECTS, Rules
 from skghofl._privacy.disclosure.scatters import (
     ScatterCut,
@@ -46,18 +47,25 @@ class Guard:
     ) -> None:
         self.rules, self.level, self.variables = rules, level, variables
         self._least = rules.least
-        if rules.is_masked and not (rules.exact or rules.max_norm):
+        if rules.is_masked and rules.is_guarded:
             self._least = FEWEST_SUBJECTS  # as if no other site had the like
         if rules.is_aligned:
             self._least = max(self._least, rules.min_count or 0)
         self._n_embedded = n_features - len(columns_of(variables))
         self.subjects = SubjectSums(level if rules.cuts_scatters else "means", rank, n_features)
+        self.lengths = Lengths()
         self._has_times = rules.targets is not None and rules.targets.task == "survival"
         n_folds = max(8, 2 * self._least)
         self.waiting = Waiting(self._n_embedded, variables, n_folds, self._has_times)
         self._cleared: Sequence[Variable] = ()
         self._cleared_classes: list[str] | None = None  # None is all
-        self._done, self.n_held_back = "", 0
+        self._done, self.n_held_back, self._has_rare_values = "", 0, False
+
+    def near(self, rows: FloatArray, limit: float) -> IntArray:
+        """The positions of the rows whose embeddings are not too long to go on."""
+        if not (self._n_embedded and self.rules.is_guarded):
+            return np.arange(len(rows))
+        return self.lengths.within(rows[:, : self._n_embedded], limit)
 
     def passed(self, sample: Sample, subjects: IntArray | None) -> Sample:
         """The rows that may go into the upload at once."""
@@ -78,6 +86,7 @@ class Guard:
 
     def absorb(self, other: "Guard") -> None:
         self.subjects.absorb(other.subjects)
+        self.lengths.absorb(other.lengths)
         self.waiting.absorb(other.waiting)
 
     def evened(self) -> list[Sample]:
@@ -93,12 +102,14 @@ class Guard:
             n_changes = cells.n_changes
             self._even(cells)
         self._done, self.n_held_back = cells.describe(), int(np.sum(~cells.is_kept))
+        self._has_rare_values = cells.has_rare_values
         return [replace(cells.sample, labels=labels).take(cells.is_kept)]
 
     def report(self, name: str) -> None:
         if self._done:
             text = f"Rare values would single out subjects of {name}, so {self._done}."
-            if self.rules.is_masked and not (self.rules.is_counted or self.rules.is_aligned):
+            may_count = not (self.rules.is_counted or self.rules.is_aligned)
+            if self.rules.is_masked and may_count and self._has_rare_values:
                 text += (
                     f" With {setting('count_first', True)}, values that other sites have are kept."
                 )
@@ -107,6 +118,8 @@ class Guard:
     def _even(self, cells: Cells) -> None:
         rules, least, labels = self.rules, self._least, np.unique(cells.sample.labels)
         is_by_class = covers(self.level, "compact")
+        if rules.is_guarded and covers(self.level, "pooled"):
+            self._even_far_values(cells, [None, *labels] if is_by_class else [None])
         if rules.is_masked:
             if rules.is_aligned:
                 cells.even_rare_values(cells.rows_of(), least)
@@ -138,6 +151,15 @@ class Guard:
                 for label in labels
                 if cells.even_lone_rows(cells.rows_of(label), self.variables)
             ]
+
+    def _even_far_values(self, cells: Cells, labels: Sequence[object]) -> None:
+        numbers = [each for each in self.variables if each.kind in ("number", "target")]
+        if self._has_times:  # which are in no moment
+            numbers = numbers[:-2]
+        # A changed cell would leave a large residual, and so tilt a regression.
+        may_change = not any(each.kind == "target" for each in numbers)
+        for label in labels:
+            cells.even_far_values(cells.rows_of(label), numbers, may_change=may_change)
 
     def shown(self, summary: Summary) -> Summary:
         """The upload, with no more of its scatters than its subjects are enough for."""

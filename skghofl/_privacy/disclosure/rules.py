@@ -26,7 +26,7 @@ class Rules:
     max_norm: float | None = None
     max_rows_per_subject: int | None = None
     excluded: frozenset[str] = frozenset()  # the classes that the guard has left out
-    far_length: float | None = None  # the guard leaves out longer embeddings
+    far_length: float = np.inf  # the guard leaves out longer embeddings
     targets: Targets | None = None
     exact: bool = False  # the site trusts its server, so the guard does only what min_count asks
     is_masked: bool = False  # so the rule is on the sum
@@ -39,9 +39,13 @@ class Rules:
             check_ranges(self.targets)
 
     @property
-    def cuts_scatters(self) -> bool:
+    def is_guarded(self) -> bool:
         """Noise would not hide what a guard decides, as one row can sway that."""
-        return not (self.exact or self.is_masked or self.max_norm)
+        return not (self.exact or self.max_norm)
+
+    @property
+    def cuts_scatters(self) -> bool:
+        return self.is_guarded and not self.is_masked
 
     @property
     def least(self) -> int:
