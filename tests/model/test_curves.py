@@ -222,7 +222,7 @@ def test_the_guard_leaves_no_rare_piece_or_knot_and_moves_values_little(seed):
     [((25, 70), [80, 83], 70), ((40, 85), [31, 33], 40), ((25, 40), [50, 51], 40)],
 )
 def test_a_secure_sum_merges_a_piece_that_is_rare_in_it(cli, count_first, usual, rare, merged):
-    columns = {**COLUMNS, "age": {"type": "number", "knots": [40, 55, 70]}}
+    columns = {**COLUMNS, "age": {"type": "number", "knots": [40, 55, 70]}, "heat": "number"}
     table, risk = patients(180, gaps=0)
     table["age"] = np.r_[rare, np.random.default_rng(0).uniform(*usual, 178)]
     keys = {site: sk.create_key(f"{site}.key") for site in SITES}
