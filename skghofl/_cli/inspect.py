@@ -27,6 +27,7 @@ from skghofl._privacy.masking.recovery import Answer, RollCall
 from skghofl._privacy.masking.rounds import MaskedFile
 from skghofl._privacy.masking.uploads import MaskedUpload
 from skghofl._privacy.noise.noising import describe_guarantee
+from skghofl._stats.directions import height
 from skghofl._stats.federation import read_uploads
 from skghofl._stats.moments import covers
 from skghofl._stats.state import small_classes
@@ -130,12 +131,10 @@ def _show_statistics(summary: Summary) -> None:
             "whose features can be worked out from this file.\n",
             "bold yellow",
         )
-    if moments.compact is not None:
+    if whole := _classes_shown_whole(summary):
         say(
-            "Caution: compact moments show how each class varies by itself, which pooled ones do "
-            f"not. Of a class with up to {moments.compact.rank + 1} rows at a site, they give the "
-            "whole covariance, so whoever has the features of a candidate row can test whether it "
-            "is in that class.\n",
+            f"Caution: the file gives the whole covariance of {listing(whole)}, so whoever has the "
+            "features of a candidate row can test whether it is in such a class.\n",
             "yellow",
         )
     if not guarantee and covers(moments.level, "pooled") and moments.dof < summary.n_features:
@@ -144,6 +143,14 @@ def _show_statistics(summary: Summary) -> None:
             "candidate row can test whether it is one of them.\n",
             "yellow",
         )
+
+
+def _classes_shown_whole(summary: Summary) -> list[str]:
+    """Of compact moments, those with so few rows that their directions span them."""
+    if (held := summary.moments.compact) is None:
+        return []
+    classes = zip(summary.classes, summary.moments.n_rows, held.stacks, strict=True)
+    return [str(label) for label, n_rows, stack in classes if 1 < n_rows <= height(stack) + 1]
 
 
 def _show_masked(file: Path) -> None:

@@ -189,6 +189,13 @@ def test_inspect_shows_all_that_leaves_the_site(cli, image_model, tmp_path):
     assert "blue, green, red" in cli("inspect", "m")
 
 
+@pytest.mark.parametrize("exact", [False, True])
+def test_inspect_names_the_classes_whose_whole_covariance_a_compact_file_gives(cli, exact):
+    X, y = np.random.default_rng(0).normal(size=(70, 130)), np.repeat(["few", "many"], [10, 60])
+    Study(moments="compact").collect(X, y, client="a", exact=exact).save("s")
+    assert ("gives the whole covariance of 'few', so" in cli("inspect", "s")) == exact
+
+
 def test_inspect_counts_the_rows_of_a_regression_once(cli, tables):
     cli(
         "stats",
