@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from sklearn.datasets import load_digits
+from sklearn.datasets import make_blobs
 
 from skghofl import GaussianHeadClassifier, Study, create_key, load_model
 from skghofl._io.files import locked
@@ -20,7 +20,8 @@ SITES, ENDED = [f"site{number}" for number in range(10)], ["site3", "site7"]
 
 
 def main(folder: Path) -> None:
-    X, y = load_digits(return_X_y=True)
+    # With no rare values, which the guard would change.
+    X, y = make_blobs(1800, 64, centers=10, cluster_std=20, random_state=0)
     owners, nodes, processes = np.resize(SITES, len(y)), [], {}
     keys = {site: create_key(folder / f"{site}.key") for site in SITES}
     Study(labels=range(10), sites=keys, quorum=8).save(study := folder / "study.toml")
@@ -55,6 +56,8 @@ def main(folder: Path) -> None:
     expected = GaussianHeadClassifier().fit(X[kept], y[kept]).predict_proba(X)
     gap = np.abs(load_model(folder / "model").predict_proba(X) - expected).max()
     print(f"Probabilities differ from those of the other eight sites' rows by {gap:.1e} at most.")
+    if gap > 1e-6:
+        sys.exit("That is more than rounding.")
 
 
 if __name__ == "__main__":
