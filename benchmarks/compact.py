@@ -54,7 +54,7 @@ def accuracy_table(files: list[Path], *, exact: bool) -> str:
 
 def model_table(path: Path) -> str:
     train, test = load(path)
-    full = collect_stats(FeatureMap(), train.X, train.y, moments="full")
+    full = collect_stats(FeatureMap(), train.X, train.y, moments="full", exact=True)
     heads = {"Full": AutoHeadClassifier().fit_stats(full)}
     model, _ = through_files(train, 100, Study(**STUDY), exact=True)
     heads["Compact"] = model[-1] if isinstance(model, Pipeline) else model

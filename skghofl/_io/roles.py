@@ -125,7 +125,8 @@ def find_roles(
     elif options.labelled and "label" not in named:
         raise no_column(name, header, [(schema and schema.role("label")) or "label"])
     answers = {named.get("label"), *roles.target_columns}
-    answers.update(locate(targets.names if targets else (), names))
+    if targets and not targets.are_numbered:
+        answers.update(locate(targets.names, names))
     taken = {*answers, *named.values(), *sources.values()}
     free = [at for at, column in enumerate(names) if column and at not in taken]
 

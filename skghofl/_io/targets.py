@@ -61,6 +61,11 @@ class Targets:
         return self.task == "multilabel"
 
     @property
+    def are_numbered(self) -> bool:
+        """As the columns of an array are. A feature with the same number is another column."""
+        return self.names == tuple(map(str, range(len(self.names))))
+
+    @property
     def column_names(self) -> list[str]:
         """Among the features' names, in statistics."""
         return [f"target {name}" for name in self.names]

@@ -202,3 +202,19 @@ def test_the_secure_sum_gives_the_pooled_fit(tmp_path):
         study.mask(stats, tmp_path / site, key=tmp_path / f"{site}.key")
     model = study.fit([tmp_path / site for site in keys])
     assert_allclose(model.predict(X), RidgeHeadRegressor().fit(X, Y[:, 0]).predict(X), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("task", "head"),
+    [("multilabel", sk.MultiLabelHeadClassifier), ("regression", sk.RidgeHeadRegressor)],
+)
+def test_numbered_features_are_not_taken_for_numbered_targets(task, head):
+    X = np.random.default_rng(0).normal(size=(60, 4))
+    Y, table = 1.0 * (X[:, :2] > 0), pd.DataFrame(X)
+    found, expected = (
+        sk.collect_stats(None, rows, Y, task=task, exact=True) for rows in (table, X)
+    )
+    assert_allclose(found.covariance(), expected.covariance())
+    model = head().fit(table, Y)
+    found, expected = (sk.evaluate(model, rows, Y, client="a").scores() for rows in (table, X))
+    pd.testing.assert_frame_equal(found, expected)
