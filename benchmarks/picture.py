@@ -42,29 +42,29 @@ def read(markdown: str) -> dict[str, Points]:
 
 def draw(found: dict[str, Points], path: Path) -> None:
     titles = [title for title in found if ", " not in title]  # the others name another encoder
-    figure = Figure((3.4 * len(titles), 3.9), layout="constrained")
+    figure = Figure((3.4 * len(titles), 4.2), layout="constrained")
     for title, ax in zip(titles, figure.subplots(1, len(titles), squeeze=False)[0], strict=True):
         points = found[title]
         for own, label, style in (
-            (found.get(title + STAGES, {}), "Compact, all stages (--preset fast)", "r*"),
-            (points, "Compact", "rD"),
+            (found.get(title + STAGES, {}), "skghofl, compact, all stages, exact", "r*"),
+            (points, "skghofl, compact", "rD"),
         ):
             if COMPACT in own:
                 ax.plot(*own[COMPACT], style, markersize=14 if "*" in style else 7, label=label)
         if line := [points[name] for name in AUTOMATIC if name in points]:
-            ax.plot(*zip(*line, strict=True), "o-", label="Means, pooled, full")
+            ax.plot(*zip(*line, strict=True), "o-", label="skghofl, exact means, pooled or full")
         for (name, label), marker in zip(OTHERS.items(), "xs+^v", strict=True):
             if name in points:
                 ax.plot(*points[name], marker, color="dimgrey", label=label)
         if POOLED in points:
             ax.axhline(points[POOLED][1], color="grey", linestyle=":", label=POOLED)
-        ax.set(title=title, xscale="log", xlabel="A client's upload, MB")
+        ax.set(title=title, xscale="log", xlabel="A site's upload, MB")
         ax.xaxis.set_major_formatter("{x:g}")
         ax.margins(y=0.08)
         ax.grid(alpha=0.3)
     figure.axes[0].set_ylabel("Accuracy, %")
     entries = max((ax.get_legend_handles_labels() for ax in figure.axes), key=lambda e: len(e[0]))
-    figure.legend(*entries, loc="outside lower center", ncols=5, fontsize="small")
+    figure.legend(*entries, loc="outside lower center", ncols=3, fontsize="small")
     figure.savefig(path, dpi=100)
 
 
