@@ -42,3 +42,8 @@ def test_outputs_may_differ_in_rounding_and_spacing_alone():
     assert agree("age  1.051\n...\nof 2,400 rows", "age 1.049 and more of 2,400 rows")
     assert not agree("age 1.051", "age 1.5")
     assert not agree("age 1.051", "age 1.051 and more")
+
+
+def test_no_page_has_a_name_that_sphinx_keeps_for_itself():
+    # Sphinx would write its own page over it, with no warning.
+    assert not {page.stem for page in PAGES} & {"search", "genindex", "modindex", "py-modindex"}

@@ -212,5 +212,5 @@ def test_the_commands_write_and_show_it(cli):
     )
     shown = cli("inspect", "s")
     assert "directions in which each class varies most 15 x 130 I8" in shown
-    assert "which pooled ones do not" in shown
+    assert "gives the whole covariance" not in shown  # each class has more rows than directions
     assert "leading directions" in cli("fit", "s", "-o", "m")
